@@ -12,10 +12,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from podrun import _native, _state
+from podrun import _native, _pytrees, _state
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _GENERATORS = "podrun.generators"
+_SOFTWARE = {"numpy", "torch", "keras", "tensorflow", "jax", "optax"}
 
 
 class Checkpoints:
@@ -26,8 +27,8 @@ class Checkpoints:
 
     Args:
         state: Names for objects with `state_dict` and `load_state_dict` (a model, an optimizer, a
-            scheduler, a `Loader`), for dictionaries of your own values, and for arrays. Each is
-            restored in place. The global random generators are saved too.
+            scheduler, a `Loader`), for dictionaries of your own values or pytrees, and for arrays.
+            Each is restored in place. The global random generators are saved too.
         every: Steps, or a time, from one save to the next.
         keep: How many of the newest to keep.
         all_instances: Whether each instance writes a copy, and not only instance 0.
@@ -74,10 +75,11 @@ class Checkpoints:
     def after_step(self) -> None:
         """Counts a step. If a save is due, copies the state, and writes it in the background."""
         self._step += 1
-        self._native.after_step(self._snapshot)
+        self._native.after_step(self._prepare, self._snapshot)
 
     def save(self) -> None:
         """Saves now, and returns once that is on the disk."""
+        self._prepare()
         self._native.save(self._snapshot)
 
     def close(self) -> None:
@@ -121,16 +123,21 @@ class Checkpoints:
 
     def _settings(self) -> dict[str, str]:
         settings = {"Python": f"{sys.version_info.major}.{sys.version_info.minor}"}
-        for name in {"numpy", "torch"} & sys.modules.keys():
+        for name in _SOFTWARE & sys.modules.keys():
             settings[name] = str(sys.modules[name].__version__)
         for name, holder in self._state.items():
             of_holder = getattr(holder, "_podrun_settings", {})
             settings |= {f"{name}'s {setting}": str(value) for setting, value in of_holder.items()}
         return settings
 
+    def _prepare(self) -> None:
+        """Runs on all instances before a save; `_snapshot` only on those that write."""
+        for holder in self._state.values():
+            getattr(holder, "_podrun_prepare", lambda: None)()
+
     def _snapshot(self) -> tuple[str, _state.Tensors]:
         tree = {name: _content(name, holder) for name, holder in self._state.items()}
-        return _state.encode({**tree, _GENERATORS: _generators()})
+        return _state.encode({**tree, _GENERATORS: generators()})
 
     def _restore(self, saved: dict[str, Any]) -> None:
         for name, holder in self._state.items():
@@ -144,14 +151,18 @@ class Checkpoints:
             elif isinstance(holder, np.random.Generator):
                 holder.bit_generator.state = saved[name]
             elif isinstance(holder, MutableMapping):
+                entries = {
+                    key: _pytrees.restored(f"{name}.{key}", value, holder.get(key))
+                    for key, value in saved[name].items()
+                }
                 holder.clear()
-                holder.update(saved[name])
+                holder.update(entries)
             elif _form(holder) == _form(saved[name]):
                 (holder.detach() if hasattr(holder, "detach") else holder)[...] = saved[name]
             else:
                 forms = f"{_form(saved[name])}, not {_form(holder)}"
                 raise _native.CheckpointError(f"the checkpoint's {name!r} is {forms}")
-        _set_generators(saved[_GENERATORS])
+        set_generators(saved[_GENERATORS])
 
 
 def _form(array: Any) -> str:
@@ -170,7 +181,10 @@ def _content(name: str, holder: Any) -> Any:
         return holder.state_dict()
     if isinstance(holder, np.random.Generator):
         return holder.bit_generator.state
-    if isinstance(holder, MutableMapping | np.ndarray) or hasattr(holder, "detach"):
+    if isinstance(holder, MutableMapping):
+        entries = {key: _pytrees.flattened(value) for key, value in holder.items()}
+        return holder if all(entries[key] is holder[key] for key in holder) else entries
+    if isinstance(holder, np.ndarray) or hasattr(holder, "detach"):
         return holder
     raise TypeError(
         f"{name!r} is a {type(holder).__name__}, which cannot be restored in place; "
@@ -178,7 +192,7 @@ def _content(name: str, holder: Any) -> Any:
     )
 
 
-def _generators() -> dict[str, Any]:
+def generators() -> dict[str, Any]:
     version, words, spare = random.getstate()
     states = {
         "python": [version, np.array(words, "u4"), spare],
@@ -191,7 +205,7 @@ def _generators() -> dict[str, Any]:
     return states
 
 
-def _set_generators(states: dict[str, Any]) -> None:
+def set_generators(states: dict[str, Any]) -> None:
     version, words, spare = states["python"]
     random.setstate((version, tuple(words.tolist()), spare))
     np.random.set_state(states["numpy"])

@@ -3,7 +3,7 @@
 import sys
 import traceback
 
-_OURS = ("podrun", "popdist", "torch")
+_OURS = ("podrun", "popdist", "torch", "keras")
 
 
 def describe() -> str | None:

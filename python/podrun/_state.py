@@ -57,6 +57,11 @@ class _Encoder:
 
             dtype = str(value.dtype).removeprefix("torch.")
             return {"$tensor": self._tensor(path, dtype, value.shape, as_bytes(value.to_dense()))}
+        if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+            if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+                kind = str(jax.random.key_impl(value))
+                return {"$jax_key": [self.encode(jax.random.key_data(value), path), kind]}
+            return {"$jax": [self.encode(np.asarray(value), path), value.weak_type]}
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if isinstance(value, list | tuple | set | frozenset):
@@ -123,6 +128,17 @@ def decode(text: str, tensors: Tensors) -> dict[str, Any]:
             .view(shape)
         )
 
+    def jax_array(values: Any, is_weak: bool) -> Any:
+        import jax
+
+        # One made from a Python number takes on the type of any array that it meets.
+        return jax.numpy.array(values.item() if is_weak and values.ndim == 0 else values)
+
+    def jax_key(words: Any, kind: str) -> Any:
+        import jax
+
+        return jax.random.wrap_key_data(words, impl=kind)
+
     def state_dict(pairs: list[Any], metadata: object) -> Any:
         restored: Any = OrderedDict(pairs)
         restored._metadata = metadata
@@ -133,6 +149,8 @@ def decode(text: str, tensors: Tensors) -> dict[str, Any]:
         "array": lambda content: array(*content),
         "scalar": lambda content: array(*content)[()],
         "tensor": lambda content: tensor(*content),
+        "jax": lambda content: jax_array(*content),
+        "jax_key": lambda content: jax_key(*content),
         "state_dict": lambda content: state_dict(*content),
         "counter": lambda pairs: Counter(dict(pairs)),
         "dict": dict,

@@ -61,7 +61,7 @@ def test_after_a_break_the_rest_of_the_epoch_is_still_to_come(directory):
         with podrun.Checkpoints(directory, {"loader": loader}):
             return [repr(batch) for batch in itertools.islice(loader, most)]
 
-    assert steps(2) + steps(9) == [f"<podrun.torch.Batch: step {n} of epoch 0>" for n in range(5)]
+    assert steps(2) + steps(9) == [f"<Batch: step {n} of epoch 0>" for n in range(5)]
 
 
 def test_a_save_is_a_copy_and_training_goes_on_beside_it(directory):

@@ -58,12 +58,14 @@ impl ExactSum {
     }
 
     fn round_magnitude(&self) -> f64 {
-        let top = (0..DIGITS * DIGIT_BITS).rfind(|&index| self.bit(index)).unwrap_or(0);
+        let digits = &self.0[..DIGITS];
+        let Some(highest) = digits.iter().rposition(|&digit| digit != 0) else { return 0.0 };
+        let lowest = digits.iter().position(|&digit| digit != 0).unwrap_or(highest);
+        let top = highest * DIGIT_BITS + digits[highest].ilog2() as usize;
+        let bottom = lowest * DIGIT_BITS + digits[lowest].trailing_zeros() as usize;
         let shift = top.saturating_sub(FRACTION_BITS);
         let kept = (shift..=top).rfold(0, |kept, index| kept << 1 | u64::from(self.bit(index)));
-        let rounds_up = shift > 0
-            && self.bit(shift - 1)
-            && (kept % 2 == 1 || (0..shift - 1).any(|index| self.bit(index)));
+        let rounds_up = shift > 0 && self.bit(shift - 1) && (kept % 2 == 1 || bottom < shift - 1);
         // The significand's leading bit, and a carry out of it, run into the exponent as they
         // should.
         let bits = ((shift as u64) << FRACTION_BITS) + kept + u64::from(rounds_up);

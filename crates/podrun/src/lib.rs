@@ -51,7 +51,8 @@ pub use podrun_layout::{Instance, Replica};
 /// For podrun's own adapters. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::checkpoint::{Tensor, leave_signals_alone, tensors_of};
+    pub use crate::checkpoint::{Tensor, after_prepared_step, leave_signals_alone, tensors_of};
+    pub use crate::metric::Metrics;
     pub use crate::shuffle::{Stream, derive};
 
     /// Collectives on byte strings whose lengths differ.

@@ -46,6 +46,35 @@ impl Metric {
     }
 }
 
+/// Many sums like that of a [`Metric`], which travel in one call.
+#[derive(Debug)]
+pub struct Metrics(Mutex<Vec<ExactSum>>);
+
+impl Metrics {
+    /// `len` sums with nothing in them.
+    pub fn new(len: usize) -> Self {
+        Self(Mutex::new(vec![ExactSum::default(); len]))
+    }
+
+    /// Adds one value to each sum.
+    pub fn add(&self, values: &[f64]) {
+        let mut sums = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        assert_eq!(values.len(), sums.len());
+        let terms = sums.iter_mut().zip(values).filter(|(_, value)| **value != 0.0);
+        terms.for_each(|(sum, &value)| sum.add(value));
+    }
+
+    /// All that the members of `group` have added so far. A collective call.
+    #[track_caller]
+    pub fn totals(&self, group: &Group) -> Result<Vec<f64>> {
+        let sums = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut words: Vec<_> = sums.iter().map(|sum| sum.0).collect();
+        drop(sums);
+        group.all_reduce(words.as_flattened_mut(), Op::Sum)?;
+        Ok(words.into_iter().map(|words| ExactSum(words).round()).collect())
+    }
+}
+
 impl Total {
     /// The sum divided by the count. NaN if nothing was added.
     pub fn mean(&self) -> f64 {

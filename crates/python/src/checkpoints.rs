@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use podrun::internal::{Tensor, leave_signals_alone, tensors_of};
+use podrun::internal::{Tensor, after_prepared_step, leave_signals_alone, tensors_of};
 use podrun::{CheckpointOptions, Error, Every, State};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
@@ -63,8 +63,9 @@ impl Checkpoints {
         self.with(py, |checkpoints| Ok(checkpoints.step()))
     }
 
-    fn after_step(&self, py: Python<'_>, snapshot: Py<PyAny>) -> PyResult<()> {
-        self.with(py, |checkpoints| checkpoints.after_step(|| from_python(&snapshot)))
+    fn after_step(&self, py: Python<'_>, prepare: Py<PyAny>, snapshot: Py<PyAny>) -> PyResult<()> {
+        let prepare = || Python::attach(|py| prepare.call0(py).map(drop)).map_err(Failure::Python);
+        self.with(py, |open| after_prepared_step(open, prepare, || from_python(&snapshot)))
     }
 
     fn save(&self, py: Python<'_>, snapshot: Py<PyAny>) -> PyResult<()> {

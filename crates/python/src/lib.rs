@@ -28,7 +28,7 @@ mod _native {
         Job, count_loading, count_step, init, local_place, report_software, request_stop,
     };
     #[pymodule_export]
-    use crate::metric::Metric;
+    use crate::metric::Metrics;
     #[pymodule_export]
     use crate::order::{DataOrder, readers, seed};
     #[pymodule_export]

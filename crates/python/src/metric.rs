@@ -4,23 +4,23 @@ use pyo3::prelude::*;
 
 use crate::group::Group;
 
-/// A sum that is kept without rounding.
+/// Sums that are kept without rounding.
 #[pyclass(frozen, module = "podrun._native")]
-pub struct Metric(podrun::Metric);
+pub struct Metrics(podrun::internal::Metrics);
 
 #[pymethods]
-impl Metric {
+impl Metrics {
     #[new]
-    fn new() -> Self {
-        Self(podrun::Metric::new())
+    fn new(len: usize) -> Self {
+        Self(podrun::internal::Metrics::new(len))
     }
 
-    fn add(&self, value: f64) {
-        self.0.add(value, 1);
+    fn add(&self, values: Vec<f64>) {
+        self.0.add(&values);
     }
 
-    /// The sum over all members, and the number of values in it. A collective call.
-    fn total(&self, py: Python<'_>, group: &Group) -> PyResult<(f64, u64)> {
-        group.call(py, |group| self.0.total(group)).map(|total| (total.sum, total.count))
+    /// The sums over all members. A collective call.
+    fn totals(&self, py: Python<'_>, group: &Group) -> PyResult<Vec<f64>> {
+        group.call(py, |group| self.0.totals(group))
     }
 }

@@ -13,8 +13,8 @@
 To import this also registers the `torch.distributed` back end "podrun".
 """
 
+from podrun._training.batch import Batch
 from podrun.torch import _backend
-from podrun.torch._batch import Batch
 from podrun.torch._loader import Loader
 from podrun.torch._replicas import Replicas
 from podrun.torch._setup import init

@@ -5,18 +5,15 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from podrun.torch import _notes
-from podrun.torch._tally import Outcome
+from podrun._training import notes
+from podrun._training.tally import Outcome
 
 managed_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def loss_of(outcome: Outcome) -> Tensor | None:
     """None for a micro-batch in which nothing counts."""
-    sums = outcome.sums
-    if None not in sums and "loss" not in sums:
-        raise TypeError(f'the function returned the sums {list(sums)}; one must be named "loss"')
-    loss = sums.get(None, sums.get("loss"))
+    loss = outcome.loss
     if isinstance(loss, Tensor) and loss.requires_grad:
         return loss
     if outcome.weight == 0:
@@ -63,7 +60,7 @@ def check_for_hooks(parameters: list[Tensor]) -> None:
             "do its work after `Replicas.backward`"
         )
     if any(parameter._backward_hooks for parameter in parameters):
-        _notes.note("a parameter's hook sees each micro-batch's summed gradient, and not the mean")
+        notes.note("a parameter's hook sees each micro-batch's summed gradient, and not the mean")
 
 
 def warn_of_strangers(loss: Tensor, parameters: list[Tensor]) -> None:
@@ -79,7 +76,7 @@ def warn_of_strangers(loss: Tensor, parameters: list[Tensor]) -> None:
         waiting += [following for following, _ in node.next_functions]
         leaf = getattr(node, "variable", None)
         if isinstance(leaf, nn.Parameter) and id(leaf) not in known:
-            _notes.warn(
+            notes.warn(
                 f"the loss depends on a parameter of shape {list(leaf.shape)} outside the model, "
                 "which gets no gradient; add it to the model, or set requires_grad to False"
             )

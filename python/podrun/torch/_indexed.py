@@ -11,9 +11,9 @@ from torch.utils.data import ConcatDataset, Dataset, DistributedSampler, Subset,
 
 import podrun
 from podrun import _native
+from podrun._training.batch import Batch, own_share
 from podrun.torch import _randomness
-from podrun.torch._batch import Batch
-from podrun.torch._reading import Relay, Settings, own_share
+from podrun.torch._reading import Relay, Settings
 from podrun.torch._start import as_bytes
 
 

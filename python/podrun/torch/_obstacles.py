@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from podrun.torch import _notes, _randomness
+from podrun._training import generators, notes
+from podrun.torch import _randomness
 from podrun.torch._model import Replica, Survey, statistics_of
 from podrun.torch._start import as_bytes
 from podrun.torch._statistics import Statistics
@@ -55,7 +56,7 @@ class Findings:
             self.outsiders[module] = Statistics(statistics_of(module) if module.training else [])
         if not any(module.training for module in self.outsiders):
             return None
-        _notes.note("the running statistics of a layer outside the model are left as they were")
+        notes.note("the running statistics of a layer outside the model are left as they were")
         return "the function trains a layer with running statistics outside the model"
 
     def restore_outsiders(self) -> None:
@@ -81,7 +82,7 @@ def trial(survey: Survey, seed: int, run: Callable[[Replica], None], may_copy: b
 
     contents = _contents(survey)
     _randomness.seed_all(seed)
-    states = _randomness.shared_states()
+    states = generators.states()
     with _stand_in(survey) if may_copy else nullcontext(survey.original) as replica:
         twins = set(replica.model.modules()) if may_copy else set()
         with warnings.catch_warnings(), register_module_forward_pre_hook(notice):
@@ -108,7 +109,7 @@ def _stand_in(survey: Survey) -> Iterator[Replica]:
 
 
 def shared_draws(before: dict[str, object]) -> str | None:
-    used = [name for name, state in _randomness.shared_states().items() if state != before[name]]
+    used = [name for name, state in generators.states().items() if state != before[name]]
     return f"the function draws from {used[0]}, which threads share" if used else None
 
 
@@ -144,7 +145,7 @@ def changed_state(before: dict[str, object], after: dict[str, object]) -> str | 
     }
     changed = [name for name, state in known.items() if state != before.get(name)]
     for name in changed:
-        _notes.warn(
+        notes.warn(
             f"the forward pass changes the {name}, which is not combined across replicas, "
             "so the result depends on the layout; change it between steps instead"
         )

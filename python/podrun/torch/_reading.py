@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-import podrun
 from podrun import _native
+from podrun._training.batch import MicroBatch
 from podrun.torch import _randomness
-from podrun.torch._batch import MicroBatch
 
 _T = TypeVar("_T")
 
@@ -30,7 +29,7 @@ class Settings:
         _randomness.seed_all(_native.seed(self.seed, "loading", (epoch, step, index)))
 
     def micro_batch(self, epoch: int, step: int, index: int, data: Any) -> MicroBatch:
-        return MicroBatch(index, _native.seed(self.seed, "computing", (epoch, step, index)), data)
+        return MicroBatch.at(self.seed, epoch, step, index, data)
 
     def data_loader(self, items: Dataset[Any], **more: Any) -> DataLoader[Any]:
         """One that yields `items` as they are, and draws nothing from the global generator."""
@@ -42,11 +41,6 @@ class Settings:
 
 def _unchanged(item: _T) -> _T:
     return item
-
-
-def own_share(job: podrun.Job, num_micro_batches: int) -> range:
-    shares = _native.Schedule(job, num_micro_batches).shares()
-    return range(shares[0].start, shares[-1].stop)
 
 
 class Relay:

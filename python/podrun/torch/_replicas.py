@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from podrun import _native
-from podrun.torch import _devices, _gradients, _notes, _start, _tally
-from podrun.torch._batch import Batch, MicroBatch
+from podrun._training import notes
+from podrun._training.batch import Batch, MicroBatch
+from podrun._training.stepper import is_exact
+from podrun._training.tally import REPORT_SECS, Outcome, Tally, parse, report
+from podrun.torch import _devices, _gradients, _start
 from podrun.torch._device_sums import DeviceSums
 from podrun.torch._model import Replica, Survey
 from podrun.torch._runner import Runner
@@ -20,8 +23,6 @@ from podrun.torch._statistics import Statistics
 from podrun.torch._sums import HostSums, Sums
 from podrun.torch._weights import WeightCheck
 
-# The least time between two losses in the run record.
-_REPORT_SECS = 1.0
 _Model = TypeVar("_Model", bound=nn.Module)
 _OneSum: TypeAlias = Callable[[_Model, Any], tuple[SupportsFloat, SupportsFloat]]
 _NamedSums: TypeAlias = Callable[[_Model, Any], tuple[Mapping[str, SupportsFloat], SupportsFloat]]
@@ -48,13 +49,12 @@ class Replicas(Generic[_Model]):
         accumulation: Literal["exact", "plain"] = "exact",
         concurrent: bool = True,
     ) -> None:
-        if accumulation not in ("exact", "plain"):
-            raise ValueError(f'there is no accumulation {accumulation!r}; give "exact" or "plain"')
+        self._is_exact = is_exact(accumulation)
         _start.check_usable(model)
-        self._job, self._model, self._is_exact = init(), model, accumulation == "exact"
+        self._job, self._model = init(), model
         self._devices = _devices.place(self._job, model)
         _start.check_alike(self._job, model)
-        _notes.agree(self._job, "the accumulation", accumulation)
+        notes.agree(self._job, "the accumulation", accumulation)
         _start.broadcast_weights(self._job, model)
         _gradients.managed_models.add(model)
         self._weight_check = WeightCheck(self._job, list(model.parameters()))
@@ -84,7 +84,7 @@ class Replicas(Generic[_Model]):
         With `scaler`, the gradients are scaled, as by `scaler.scale(loss).backward()`.
         """
         _check_arguments(function, batch)
-        survey, tally = Survey(self._model, self._devices[0]), _tally.Tally()
+        survey, tally = Survey(self._model, self._devices[0]), Tally()
         parameters, statistics = survey.original.parameters, Statistics(survey.original.statistics)
         is_double = any(one.dtype in (torch.float64, torch.complex128) for one in parameters)
         dtype = torch.float64 if is_double else torch.float32
@@ -111,7 +111,7 @@ class Replicas(Generic[_Model]):
             self._runner.run(survey, function, batch, work)
             *has_gradient, has_statistics = sums.finish()
             trained = zlib.crc32(bytes(survey.is_trained))
-            _notes.agree(self._job, "their step", f"{batch!r} (frozen parameters: {trained:08x})")
+            notes.agree(self._job, "their step", f"{batch!r} (frozen parameters: {trained:08x})")
             totals = tally.totals(self._job)
             with torch.no_grad():
                 for entry, parameter in enumerate(parameters):
@@ -125,8 +125,8 @@ class Replicas(Generic[_Model]):
         finally:
             sums.end()
         if time.monotonic() > self._next_report:
-            self._next_report = time.monotonic() + _REPORT_SECS
-            _tally.report(self._job, totals.means, "")
+            self._next_report = time.monotonic() + REPORT_SECS
+            report(self._job, totals.means, "")
         return totals.means  # type: ignore[no-any-return]
 
     @overload
@@ -142,7 +142,7 @@ class Replicas(Generic[_Model]):
 
         `function` is as for `backward`, and runs without gradients. Call `model.eval()` yourself.
         """
-        survey, tally = Survey(self._model, self._devices[0]), _tally.Tally()
+        survey, tally = Survey(self._model, self._devices[0]), Tally()
         statistics, num_samples = Statistics(survey.original.statistics), 0
         is_training = any(module.training for module in survey.modules.values())
 
@@ -161,9 +161,9 @@ class Replicas(Generic[_Model]):
                 statistics.restore()
             tally.settle()
             num_samples += batch.num_samples
-        _notes.agree(self._job, "their evaluation", f"{num_samples} samples")
+        notes.agree(self._job, "their evaluation", f"{num_samples} samples")
         means = tally.totals(self._job).means
-        _tally.report(self._job, means, "eval_")
+        report(self._job, means, "eval_")
         return means  # type: ignore[no-any-return]
 
     def _sums_for(
@@ -179,7 +179,7 @@ class Replicas(Generic[_Model]):
             job, self._sums = self._job, None
             longest = _native.Schedule(job, most, self._is_exact)
             if cost := longest.cost_note():
-                _notes.note(cost)
+                notes.note(cost)
             if self._devices[0].type in _devices.TRANSPORTS:
                 self._sums = DeviceSums(job, lens, dtype, self._is_exact, self._devices)
             else:
@@ -200,12 +200,10 @@ def _check_arguments(function: object, batch: object) -> None:
         )
 
 
-def _call(
-    function: Callable[..., object], replica: Replica, micro_batch: MicroBatch
-) -> _tally.Outcome:
+def _call(function: Callable[..., object], replica: Replica, micro_batch: MicroBatch) -> Outcome:
     def move(leaf: Any) -> Any:
         return leaf.to(replica.device) if hasattr(leaf, "to") else leaf
 
     data = micro_batch.data
     is_on_device = replica.device.type in _devices.TRANSPORTS
-    return _tally.parse(function(replica.model, tree_map(move, data) if is_on_device else data))
+    return parse(function(replica.model, tree_map(move, data) if is_on_device else data))

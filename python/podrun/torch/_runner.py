@@ -13,8 +13,9 @@ import torch
 
 import podrun
 from podrun import _native
-from podrun.torch import _notes, _obstacles, _randomness, _thread_generators
-from podrun.torch._batch import Batch, MicroBatch
+from podrun._training import generators, notes
+from podrun._training.batch import Batch, MicroBatch
+from podrun.torch import _obstacles, _randomness, _thread_generators
 from podrun.torch._model import Replica, Survey
 from podrun.torch._modes import Modes
 from podrun.torch._obstacles import Findings
@@ -55,10 +56,10 @@ class Runner:
             if self._is_concurrent and not obstacle and any(queues[1:]):
                 if found := self._at_once(survey, queues, work):
                     findings.obstacle = found
-                    _notes.warn(f"{found}, so one step's result depends on the threads' timing")
+                    notes.warn(f"{found}, so one step's result depends on the threads' timing")
             else:
                 if self._is_concurrent and obstacle:
-                    _notes.note(f"an instance's replicas run in turn, because {obstacle}")
+                    notes.note(f"an instance's replicas run in turn, because {obstacle}")
                 for index, micro_batch in (task for queue in queues for task in queue):
                     _alone(work, index, micro_batch, survey.original)
                     findings.restore_outsiders()
@@ -94,7 +95,7 @@ class Runner:
                     error.add_note(_THREADS_HINT)
                 raise
 
-        before, of_torch = _randomness.shared_states(), torch.default_generator.get_state()
+        before, of_torch = generators.states(), torch.default_generator.get_state()
         others = zip(self._devices[1:], queues[1:], strict=True)
         copies = [(survey.copy(device), queue) for device, queue in others if queue]
         futures = [self._pool.submit(serve, *copy) for copy in copies]

@@ -1,18 +1,13 @@
 """Joins the job, and makes PyTorch's kernels repeat their results."""
 
-import ctypes
 import functools
 import os
-import platform
 import sys
 
 import torch
 
 import podrun
-from podrun import _native
-
-# Options of glibc's `mallopt`.
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+from podrun._training import process
 
 
 def init(num_replicas: int | None = None) -> podrun.Job:
@@ -23,14 +18,13 @@ def init(num_replicas: int | None = None) -> podrun.Job:
     """
     job = podrun.init(num_replicas)
     _pin_kernels(job)
-    _keep_freed_memory()
+    process.keep_freed_memory()
     return job
 
 
 @functools.cache
 def _pin_kernels(job: podrun.Job) -> None:
-    _native.report_software(job, "python", platform.python_version())
-    _native.report_software(job, "torch", torch.__version__)
+    process.announce(job, torch)
     torch.set_num_threads(job.threads_per_replica)
     if not torch.are_deterministic_algorithms_enabled():
         torch.set_deterministic_debug_mode("warn")
@@ -46,13 +40,3 @@ def pin_compilation() -> None:
     if dynamo and dynamo.config.automatic_dynamic_shapes:
         dynamo.config.automatic_dynamic_shapes = False
         dynamo.config.recompile_limit = dynamo.config.accumulated_recompile_limit = 1 << 20
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Or glibc gives each micro-batch's activations back, and the next one faults them in again."""
-    is_chosen = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if not is_chosen and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_TRIM_THRESHOLD, 1 << 30)
-        mallopt(_TOP_PAD, 64 << 20)

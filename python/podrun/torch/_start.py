@@ -1,12 +1,10 @@
 """Makes sure that all instances start from one model."""
 
-from itertools import zip_longest
-
 import torch
 from torch import Tensor, nn
 
 import podrun
-from podrun.torch import _notes
+from podrun._training import alike
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -28,21 +26,8 @@ def check_usable(model: nn.Module) -> None:
 
 
 def check_alike(job: podrun.Job, model: nn.Module) -> None:
-    versions = dict.fromkeys(job.all_gather_object(str(torch.__version__)))
-    if len(versions) > 1:
-        _notes.warn(
-            f"the instances have PyTorch {' and '.join(versions)}; the bits may differ from those "
-            "of one machine"
-        )
-    own = _description(model)
-    pairs = zip_longest(job.broadcast_object(own), own, fillvalue="nothing")
-    differences = job.all_gather_object(next((one for one in pairs if one[0] != one[1]), None))
-    for instance, difference in enumerate(differences):
-        if difference:
-            raise podrun.MismatchError(
-                f"the models differ: instance 0 has {difference[0]} where instance {instance} has "
-                f"{difference[1]}; build the same model on all instances"
-            )
+    alike.check_versions(job, "PyTorch", str(torch.__version__))
+    alike.check_models(job, _description(model))
 
 
 def broadcast_weights(job: podrun.Job, model: nn.Module) -> None:

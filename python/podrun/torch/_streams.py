@@ -18,9 +18,10 @@ from torch.utils.data import IterableDataset
 
 import podrun
 from podrun import _native
-from podrun.torch import _notes, _randomness
-from podrun.torch._batch import Batch
-from podrun.torch._reading import Settings, own_share
+from podrun._training import notes
+from podrun._training.batch import Batch, own_share
+from podrun.torch import _randomness
+from podrun.torch._reading import Settings
 from podrun.torch._start import as_bytes
 
 
@@ -97,7 +98,7 @@ class Streamed:
         self._share = own_share(job, settings.max_micro_batches)
         if is_sharded_by_instance:
             self._check_that_all_read()
-            _notes.note("the stream is sharded by instance, so the result depends on the layout")
+            notes.note("the stream is sharded by instance, so the result depends on the layout")
             self._readers = [_Reader(shards, self._share)]
             self.summary = "a stream of its own"
         else:
@@ -108,7 +109,7 @@ class Streamed:
             ]
             self.summary = f"a stream of {len(shards)} shards"
         if settings.workers["num_workers"] > len(self._readers) > 0:
-            _notes.note("a stream's shard has one worker at most; for more, give a list of shards")
+            notes.note("a stream's shard has one worker at most; for more, give a list of shards")
         self._whole = shards[0] if len(shards) == 1 and not is_sharded_by_instance else None
 
     def _check_that_all_read(self) -> None:
@@ -119,9 +120,9 @@ class Streamed:
                 "make the global batch larger, or the micro-batches smaller"
             )
 
-    def steps_per_epoch(self) -> int:
+    def steps_per_epoch(self) -> int | None:
         if not isinstance(self._whole, Sized):
-            raise TypeError("the length of this stream is not known")
+            return None
         full, rest = divmod(len(self._whole), self._settings.global_batch_size)
         return full + (rest > 0 and not self._settings.drop_last)
 

@@ -1,16 +1,12 @@
 """Notices when the instances' weights have drifted apart, as after a load on one of them."""
 
-import zlib
-
 import numpy as np
 import torch
 from torch import Tensor
 
 import podrun
+from podrun._training import alike
 from podrun.torch._start import as_bytes
-
-# A write that PyTorch does not count shows within this many steps.
-_LONGEST_GAP = 256
 
 
 class WeightCheck:
@@ -24,19 +20,11 @@ class WeightCheck:
             return
         self._steps += 1
         before, self._writes = self._writes, _writes(parameters)
-        is_due = self._steps % _LONGEST_GAP == 0 or self._steps.bit_count() == 1
-        if np.ptp(self._job.all_gather(np.array(self._writes - before))) == 0 and not is_due:
-            return
-        checksum = 0
-        for parameter in parameters:
-            if parameter.layout == torch.strided:
-                checksum = zlib.crc32(as_bytes(parameter).numpy().data, checksum)
-        checksums = self._job.all_gather(np.array(checksum))
-        if others := np.flatnonzero(checksums != checksums[0]).tolist():
-            raise podrun.MismatchError(
-                f"the weights of instance {others[0]} differ from those of instance 0; load or "
-                "change them on all instances alike, and not in the forward pass"
-            )
+        writes = self._job.all_gather(np.array(self._writes - before))
+        if np.ptp(writes) or alike.is_due(self._steps):
+            dense = (as_bytes(one) for one in parameters if one.layout == torch.strided)
+            fix = "load or change them on all instances alike, and not in the forward pass"
+            alike.check_weights(self._job, dense, fix)
 
 
 def _writes(parameters: list[Tensor]) -> int:

@@ -1,4 +1,4 @@
-//! The variables that tell an instance who it is, in the words of podrun, torchrun and PopDist.
+//! The variables that tell an instance who it is, in the words of podrun, torchrun, JAX and PopDist.
 
 use std::env;
 use std::ffi::OsString;
@@ -17,6 +17,7 @@ pub(super) fn variables(
     dumps: Option<&Dumps>,
 ) -> Vec<(OsString, OsString)> {
     let Assignment { program, shape, host, meeting, .. } = assignment;
+    let devices = host.device_names(placement);
     let mut defaults = vec![
         ("OMP_NUM_THREADS", placement.threads.to_string()),
         // Python would hold output back, since it writes to a pipe.
@@ -27,12 +28,14 @@ pub(super) fn variables(
     ];
     let mut fixed = vec![
         (variables::RENDEZVOUS, address.to_string()),
-        ("PODRUN_DEVICES", host.device_names(placement).join(",")),
+        ("PODRUN_DEVICES", devices.join(",")),
         ("MASTER_ADDR", meeting.first.ip().to_string()),
         ("MASTER_PORT", meeting.first.port().to_string()),
         ("ROLE_NAME", "default".into()),
         ("TORCHELASTIC_RUN_ID", format!("{:016x}", meeting.job_id)),
         ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
+        // JAX has no variables for the rest. `sitecustomize.py` tells it.
+        ("JAX_COORDINATOR_ADDRESS", meeting.first.to_string()),
     ];
     fixed.extend(numbers(assignment, placement).map(|(name, value)| (name, value.to_string())));
     if assignment.num_hosts > 1 {
@@ -54,6 +57,8 @@ pub(super) fn variables(
     }
     if !host.gpus.is_empty() {
         fixed.push(("CUDA_VISIBLE_DEVICES", host.gpus.join(",")));
+        let own = devices.iter().filter_map(|name| name.strip_prefix("cuda:"));
+        fixed.push(("JAX_LOCAL_DEVICE_IDS", own.collect::<Vec<_>>().join(",")));
         // So that CUDA numbers the GPUs as NVML did.
         defaults.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
     }

@@ -104,13 +104,7 @@ impl Checkpoints {
         &mut self,
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
-        self.step += 1;
-        gauges(&self.job).set_step(self.step, self.step - self.first_step);
-        let is_due = match self.every {
-            Every::Steps(steps) => self.step.is_multiple_of(steps),
-            Every::Time(time) => self.last_save.elapsed() >= time,
-        };
-        self.agree(is_due, state)
+        after_prepared_step(self, || Ok(()), state)
     }
 
     /// Saves now, and returns once that is on the disk. Call it at the end of training.
@@ -119,7 +113,7 @@ impl Checkpoints {
         &mut self,
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
-        self.agree(true, state)?;
+        self.agree(true, || Ok(()), state)?;
         Ok(self.flush()?)
     }
 
@@ -133,6 +127,7 @@ impl Checkpoints {
     fn agree<E: From<Error>>(
         &mut self,
         is_due: bool,
+        prepare: impl FnOnce() -> Result<(), E>,
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
         if is_due || self.writing.as_ref().is_some_and(JoinHandle::is_finished) {
@@ -147,6 +142,7 @@ impl Checkpoints {
             self.flush()?;
         }
         if is_due != 0 || signal != 0 {
+            prepare()?;
             self.start_writer(state)?;
         }
         if signal == 0 {
@@ -198,6 +194,24 @@ impl Checkpoints {
         let failure = self.wait().err().map(|error| error.to_string());
         fail_together(&self.job, failure)
     }
+}
+
+/// [`Checkpoints::after_step`], where all instances call `prepare` before a save. Unlike `state`,
+/// it may make collective calls.
+#[track_caller]
+pub fn after_prepared_step<E: From<Error>>(
+    checkpoints: &mut Checkpoints,
+    prepare: impl FnOnce() -> Result<(), E>,
+    state: impl FnOnce() -> Result<State, E>,
+) -> Result<(), E> {
+    checkpoints.step += 1;
+    let step = checkpoints.step;
+    gauges(&checkpoints.job).set_step(step, step - checkpoints.first_step);
+    let is_due = match checkpoints.every {
+        Every::Steps(steps) => step.is_multiple_of(steps),
+        Every::Time(time) => checkpoints.last_save.elapsed() >= time,
+    };
+    checkpoints.agree(is_due, prepare, state)
 }
 
 impl Drop for Checkpoints {

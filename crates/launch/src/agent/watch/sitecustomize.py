@@ -1,5 +1,5 @@
 """Lets podrun ask this Python for its stacks, where it may not read them from outside, and watches
-for the import of mpi4py.
+for the imports of mpi4py and JAX.
 
 It takes itself off `sys.path`, and then runs any `sitecustomize` that it has hidden.
 """
@@ -55,6 +55,24 @@ class _MpiWatch:
                 pass
 
 
+class _JaxWatch:
+    """Makes podrun the first launcher that `jax.distributed.initialize` asks for its numbers."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object, **__: object) -> None:
+        if not name.startswith("jax._src.clusters."):
+            return
+        base = getattr(sys.modules.get("jax._src.clusters.cluster"), "ClusterEnv", None)
+        if base and not base._cluster_types:
+            answers = {
+                "is_env_present": lambda: "PODRUN_INSTANCE" in os.environ,
+                "get_process_count": lambda: int(os.environ["PODRUN_NUM_INSTANCES"]),
+                "get_process_id": lambda: int(os.environ["PODRUN_INSTANCE"]),
+            }
+            type("Podrun", (base,), {"name": "podrun", **answers})
+
+
+sys.meta_path.insert(0, _JaxWatch)
 if "PODRUN_MPI_FLAG" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
     sys.meta_path.insert(0, _MpiWatch)
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
+import podrun
 from podrun import _native
 
 
@@ -14,10 +15,14 @@ class MicroBatch:
     seed: int
     data: Any
 
+    @classmethod
+    def at(cls, seed: int, epoch: int, step: int, index: int, data: Any) -> Self:
+        return cls(index, _native.seed(seed, "computing", (epoch, step, index)), data)
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Batch:
-    """One step's global batch, for `Replicas.backward`. It holds this instance's part of it."""
+    """One step's global batch. It holds this instance's part of it."""
 
     num_samples: int
     """Samples over all instances."""
@@ -38,10 +43,15 @@ class Batch:
         }
 
     def __repr__(self) -> str:
-        return f"<podrun.torch.Batch: step {self._step} of epoch {self._epoch}>"
+        return f"<Batch: step {self._step} of epoch {self._epoch}>"
 
     def __getitem__(self, key: object) -> NoReturn:
         raise TypeError(
-            "a podrun.torch.Batch is spread over the instances, and cannot be unpacked; give it to "
-            "Replicas.backward, and unpack each micro-batch in your loss function"
+            "a Batch is spread over the instances, and cannot be unpacked; hand it on whole, and "
+            "unpack each micro-batch in your loss function"
         )
+
+
+def own_share(job: podrun.Job, num_micro_batches: int) -> range:
+    shares = _native.Schedule(job, num_micro_batches).shares()
+    return range(shares[0].start, shares[-1].stop)

@@ -1,6 +1,7 @@
 """Tells the user things once for the whole job."""
 
 import sys
+from collections.abc import Mapping
 
 import podrun
 
@@ -19,6 +20,10 @@ def warn(text: str) -> None:
 def _queue(line: str) -> None:
     if line not in _said and line not in _pending:
         _pending.append(line)
+
+
+def listed(settings: Mapping[str, object], **more: object) -> str:
+    return f"({', '.join(f'{name}={value}' for name, value in {**settings, **more}.items())})"
 
 
 def agree(

@@ -6,10 +6,11 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 import podrun
 from podrun import _native
+
+# The least time between two losses in the run record.
+REPORT_SECS = 1.0
 
 
 class Outcome(NamedTuple):
@@ -17,6 +18,13 @@ class Outcome(NamedTuple):
     """A single sum has the name None."""
     weight: Any
     """The user's count."""
+
+    @property
+    def loss(self) -> Any:
+        if None not in self.sums and "loss" not in self.sums:
+            names = list(self.sums)
+            raise TypeError(f'the function returned the sums {names}; one must be named "loss"')
+        return self.sums.get(None, self.sums.get("loss"))
 
 
 def parse(returned: object) -> Outcome:
@@ -45,8 +53,9 @@ class Totals(NamedTuple):
 class Tally:
     def __init__(self) -> None:
         self._waiting: list[Outcome] = []
-        self._sums: dict[str | None, _native.Metric] = {}
-        self._weight = _native.Metric()
+        self._sums: dict[str | None, _native.Metrics] = {}
+        self._counts = _native.Metrics(2)
+        """The user's, and that of the micro-batches."""
 
     def add(self, outcome: Outcome) -> None:
         """Any thread may call it. It does not wait for a GPU."""
@@ -55,21 +64,21 @@ class Tally:
 
     def settle(self) -> None:
         for sums, weight in self._waiting:
-            self._weight.add(_number(weight))
+            self._counts.add([_number(weight), 1])
             for name, value in sums.items():
-                self._sums.setdefault(name, _native.Metric()).add(_number(value))
+                self._sums.setdefault(name, _native.Metrics(1)).add([_number(value)])
         self._waiting.clear()
 
     def totals(self, job: podrun.Job) -> Totals:
         """A collective call. An instance that had no micro-batch learns the names from others."""
         self.settle()
         names = dict.fromkeys(name for own in job.all_gather_object([*self._sums]) for name in own)
-        weight, num_micro_batches = self._weight.total(job)
+        weight, num_micro_batches = self._counts.totals(job)
         means = {}
         for name in sorted(names, key=str):
-            total, _ = self._sums.get(name, _native.Metric()).total(job)
+            (total,) = self._sums.get(name, _native.Metrics(1)).totals(job)
             means[name] = total / weight if weight else math.nan
-        return Totals(means.get(None, means or math.nan), weight, num_micro_batches)
+        return Totals(means.get(None, means or math.nan), weight, int(num_micro_batches))
 
 
 def report(job: podrun.Job, means: Any, prefix: str) -> None:
@@ -81,7 +90,7 @@ def report(job: podrun.Job, means: Any, prefix: str) -> None:
 
 
 def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) else value
+    return value.detach() if hasattr(value, "detach") else value
 
 
 def _number(value: Any) -> float:

@@ -1,0 +1,1 @@
+"""What the adapters for PyTorch, Keras and JAX share."""

@@ -1,0 +1,41 @@
+"""Keys the global generators of NumPy and Python."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    # With only the first two words, NumPy would draw the numbers that Python draws.
+    np.random.seed([seed % 2**32, seed >> 32, 1])
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Puts the generators back, or their state would depend on this instance's share."""
+    of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
+@contextmanager
+def keyed(seed: int) -> Iterator[None]:
+    with preserved():
+        seed_all(seed)
+        yield
+
+
+def states() -> dict[str, object]:
+    """In a form that can be compared. Threads cannot have one each of these."""
+    of_numpy = np.random.get_state(legacy=False)
+    words = [np.asarray(part).tobytes() for part in of_numpy["state"].values()]
+    return {
+        "Python's `random`": random.getstate(),
+        "`numpy.random`": (words, of_numpy["has_gauss"]),
+    }

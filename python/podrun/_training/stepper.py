@@ -1,0 +1,117 @@
+"""Runs compiled micro-batches on an instance's replicas, and sums their NumPy results."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import podrun
+from podrun import _native
+from podrun._training import notes
+from podrun._training.batch import Batch, MicroBatch
+
+Task: TypeAlias = Callable[[], Any]
+Bind: TypeAlias = Callable[[int, MicroBatch], Task]
+"""Readies a micro-batch for the instance's replica with that place. It runs on the caller's
+thread, so all tracing sees the caller's settings; the task may run on another."""
+
+
+class Stepper:
+    def __init__(self, job: podrun.Job, accumulation: str = "exact") -> None:
+        self._job, self._is_exact = job, is_exact(accumulation)
+        self._pool = ThreadPoolExecutor(len(job.replicas), "replica")
+        self._sums: _native.GradientSums | None = None
+        self._sums_shape: object = None
+        self._max_micro_batches = 0
+
+    def run(
+        self, batch: Batch, bind: Bind, take: Callable[[int, Any], None], at_once: bool = True
+    ) -> None:
+        """`take` gets each own micro-batch's number and result, or None if it has no data."""
+        own, has_failed = batch._for_one_use(), threading.Event()
+        shares = _native.Schedule(self._job, batch._num_micro_batches).shares()
+        queues = [
+            [(index, bind(place, own[index]) if index in own else None) for index in share]
+            for place, share in enumerate(shares)
+            if share
+        ]
+
+        def serve(*queues: list[tuple[int, Task | None]]) -> None:
+            try:
+                for index, task in (entry for queue in queues for entry in queue):
+                    if not has_failed.is_set():
+                        take(index, task() if task else None)
+            except BaseException:
+                has_failed.set()
+                raise
+
+        if not at_once or len(queues) < 2:
+            return serve(*queues)
+        futures = [self._pool.submit(serve, queue) for queue in queues[1:]]
+        try:
+            serve(queues[0])
+            for future in futures:
+                future.result()
+        finally:
+            has_failed.set()
+            wait(futures)
+
+    @contextmanager
+    def sums(self, batch: Batch, like: Sequence[Any], dtype: str) -> Iterator["Sums"]:
+        """One step's sums, of arrays with the shapes of `like`."""
+        shapes = [tuple(one.shape) for one in like]
+        most = max(self._max_micro_batches, batch._max_micro_batches)
+        if self._sums is None or self._sums_shape != (shapes, dtype, most):
+            self._sums, longest = None, _native.Schedule(self._job, most, self._is_exact)
+            if cost := longest.cost_note():
+                notes.note(cost)
+            lens = [*map(math.prod, shapes)]
+            self._sums = _native.GradientSums(self._job, lens, longest, dtype == "float64")
+            self._sums_shape, self._max_micro_batches = (shapes, dtype, most), most
+        try:
+            self._sums.begin(batch._num_micro_batches)
+            yield Sums(self._sums, shapes, dtype)
+        finally:
+            self._sums.end()
+
+
+class Sums:
+    def __init__(self, native: _native.GradientSums, shapes: list[tuple[int, ...]], dtype: str):
+        self._native, self._shapes, self._dtype = native, shapes, dtype
+        self._is_filled: list[bool] = []
+
+    def contribute(self, micro_batch: int, arrays: Sequence[Any] | None) -> None:
+        self._native.contribute(micro_batch, arrays or [None] * len(self._shapes))
+
+    def finish(self) -> None:
+        self._is_filled = self._native.finish()
+
+    def quotients(self, entries: range, divisor: float) -> list[Any]:
+        """None for an entry to which no micro-batch gave anything."""
+        return [self._quotient(entry, divisor or 1) for entry in entries]
+
+    def _quotient(self, entry: int, divisor: float) -> Any:
+        if not self._is_filled[entry]:
+            return None
+        quotient = np.empty(self._shapes[entry], self._dtype)
+        self._native.divide(entry, divisor, quotient)
+        return quotient
+
+
+def sum_type(arrays: Sequence[Any]) -> str:
+    return "float64" if any(one.dtype == "float64" for one in arrays) else "float32"
+
+
+def is_exact(accumulation: str) -> bool:
+    if accumulation not in ("exact", "plain"):
+        raise ValueError(f'there is no accumulation {accumulation!r}; give "exact" or "plain"')
+    return accumulation == "exact"
+
+
+def seed_words(seed: int) -> Any:
+    """Two numbers that fit any framework's seeds, with room to count up."""
+    return np.array([seed >> 33, seed % 2**30], "int32")

@@ -1,0 +1,35 @@
+"""Makes TensorFlow's kernels and `tf.data` repeat their results."""
+
+import functools
+import os
+import secrets
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+import podrun
+from podrun._training import process
+
+
+@functools.cache
+def pin_kernels() -> None:
+    """TensorFlow would take its thread count from the cores that this instance may use."""
+    try:
+        tf.config.threading.set_intra_op_parallelism_threads(process.threads_per_replica())
+        # These mostly wait, inside the loops and branches of the replicas' graphs.
+        tf.config.threading.set_inter_op_parallelism_threads(16 + 4 * len(os.sched_getaffinity(0)))
+        own, present = process.own_gpus(), tf.config.list_physical_devices("GPU")
+        if own and present:
+            tf.config.set_visible_devices([present[index] for index in own], "GPU")
+    except RuntimeError:
+        process.warn_of_late_import("TensorFlow")
+    process.keep_freed_memory()
+
+
+def make_deterministic(job: podrun.Job) -> None:
+    """A collective call."""
+    # In this mode, random operations refuse to run without a seed.
+    seed = job.broadcast_object(secrets.randbits(31))
+    if context.global_seed() is None:
+        tf.random.set_seed(seed)
+    tf.config.experimental.enable_op_determinism()

@@ -1,0 +1,79 @@
+"""Runs JAX functions on an instance's replicas."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import xla_bridge
+from jaxlib import xla_client
+
+import podrun
+from podrun._training import process
+from podrun._training.stepper import Task
+
+_DETERMINISTIC_FLAGS = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
+
+
+@functools.cache
+def pin_kernels() -> None:
+    """XLA would take its thread count from the cores that this instance may use."""
+    threads = str(process.threads_per_replica())
+    if xla_bridge.backends_are_initialized() and os.environ.get("PJRT_NPROC") != threads:
+        process.warn_of_late_import("JAX")
+    os.environ["PJRT_NPROC"] = threads
+    chosen = os.environ.get("XLA_FLAGS", "")
+    ours = [flag for flag in _DETERMINISTIC_FLAGS if flag.partition("=")[0] not in chosen]
+    os.environ["XLA_FLAGS"] = " ".join([*ours, chosen]).strip()
+    if gpus := process.own_gpus():
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
+    process.keep_freed_memory()
+
+
+@functools.cache
+def _devices(job: podrun.Job) -> list[Any]:
+    """Those that the instance's replicas share out. The first is JAX's default."""
+    present: list[Any] = jax.local_devices()
+    if present[0].platform != "cpu":
+        return present[:: max(len(present) // len(job.replicas), 1)]
+    # The devices of one client would share its threads. Each client compiles for itself.
+    most = min(len(job.replicas), len(os.sched_getaffinity(0)) // job.threads_per_replica)
+    clients: list[Any] = [xla_client.make_cpu_client(False, num_devices=1) for _ in range(1, most)]
+    return [present[0], *(client.devices()[0] for client in clients)]
+
+
+class Program:
+    """A function of what all micro-batches share, and of one's own. It returns NumPy arrays."""
+
+    def __init__(self, job: podrun.Job, function: Callable[[Any, Any], Any], is_eager: bool):
+        self._function, self._devices = function, _devices(job)
+        self._jitted = None if is_eager else jax.jit(function)
+        self._compiled: dict[object, Callable[[Any, Any], Any]] = {}
+
+    def given(self, shared: Any) -> Callable[[int, Any], Task]:
+        """For one step. The result takes a replica's place in the instance, and its input."""
+        copies, signature = {0: shared}, _signature(shared)
+
+        def bind(place: int, own: Any) -> Task:
+            if self._jitted is None:
+                return functools.partial(_run, self._function, shared, own)
+            device = place % len(self._devices)
+            if device not in copies:
+                copies[device] = jax.device_put(shared, self._devices[device])
+            key = (device, signature, _signature(own))
+            if (compiled := self._compiled.get(key)) is None:
+                compiled = self._compiled[key] = self._jitted.lower(copies[device], own).compile()
+            return functools.partial(_run, compiled, copies[device], own)
+
+        return bind
+
+
+def _signature(tree: Any) -> object:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *map(jax.typeof, leaves)
+
+
+def _run(function: Callable[[Any, Any], Any], shared: Any, own: Any) -> Any:
+    return jax.tree.map(np.asarray, function(shared, own))

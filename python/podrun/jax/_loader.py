@@ -1,0 +1,77 @@
+"""The public loader: tells the kinds of data apart, and checks its settings."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+import podrun
+from podrun._training import notes
+from podrun._training.epochs import whole_number
+from podrun._training.feed import Feed, FeedEpochs, Trees
+from podrun._training.indexed import Arrays, Order, Samples
+from podrun._training.streams import Iterated, Steps, Stream
+
+_TREES = Trees(jax.tree.map)
+
+
+class Loader(FeedEpochs):
+    """Yields global batches for `value_and_grad` and `mean`.
+
+    The order and the random keys follow from the seed, the epoch and the step. An epoch has each
+    sample once. All instances make it, and iterate it, alike.
+
+    Args:
+        data: An array, or a tuple or dictionary of arrays, whose first axis runs over the samples.
+            Or a list or another object with `__getitem__` and `__len__`, that gives one sample.
+            Or a stream: any other iterable, that gives whole global batches.
+        micro_batch_size: Samples in one forward and backward pass.
+        global_batch_size: Samples in a step, over all replicas. A stream has its own.
+        shuffle: Whether each epoch has a new order.
+        drop_last: Whether to leave out a last batch that is short.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        micro_batch_size: int,
+        global_batch_size: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        job, size = podrun.init(), whole_number("micro_batch_size", micro_batch_size)
+        is_arrays = isinstance(data, tuple | Mapping) or hasattr(data, "__array__")
+        is_indexed = is_arrays or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+        if not (is_indexed or isinstance(data, Iterable)):
+            raise TypeError(
+                f"cannot load from a {type(data).__name__}; give arrays, an object with "
+                "__getitem__ and __len__, or an iterable of batches"
+            )
+        if not is_indexed and (global_batch_size is not None or shuffle or drop_last):
+            raise ValueError(
+                "a stream gives whole global batches, in its own order; batch and shuffle inside "
+                "it, and leave out global_batch_size, shuffle and drop_last"
+            )
+
+        def feed(seed: int) -> Feed:
+            if not is_indexed:
+                return Stream(job, _TREES, seed, Iterated(job, data), Steps(size))
+            if global_batch_size is None:
+                raise TypeError("global_batch_size is missing; give the samples in one step")
+            whole = whole_number("global_batch_size", global_batch_size)
+            order = Order(whole, size, shuffle, drop_last)
+            if is_arrays:
+                return Arrays(job, _TREES, seed, _TREES.as_numpy(data), order)
+            return Samples(job, _TREES, seed, data, order)
+
+        super().__init__(job, whole_number("seed", seed, least=0), feed)
+        self._podrun_settings = {
+            "data": self._source.summary,
+            "global_batch_size": global_batch_size,
+            "micro_batch_size": size,
+            "shuffle": shuffle,
+            "drop_last": drop_last,
+        }
+        notes.agree(job, "a loader's settings", notes.listed(self._podrun_settings, seed=seed))

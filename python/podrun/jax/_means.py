@@ -1,0 +1,165 @@
+"""Turns a function of one micro-batch into one of a global batch."""
+
+import functools
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+import podrun
+from podrun._training import alike, notes, process, xla
+from podrun._training.batch import Batch
+from podrun._training.stepper import Bind, Stepper, seed_words, sum_type
+from podrun._training.tally import REPORT_SECS, Outcome, Tally, parse, report
+from podrun.jax import _state, _weights
+
+_DRIFT_FIX = (
+    "make them from one seed or pass them through podrun.jax.broadcast, and update them alike"
+)
+
+
+def value_and_grad(
+    function: Callable[..., Any], *, accumulation: Literal["exact", "plain"] = "exact"
+) -> Callable[..., tuple[Any, ...]]:
+    """Returns a function from `(params, batch)` to the global batch's mean loss and its gradients.
+
+    `function(params, micro_batch, key)` returns the loss, *summed* over the micro-batch, and the
+    count of samples or tokens in that sum. In place of the loss it may return a dictionary of sums,
+    one of them "loss"; the result is then a dictionary of their means. It is compiled by `jax.jit`.
+
+    For a model with state, such as batch norm's, `function(params, state, micro_batch, key)`
+    returns the new state as a third value, and so does the result, called with `(params, state,
+    batch)`.
+
+    Args:
+        accumulation: "plain" keeps only one copy of the gradients for each replica. The bits then
+            repeat only with the same number of replicas.
+    """
+    return _ValueAndGrad(function, accumulation)
+
+
+def mean(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function from `(params, batches)`, or `(params, state, batches)`, to the mean.
+
+    `function` is as for `value_and_grad`, and a new state is dropped. `batches` is usually a
+    `Loader`. Each of its samples counts once.
+    """
+    return _Mean(function, "exact")
+
+
+class _OverMicroBatches:
+    def __init__(self, function: Callable[..., Any], accumulation: str) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"the first argument is a {type(function).__name__}; give a function from the "
+                "parameters, a micro-batch and a key to a sum and a count"
+            )
+        self._function, self._job = function, podrun.init()
+        self._stepper = Stepper(self._job, accumulation)
+        self._calls = 0
+        process.announce(self._job, jax)
+
+    @functools.cached_property
+    def _program(self) -> xla.Program:
+        """Made late, since `jax.distributed.initialize` must come before any use of a device."""
+        return xla.Program(self._job, self._micro_batch, is_eager=False)
+
+    def _micro_batch(self, model: Any, own: Any) -> Any:
+        raise NotImplementedError
+
+    def _outcome(self, model: Any, own: Any) -> tuple[Outcome, Any]:
+        """Also returns the new state, in a list that is empty for a model with none."""
+        data, words = own
+        key = jax.random.fold_in(jax.random.key(words[0]), words[1])
+        returned = self._function(*model, data, key)
+        if len(model) == 2 and isinstance(returned, tuple | list) and len(returned) == 3:
+            return parse(returned[:2]), [returned[2]]
+        return parse(returned), []
+
+    def _bind(self, model: Any, batch: object) -> Bind:
+        if not isinstance(batch, Batch):
+            raise TypeError(
+                f"the batch is a {type(batch).__name__}; take batches from a podrun.jax.Loader"
+            )
+        bind = self._program.given(model)
+        return lambda place, one: bind(place, (one.data, seed_words(one.seed)))
+
+    def _check(self, model: tuple[Any, ...]) -> None:
+        if len(model) not in (1, 2):
+            raise TypeError("give the parameters, then the state if there is one, then the batch")
+        leaves = jax.tree.leaves(model)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            raise TypeError(
+                "this call waits for other instances, and cannot be traced; call it outside "
+                "`jax.jit`, which it applies to your function by itself"
+            )
+        self._calls += 1
+        if self._calls == 1:
+            _state.check(model)
+            alike.check_versions(self._job, "JAX", jax.__version__)
+            alike.check_models(self._job, _weights.describe(model))
+        if alike.is_due(self._calls):
+            alike.check_weights(self._job, leaves, _DRIFT_FIX)
+
+
+class _ValueAndGrad(_OverMicroBatches):
+    _next_report = 0.0
+
+    def __call__(self, *arguments: Any) -> tuple[Any, ...]:
+        model = arguments[:-1]
+        self._check(model)
+        batch, tally = arguments[-1], Tally()
+        bind, (parameters, structure) = self._bind(model, batch), jax.tree.flatten(model[0])
+        like = [*map(jax.typeof, jax.tree.leaves(model))]
+        with self._stepper.sums(batch, like, sum_type(like)) as sums:
+
+            def take(index: int, result: Any) -> None:
+                sums.contribute(index, result and result[1])
+                if result:
+                    tally.add(result[0])
+
+            self._stepper.run(batch, bind, take)
+            sums.finish()
+            notes.agree(self._job, "their step", repr(batch))
+            totals = tally.totals(self._job)
+            gradients = sums.quotients(range(len(parameters)), totals.weight)
+            changes = sums.quotients(range(len(parameters), len(like)), totals.num_micro_batches)
+        if time.monotonic() > self._next_report:
+            self._next_report = time.monotonic() + REPORT_SECS
+            report(self._job, totals.means, "")
+        typed = [one.astype(of.dtype, copy=False) for one, of in zip(gradients, like, strict=False)]
+        states = [_state.changed(state, changes) for state in model[1:]]
+        return totals.means, jax.tree.unflatten(structure, jax.device_put(typed)), *states
+
+    def _micro_batch(self, model: Any, own: Any) -> Any:
+        def loss(parameters: Any) -> Any:
+            outcome, states = self._outcome((parameters, *model[1:]), own)
+            return jnp.reshape(outcome.loss, ()), (outcome, states)
+
+        gradients, (outcome, states) = jax.grad(loss, has_aux=True)(model[0])
+        if len(states) != len(model[1:]):
+            raise TypeError("the function takes a state; return the new one after the count")
+        dtype = sum_type(jax.tree.leaves(model))
+        changes = _state.changes(model[1], states[0], dtype) if states else []
+        return outcome, [one.astype(dtype) for one in jax.tree.leaves(gradients)] + changes
+
+
+class _Mean(_OverMicroBatches):
+    def __call__(self, *arguments: Any) -> Any:
+        model = arguments[:-1]
+        self._check(model)
+        batches: Iterable[Batch] = arguments[-1]
+        tally, num_samples = Tally(), 0
+        for batch in [batches] if isinstance(batches, Batch) else batches:
+            self._stepper.run(batch, self._bind(model, batch), lambda _, one: tally.add(one))
+            tally.settle()
+            num_samples += batch.num_samples
+        notes.agree(self._job, "their evaluation", f"{num_samples} samples")
+        means = tally.totals(self._job).means
+        report(self._job, means, "eval_")
+        return means
+
+    def _micro_batch(self, model: Any, own: Any) -> Any:
+        return self._outcome(model, own)[0]

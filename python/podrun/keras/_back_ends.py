@@ -1,0 +1,34 @@
+"""What a step needs from a back end, and the choice of one."""
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol
+
+import keras
+
+from podrun._training.stepper import Task
+
+SUPPORTED = ("tensorflow", "jax")
+
+
+class Functions(Protocol):
+    """One `Computation`, compiled. All take and return NumPy arrays."""
+
+    is_eager: bool
+
+    def micro_batch(self) -> Callable[[int, Any], Task]:
+        """For one step. The result takes a replica's place in the instance, and `Inputs`."""
+
+    def update(self, totals: Any) -> dict[str, Any]:
+        """Changes the model's variables by `Totals`, and returns the logs."""
+
+
+def module() -> ModuleType:
+    """It has `Functions`, `pin_kernels` and `set_up`."""
+    return importlib.import_module(f"podrun.keras._on_{keras.config.backend()}")
+
+
+def pin_kernels() -> None:
+    if keras.config.backend() in SUPPORTED:
+        module().pin_kernels()

@@ -1,0 +1,33 @@
+"""Which callbacks run on which instance."""
+
+from typing import Any
+
+import keras
+
+import podrun
+
+_kinds = keras.callbacks
+# They print, write or send. `fit` gives all instances what instance 0 has restored.
+_OF_FIRST_INSTANCE = (
+    _kinds.BackupAndRestore,
+    _kinds.CSVLogger,
+    _kinds.ModelCheckpoint,
+    _kinds.OrbaxCheckpoint,
+    _kinds.ProgbarLogger,
+    _kinds.RemoteMonitor,
+    _kinds.TensorBoard,
+)
+
+
+def listed(callbacks: Any) -> list[Any]:
+    if isinstance(callbacks, _kinds.CallbackList):
+        return list(callbacks.callbacks)
+    return list(keras.tree.flatten(callbacks)) if callbacks else []
+
+
+def for_instance(job: podrun.Job, callbacks: Any, verbose: Any, **settings: Any) -> Any:
+    """A `CallbackList`."""
+    is_first = job.instance == 0
+    own = [one for one in listed(callbacks) if is_first or not isinstance(one, _OF_FIRST_INSTANCE)]
+    verbose = verbose if is_first else 0
+    return _kinds.CallbackList(own, add_progbar=verbose != 0, verbose=verbose, **settings)

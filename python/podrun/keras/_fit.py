@@ -1,0 +1,184 @@
+"""`model.fit`: Keras's loop and its callbacks, around podrun's step."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import keras
+from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from keras.src.utils.python_utils import pythonify_logs
+
+from podrun import _native
+from podrun._training import alike, notes
+from podrun._training.batch import Batch
+from podrun._training.feed import FeedEpochs
+from podrun.keras import _callbacks, _checkpoints, _variables
+from podrun.keras._evaluate import Evaluation, step_limit
+from podrun.keras._inputs import Data
+from podrun.keras._metrics import Metrics
+from podrun.keras._progress import Progress
+from podrun.keras._trainer import Trainer
+
+_DRIFT_FIX = "a callback must change the weights and the learning rate alike on all instances"
+
+
+def fit(
+    trainer: Trainer,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: Any = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: Any = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: Any = 1,
+) -> Any:
+    job, model = trainer.job, trainer.model
+    settings = {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch, "shuffle": shuffle}
+    seed = trainer.begin("fit", **settings, epochs=epochs, initial_epoch=initial_epoch)
+    if model.optimizer is None:
+        raise ValueError("the model has no optimizer; give one to `compile`")
+    if validation_split and validation_data is None:
+        (x, y, sample_weight), validation_data = train_validation_split(
+            (x, y, sample_weight), validation_split
+        )
+    num_steps = step_limit("steps_per_epoch", steps_per_epoch)
+    data = Data(x, y, sample_weight, batch_size, num_steps, class_weight, bool(shuffle))
+    with ExitStack() as stack:
+        settings |= vars(trainer.steps) | {"samples": getattr(x, "shape", None)}
+        store = stack.enter_context(_checkpoints.opened(_callbacks.listed(callbacks), settings))
+        run = _Run(trainer, data, store.seed(seed), store)
+        if validation_data is not None:
+            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
+            limit = step_limit("validation_steps", validation_steps)
+            held_out = Data(x, y, sample_weight, validation_batch_size or batch_size, limit)
+            run.validate(held_out, validation_freq)
+        epochs = min(epochs, keras.config.max_epochs() or epochs)
+        history = run.train(callbacks, verbose, range(initial_epoch, epochs))
+    # All may now read what instance 0 has written.
+    job.barrier()
+    return history
+
+
+class _Run:
+    def __init__(self, trainer: Trainer, data: Data, seed: int, store: _checkpoints.Store) -> None:
+        self._trainer, self._model, self._data, self._store = trainer, trainer.model, data, store
+        self._seed = seed
+        self._feed = data.feed(trainer.job, trainer.steps, seed)
+        self._passes = FeedEpochs(trainer.job, seed, lambda _: self._feed)
+        self._batches: Iterator[Batch] = iter(())
+        self._validation: Evaluation | None = None
+        self._validation_freq: Any = None
+        self._num_steps = 0
+        example = data.prepare(self._feed.example())
+        trainer.build(example)
+        self._step = trainer.step(True, example)
+
+    def validate(self, data: Data, frequency: Any) -> None:
+        self._model._should_eval(0, frequency)
+        seed = _native.seed(self._seed, "sampling", ())
+        self._validation, self._validation_freq = Evaluation(self._trainer, data, seed), frequency
+
+    def train(self, given: Any, verbose: Any, epochs: range) -> Any:
+        trainer, model, store = self._trainer, self._model, self._store
+        steps = self._data.num_steps or self._feed.steps_per_epoch()
+        callbacks = _callbacks.for_instance(
+            trainer.job,
+            given,
+            verbose,
+            add_history=True,
+            epochs=epochs.stop,
+            steps=steps,
+            model=model,
+        )
+        model.stop_training = False
+        callbacks.on_train_begin()
+        trainer.broadcast()
+        first = trainer.job.broadcast_object(model._initial_epoch or epochs.start)
+        progress = Progress(
+            model, [*_callbacks.listed(given), model.history], self._passes, self._seed, first
+        )
+        store.follow(progress)
+        logs = None
+        while progress.epoch < epochs.stop and not model.stop_training:
+            logs = self._epoch(progress, callbacks)
+        store.finish()
+        if epochs.stop > 0:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        callbacks.on_train_end(logs)
+        return model.history
+
+    def _epoch(self, progress: Progress, callbacks: Any) -> dict[str, Any]:
+        trainer, model, epoch = self._trainer, self._model, progress.epoch
+        model.reset_metrics()
+        callbacks.on_epoch_begin(epoch)
+        # Only now, since the callbacks had begun this epoch before it was saved.
+        start = self._store.resume_in_epoch()
+        progress.metrics = Metrics(trainer.job, model, trainer.is_in_step, start)
+        self._steps(progress, progress.metrics, callbacks)
+        progress.metrics.finish()
+        logs: dict[str, Any] = pythonify_logs(model.get_metrics_result())
+        if self._validation and model._should_eval(epoch, self._validation_freq):
+            logs |= {f"val_{name}": one for name, one in self._validation.run(callbacks).items()}
+        callbacks.on_epoch_end(epoch, logs)
+        trainer.must_stop("stop_training")
+        trainer.report(logs)
+        self._check(f"the end of epoch {epoch}")
+        progress.next_epoch()
+        return logs
+
+    def _steps(self, progress: Progress, metrics: Metrics, callbacks: Any) -> None:
+        """An *execution* is the steps between two calls of the callbacks."""
+        trainer, size, logs = self._trainer, self._model.steps_per_execution, None
+        while not self._model.stop_training and (batch := self._next_batch(progress.step)):
+            if logs is None:
+                callbacks.on_train_batch_begin(progress.step)
+            logs = self._step.run(batch, self._data.prepare, metrics)
+            progress.step += 1
+            self._num_steps += 1
+            if progress.step % size == 0 or progress.step == self._data.num_steps:
+                callbacks.on_train_batch_end(progress.step - 1, logs)
+                trainer.must_stop("stop_training")
+                trainer.report(pythonify_logs(logs), is_final=False)
+                logs = None
+            if alike.is_due(self._num_steps):
+                self._check(repr(batch))
+            self._store.after_step()
+        if logs is not None:
+            callbacks.on_train_batch_end(progress.step - 1, logs)
+
+    def _next_batch(self, step: int) -> Batch | None:
+        """With `steps_per_epoch`, a pass over the data may span epochs; otherwise it is one."""
+        limit = self._data.num_steps
+        if limit and step >= limit:
+            return None
+        batch = next(self._batches, None)
+        # Nothing has been read yet after a resume.
+        if batch is None and not self._num_steps and self._passes.state_dict()["step"]:
+            self._batches = iter(self._passes)
+            batch = next(self._batches, None)
+        if batch is None and step == 0:
+            self._batches = iter(self._passes)
+            batch = next(self._batches, None)
+            self._model.stop_training |= batch is None
+        if batch is None and (limit or step == 0):
+            notes.warn(
+                "the data ran out; it must give steps_per_epoch steps in every epoch, so repeat it"
+            )
+        return batch
+
+    def _check(self, place: str) -> None:
+        job = self._trainer.job
+        notes.agree(job, "their step", place)
+        if job.num_instances > 1:
+            alike.check_weights(
+                job, _variables.values(_variables.of_training(self._model)), _DRIFT_FIX
+            )

@@ -1,0 +1,68 @@
+"""How much a micro-batch's loss counts, so that a step's is that of the whole batch at once."""
+
+from typing import TYPE_CHECKING, Any
+
+import keras
+from keras import ops
+from keras.src.backend.common import get_keras_mask
+from keras.src.losses.loss import apply_mask
+
+from podrun._training import notes
+from podrun.keras._refusals import is_overridden
+
+if TYPE_CHECKING:
+    from podrun.keras._computation import Inputs
+
+
+def weigh(model: Any, loss: Any, inputs: "Inputs", y_pred: Any) -> tuple[Any, Any, Any]:
+    """Returns a loss, a weight and a divisor. The step's loss is Σ loss * weight / Σ divisor."""
+    x, y, sample_weight = inputs.data
+    count = next(leaf for leaf in keras.tree.flatten(x) if leaf is not None).shape[0]
+    losses = [one.loss for one in getattr(model._compile_loss, "_flat_losses", None) or []]
+    reductions = {one.reduction for one in losses}
+    if any(size != 1 for size in loss.shape) or ("sum" in reductions and len(reductions) > 1):
+        raise NotImplementedError(
+            'podrun cannot combine this loss over micro-batches; make it one number, with "sum" '
+            "as the reduction of all its parts or of none"
+        )
+    loss = ops.reshape(loss, ())
+    if "sum" in reductions:
+        # Regularizers count once in a step, and not once in each micro-batch.
+        excess = ops.cast(1 - count / inputs.num_samples, loss.dtype)
+        for extra in model.losses:
+            loss -= excess * ops.cast(ops.sum(extra), loss.dtype)
+        return loss, inputs.num_samples, count
+    outputs, targets = keras.tree.flatten(y_pred), keras.tree.flatten(y)
+    is_plain = len(losses) == len(outputs) == len(targets) == 1 and _is_usual(losses[0])
+    if is_plain and not is_overridden(model, "compute_loss"):
+        divisor = _divisor(losses[0], targets[0], outputs[0], keras.tree.flatten(sample_weight)[0])
+        count = count if divisor is None else divisor
+    elif "mean_with_sample_weight" in reductions or any(
+        get_keras_mask(one) is not None for one in outputs
+    ):
+        notes.note(
+            "this loss is weighted by samples across micro-batches, and by its mask or sample "
+            "weights only inside each"
+        )
+    return loss, count, count
+
+
+def _is_usual(loss: Any) -> bool:
+    return type(loss).__call__ is keras.losses.Loss.__call__
+
+
+def _divisor(loss: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
+    """What `loss` divides by, or None if that follows the number of samples."""
+    if y is None:
+        return None
+    # Only its mask is used, so a compiler drops the rest.
+    values = loss.call(*(ops.convert_to_tensor(one, loss.dtype) for one in (y, y_pred)))
+    masks = [mask for mask in map(get_keras_mask, (y_pred, values)) if mask is not None]
+    mask = masks[0] & masks[-1] if masks else None
+    if not len(values.shape):
+        return None
+    if loss.reduction == "mean_with_sample_weight":
+        weights = apply_mask(sample_weight, mask, loss.dtype, loss.reduction)
+    else:
+        weights = mask
+    return None if weights is None else ops.sum(ops.cast(weights, loss.dtype))

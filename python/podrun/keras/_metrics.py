@@ -1,0 +1,77 @@
+"""Combines the metrics of micro-batches.
+
+Each micro-batch updates the metrics' variables from zero, and the variables are summed, not the
+results. So a metric such as AUC is that of all the samples.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import podrun
+from podrun import _native
+from podrun.keras import _variables
+from podrun.keras._computation import Computation
+
+
+class Metrics:
+    """Those of one epoch, or one evaluation. It goes on from what the variables hold."""
+
+    def __init__(self, job: podrun.Job, model: Any, is_in_step: bool, start: Any = None) -> None:
+        self._job, self._is_in_step = job, is_in_step
+        self._variables = _variables.of_metrics(model)
+        if start is not None:
+            self._assign(start)
+        self._start = _variables.flat(self._variables) if start is None else start
+        self._sums = _native.Metrics(len(self._start))
+        self._own: list[Any] = []
+
+    def add(self, values: Any) -> None:
+        """Any thread may call it."""
+        self._sums.add(values.tolist())
+        if not self._is_in_step:
+            self._own.append(values)
+
+    def of_step(self) -> Any:
+        """What to add to the variables after a step. On the host, only this instance's part."""
+        if not self._is_in_step:
+            own, self._own = self._own, []
+            return sum(own, np.zeros(len(self._start)))
+        sums, self._sums = self._sums, _native.Metrics(len(self._start))
+        return sums.totals(self._job) if len(self._start) else []
+
+    def so_far(self) -> Any:
+        """The variables' values over all instances. A collective call."""
+        if self._is_in_step:
+            return _variables.flat(self._variables)
+        return self._start + self._sums.totals(self._job)
+
+    def finish(self) -> None:
+        if not self._is_in_step:
+            self._assign(self.so_far())
+
+    def _assign(self, vector: Any) -> None:
+        for variable, value in zip(
+            self._variables, _variables.split(vector, self._variables), strict=True
+        ):
+            variable.assign(value.astype(variable.dtype))
+
+
+def check_that_they_add(
+    computation: Computation, from_zero: Any, run: Callable[[Any], Any]
+) -> None:
+    """`run` gives the metrics after the same micro-batch, from another start."""
+    if not len(from_zero):
+        return
+    start = np.ceil(2 * np.abs(np.nan_to_num(from_zero, posinf=0, neginf=0)) + 64)
+    is_sum = np.isclose(run(start), start + from_zero, rtol=1e-5, equal_nan=True)
+    for variable, verdict in zip(
+        computation.metrics, _variables.split(is_sum, computation.metrics), strict=True
+    ):
+        # Half precision rounds too much to tell.
+        if not verdict.all() and "16" not in variable.dtype:
+            raise NotImplementedError(
+                f"the metric's variable {variable.path} is not a sum over the samples, so podrun "
+                "cannot combine it across replicas; let update_state only add to it"
+            )

@@ -1,0 +1,77 @@
+"""Compiles a step for the JAX back end. Variables go in as values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import keras
+
+import podrun
+from podrun._training import xla
+from podrun._training.stepper import Task
+from podrun.keras import _variables
+from podrun.keras._computation import Computation, Inputs, Outputs, Totals
+
+pin_kernels = xla.pin_kernels
+
+
+def set_up(job: podrun.Job) -> None:
+    """Nothing is left to do here."""
+
+
+class Functions:
+    def __init__(self, job: podrun.Job, computation: Computation) -> None:
+        model, self._computation = computation.model, computation
+        self.is_eager = bool(model.run_eagerly or not model.jit_compile)
+        of_optimizer = model.optimizer.variables if computation.is_training else []
+        # The optimizer's scalars hold the loss scale. The rest of it need not go to the replicas.
+        self._read = _variables.of_layers(model) + [one for one in of_optimizer if not one.shape]
+        of_model = computation.weights if computation.is_training else []
+        self._written = [*of_model, *of_optimizer, *computation.metrics]
+        self._written += model._loss_tracker.variables
+        self._program = xla.Program(job, self._micro_batch, self.is_eager)
+        self._compiled_update = self._update if self.is_eager else jax.jit(self._update)
+
+    def micro_batch(self) -> Callable[[int, Any], Task]:
+        return self._program.given([variable.value for variable in self._read])
+
+    def update(self, totals: Totals) -> dict[str, Any]:
+        changed, logs = self._compiled_update([one.value for one in self._written], totals)
+        for place, value in changed.items():
+            self._written[place]._direct_assign(value)
+        return dict(jax.device_get(logs))
+
+    def _micro_batch(self, values: list[Any], inputs: Inputs) -> Outputs:
+        computation = self._computation
+        pairs = list(zip(self._read, values, strict=True))
+        inputs = jax.tree.map(jax.numpy.asarray, inputs)
+
+        def loss(trained: list[Any]) -> tuple[Any, Any]:
+            later = zip(computation.trained, trained, strict=True)
+            scaled, *rest = computation.forward([*pairs, *later], inputs)
+            return scaled, rest
+
+        if not computation.trained:
+            return computation.forward(pairs, inputs)[2]
+        by_id = {id(variable): value for variable, value in pairs}
+        start = [by_id[id(variable)] for variable in computation.trained]
+        gradients, (weight, outputs) = jax.grad(loss, has_aux=True)(start)
+        return Outputs(computation.weighted(gradients, weight), *outputs[1:])
+
+    def _update(self, values: list[Any], totals: Totals) -> tuple[dict[int, Any], dict[str, Any]]:
+        with keras.StatelessScope(list(zip(self._written, values, strict=True))) as scope:
+            before = [*map(scope.get_current_value, self._written)]
+            logs = self._computation.update(totals, self._optimize)
+        after = enumerate(map(scope.get_current_value, self._written))
+        return {place: value for place, value in after if value is not before[place]}, logs
+
+    def _optimize(self, gradients: list[Any]) -> None:
+        optimizer, trained = self._computation.model.optimizer, self._computation.trained
+        of_optimizer, weights = (
+            [one.value for one in part] for part in (optimizer.variables, trained)
+        )
+        weights, of_optimizer = optimizer.stateless_apply(of_optimizer, gradients, weights)
+        for variable, value in zip(
+            trained + optimizer.variables, weights + of_optimizer, strict=True
+        ):
+            variable.assign(value)

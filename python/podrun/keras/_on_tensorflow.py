@@ -1,0 +1,92 @@
+"""Compiles a step for the TensorFlow back end."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+import podrun
+from podrun._training import notes, tensorflow
+from podrun._training.stepper import Task
+from podrun.keras._computation import Computation, Inputs, Outputs, Totals
+from podrun.keras._graphs import Graph
+
+pin_kernels = tensorflow.pin_kernels
+set_up = tensorflow.make_deterministic
+
+_UNKEYED = ("Random", "Multinomial", "TruncatedNormal", "StatefulUniform", "RngReadAndSkip")
+_WRITING = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
+
+
+class Functions:
+    def __init__(self, job: podrun.Job, computation: Computation) -> None:
+        model, self._computation = computation.model, computation
+        self.is_eager = bool(model.run_eagerly or tf.config.functions_run_eagerly())
+        gpus = [device.name for device in tf.config.list_logical_devices("GPU")]
+        self._gpus = gpus[:: max(len(gpus) // len(job.replicas), 1)]
+        self._graphs: dict[object, Graph] = {}
+
+    def micro_batch(self) -> Callable[[int, Any], Task]:
+        return functools.partial(self._bind, self._micro_batch)
+
+    def update(self, totals: Totals) -> dict[str, Any]:
+        return dict(self._bind(self._update, 0, totals)())
+
+    def _bind(self, function: Callable[[Any], Any], place: int, argument: Any) -> Task:
+        leaves = tf.nest.flatten(argument)
+        tensors = [tf.convert_to_tensor(leaf) for leaf in leaves if leaf is not None]
+
+        def whole(*tensors: Any) -> Any:
+            rest = iter(tensors)
+            filled = [None if leaf is None else next(rest) for leaf in leaves]
+            return function(tf.nest.pack_sequence_as(argument, filled))
+
+        if self.is_eager:
+            return lambda: _as_numpy(whole(*tensors))
+        # A graph for each shape: one for several would depend on what an instance has seen.
+        key = function, *(None if one is None else _form(one) for one in leaves)
+        if (graph := self._graphs.get(key)) is None:
+            graph = self._graphs[key] = Graph(whole, tensors, self._computation.model.jit_compile)
+            if function == self._micro_batch:
+                _warn_of_hidden_state(graph.operations)
+        gpu = self._gpus[place % len(self._gpus)] if self._gpus else None
+        return lambda: _as_numpy(graph.run(tensors, gpu))
+
+    def _micro_batch(self, inputs: Inputs) -> Outputs:
+        computation = self._computation
+        values = [(variable, variable.value) for variable in computation.weights]
+        if not computation.trained:
+            return computation.forward(values, inputs)[2]
+        with tf.GradientTape() as tape:
+            loss, weight, outputs = computation.forward(values, inputs)
+        gradients = tape.gradient(loss, computation.trained)
+        dense = [None if one is None else tf.convert_to_tensor(one) for one in gradients]
+        return outputs._replace(gradients=computation.weighted(dense, weight))
+
+    def _update(self, totals: Totals) -> dict[str, Any]:
+        model, trained = self._computation.model, self._computation.trained
+        optimize = functools.partial(model.optimizer.apply, trainable_variables=trained)
+        return self._computation.update(totals, optimize)
+
+
+def _form(array: Any) -> object:
+    return "text" if array.dtype.kind in "OSU" else array.dtype, array.shape
+
+
+def _as_numpy(tree: Any) -> Any:
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else leaf.numpy(), tree)
+
+
+def _warn_of_hidden_state(operations: set[str]) -> None:
+    for operation in sorted(operations):
+        if operation.startswith(_UNKEYED):
+            notes.warn(
+                f"the model draws from tf.random ({operation}), so the result depends on the "
+                "layout; draw from keras.random, with a SeedGenerator"
+            )
+        elif operation in _WRITING:
+            notes.warn(
+                "the forward pass writes to a tf.Variable, which is not combined across replicas; "
+                "make it with add_weight"
+            )

@@ -1,0 +1,95 @@
+"""Reads a `PyDataset`, with each item's random draws keyed by its place."""
+
+import multiprocessing
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import count, islice
+from typing import Any, TypeAlias
+
+from podrun import _native
+from podrun._training import generators, notes
+
+_Request: TypeAlias = tuple[int, int]
+"""An item's index and its seed."""
+_in_worker: Any = None
+
+
+class PyDatasetItems:
+    def __init__(self, dataset: Any, shuffle: bool) -> None:
+        self._dataset, self._shuffle = dataset, shuffle
+
+    @property
+    def length(self) -> int | None:
+        length: int | None = self._dataset.num_batches
+        return length
+
+    def read(self, seed: int, is_needed: Callable[[int], bool]) -> Iterator[Any]:
+        with generators.keyed(_native.seed(seed, "sampling", (0,))):
+            self._dataset.on_epoch_begin()
+        requests = (
+            (index, _native.seed(seed, "loading", (place,))) if is_needed(place) else None
+            for place, index in enumerate(self._order(seed))
+        )
+        yield from self._load(requests)
+        with generators.keyed(_native.seed(seed, "sampling", (1,))):
+            self._dataset.on_epoch_end()
+
+    def _order(self, seed: int) -> Iterator[int]:
+        if (length := self.length) is None:
+            return count()
+        if not (self._shuffle and length):
+            return iter(range(length))
+        return iter(_native.DataOrder(length, length, length, seed).samples(0, 0, 0))
+
+    def _load(self, requests: Iterator[_Request | None]) -> Iterator[Any]:
+        dataset = self._dataset
+        if dataset.use_multiprocessing and dataset.workers > 0:
+            forking = multiprocessing.get_context("fork")
+            pool: Executor = ProcessPoolExecutor(dataset.workers, forking, _adopt, (dataset,))
+            yield from self._ahead(pool, _load_in_worker, requests)
+            return
+        is_in_turn = dataset.workers <= 1
+        for request in requests:
+            if request is None:
+                yield None
+                continue
+            with generators.keyed(request[1]):
+                before = None if is_in_turn else generators.states()
+                item = dataset[request[0]]
+                has_drawn = before not in (None, is_in_turn or generators.states())
+            yield item
+            if has_drawn:
+                is_in_turn = True
+                notes.note(
+                    "the PyDataset draws from a global generator, so it is read on one thread; "
+                    "for more workers, set use_multiprocessing=True"
+                )
+            if not is_in_turn:
+                threads = ThreadPoolExecutor(dataset.workers)
+                yield from self._ahead(threads, lambda one: dataset[one[0]], requests)
+
+    def _ahead(
+        self, pool: Executor, load: Callable[[_Request], Any], requests: Iterator[_Request | None]
+    ) -> Iterator[Any]:
+        futures = (None if request is None else pool.submit(load, request) for request in requests)
+        try:
+            waiting: deque[Future[Any] | None] = deque(
+                islice(futures, max(self._dataset.max_queue_size, 1))
+            )
+            while waiting:
+                future = waiting.popleft()
+                waiting.extend(islice(futures, 1))
+                yield future.result() if future else None
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _adopt(dataset: Any) -> None:
+    global _in_worker
+    _in_worker = dataset
+
+
+def _load_in_worker(request: _Request) -> Any:
+    generators.seed_all(request[1])
+    return _in_worker[request[0]]

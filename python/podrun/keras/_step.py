@@ -1,0 +1,81 @@
+"""One step of training or of evaluation, over all replicas."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import podrun
+from podrun import _native
+from podrun._training.batch import Batch
+from podrun._training.stepper import Bind, Stepper, seed_words
+from podrun.keras import _back_ends
+from podrun.keras._computation import Computation, Inputs, Outputs, Totals
+from podrun.keras._metrics import Metrics, check_that_they_add
+
+
+class Step:
+    def __init__(self, job: podrun.Job, computation: Computation, accumulation: str, example: Any):
+        self._job, self._computation = job, computation
+        self._stepper = Stepper(job, accumulation)
+        self._functions: _back_ends.Functions = _back_ends.module().Functions(job, computation)
+        size = sum(int(np.prod(tuple(variable.shape))) for variable in computation.metrics)
+        self._no_metrics = np.zeros(size, computation.dtype)
+
+        def probe(metrics: Any) -> Any:
+            inputs = self._inputs(example, 0, 1)._replace(metrics=metrics)
+            return self._functions.micro_batch()(0, inputs)()
+
+        # Also an instance that never gets a micro-batch must know what one changes.
+        outputs: Outputs = probe(self._no_metrics)
+        self._changed = sorted(outputs.changes)
+        self._summed = [*computation.trained, *(computation.weights[at] for at in self._changed)]
+        check_that_they_add(computation, outputs.metrics, lambda start: probe(start).metrics)
+
+    def run(self, batch: Batch, prepare: Callable[[Any], Any], metrics: Metrics) -> dict[str, Any]:
+        """Returns the logs. `prepare` turns a micro-batch's data into x, y and sample weights."""
+        counts, for_step = _native.Metrics(3), self._functions.micro_batch()
+        at_once = not self._functions.is_eager
+        gradients: list[Any] = []
+        changes: list[Any] = []
+
+        def count(_: int, outputs: Outputs | None) -> None:
+            if outputs:
+                counts.add(outputs.counts.tolist())
+                metrics.add(outputs.metrics)
+
+        bind: Bind = lambda place, one: for_step(  # noqa: E731
+            place, self._inputs(prepare(one.data), one.seed, batch.num_samples)
+        )
+        if not self._summed:
+            self._stepper.run(batch, bind, count, at_once)
+            loss, divisor, _ = counts.totals(self._job)
+        else:
+            with self._stepper.sums(batch, self._summed, self._computation.dtype) as sums:
+
+                def take(index: int, outputs: Outputs | None) -> None:
+                    count(index, outputs)
+                    sums.contribute(index, self._summands(outputs) if outputs else None)
+
+                self._stepper.run(batch, bind, take, at_once)
+                sums.finish()
+                loss, divisor, num_micro_batches = counts.totals(self._job)
+                num_trained = len(self._computation.trained)
+                gradients = sums.quotients(range(num_trained), divisor)
+                changes = sums.quotients(range(num_trained, len(self._summed)), num_micro_batches)
+        numbers = (loss / (divisor or 1), batch.num_samples, metrics.of_step())
+        typed = [np.asarray(one, self._computation.dtype) for one in numbers]
+        totals = Totals(gradients, dict(zip(self._changed, changes, strict=True)), *typed)
+        return self._functions.update(totals)
+
+    def _inputs(self, data: Any, seed: int, num_samples: int) -> Inputs:
+        total = np.asarray(num_samples, self._computation.dtype)
+        return Inputs(data, seed_words(seed), total, self._no_metrics)
+
+    def _summands(self, outputs: Outputs) -> list[Any]:
+        if sorted(outputs.changes) != self._changed:
+            raise NotImplementedError(
+                "the forward pass assigns other variables than it did on the first micro-batch; "
+                "assign the same ones in every call, if need be their old values"
+            )
+        return [*outputs.gradients, *map(outputs.changes.get, self._changed)]

@@ -1,0 +1,68 @@
+"""What a distributed model keeps from one call to the next."""
+
+import random
+import time
+from typing import Any
+
+import numpy as np
+
+import podrun
+from podrun._training import notes
+from podrun._training.streams import Steps
+from podrun._training.tally import REPORT_SECS, report
+from podrun.keras import _refusals, _variables
+from podrun.keras._computation import Computation
+from podrun.keras._step import Step
+
+
+class Trainer:
+    def __init__(
+        self, job: podrun.Job, model: Any, steps: Steps, is_in_step: bool, accumulation: str
+    ):
+        self.job, self.model, self.steps, self.is_in_step = job, model, steps, is_in_step
+        self._accumulation = accumulation
+        self._compiled: dict[bool, tuple[list[object], Step]] = {}
+        self._next_report = 0.0
+
+    def begin(self, call: str, **settings: object) -> int:
+        """Checks the model and the call. Returns a seed, which `set_random_seed` fixes."""
+        self.model._assert_compile_called(call)
+        _refusals.check(self.model)
+        notes.agree(self.job, "their call", call + notes.listed(settings))
+        return self.job.broadcast_object(random.getrandbits(63))
+
+    def build(self, example: Any) -> None:
+        """Makes the variables that are still missing, and gives all instances the same values."""
+        self.model._symbolic_build(data_batch=example)
+        _refusals.check(self.model)
+        self.broadcast()
+
+    def broadcast(self) -> None:
+        _variables.broadcast(self.job, _variables.of_training(self.model))
+
+    def step(self, is_training: bool, example: Any) -> Step:
+        """It is compiled anew whenever Keras would do that, or other variables are trained."""
+        model = self.model
+        basis = [model._loss_tracker, model.optimizer, model.run_eagerly, model.jit_compile]
+        basis += [model.train_function if is_training else model.test_function]
+        basis += [*model.trainable_variables, None, *model.variables, *model.metrics_variables]
+        before, step = self._compiled.get(is_training, ([], None))
+        if step is None or [*map(id, before)] != [*map(id, basis)]:
+            step = Step(self.job, Computation(model, is_training), self._accumulation, example)
+            self._compiled[is_training] = basis, step
+        notes.agree(self.job, "their call", "a step")
+        return step
+
+    def must_stop(self, flag: str) -> bool:
+        """A callback may have decided by something that only its own instance sees."""
+        is_set = bool(getattr(self.model, flag))
+        if self.job.num_instances > 1:
+            is_set = bool(self.job.all_reduce(np.array(is_set), "max"))
+            setattr(self.model, flag, is_set)
+        return is_set
+
+    def report(self, logs: dict[str, Any], prefix: str = "", is_final: bool = True) -> None:
+        if is_final or time.monotonic() > self._next_report:
+            self._next_report = time.monotonic() + REPORT_SECS
+            numbers = {name: one for name, one in logs.items() if isinstance(one, float)}
+            report(self.job, numbers, prefix)

@@ -1,0 +1,66 @@
+"""A model's variables, and their values as NumPy arrays."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+import podrun
+from podrun._training import alike
+
+
+def of_layers(model: Any) -> list[Any]:
+    """The weights, and the states of the seed generators."""
+    return unique(model.variables)
+
+
+def of_training(model: Any) -> list[Any]:
+    return of_layers(model) + (model.optimizer.variables if model.optimizer else [])
+
+
+def of_metrics(model: Any) -> list[Any]:
+    """Without those of the loss, which is counted for a whole step."""
+    of_loss = set(map(id, model._loss_tracker.variables))
+    found = unique(
+        one for metric in (*model.metrics, *model._get_own_metrics()) for one in metric.variables
+    )
+    return [variable for variable in found if id(variable) not in of_loss]
+
+
+def unique(variables: Iterable[Any]) -> list[Any]:
+    return list({id(variable): variable for variable in variables}.values())
+
+
+def values(variables: Iterable[Any]) -> list[Any]:
+    return [np.asarray(variable.numpy()) for variable in variables]
+
+
+def describe(variable: Any) -> str:
+    frozen = "" if variable.trainable else ", not trained"
+    return f"{variable.path} ({variable.dtype}, shape {list(variable.shape)}{frozen})"
+
+
+def broadcast(job: podrun.Job, variables: list[Any]) -> None:
+    """Gives all instances the values of the first."""
+    if job.num_instances == 1:
+        return
+    alike.check_models(job, [*map(describe, variables)])
+    if alike.first_to_differ(job, alike.checksum(values(variables))):
+        for variable in variables:
+            variable.assign(alike.broadcast(job, *values([variable])))
+
+
+def flat(variables: list[Any]) -> Any:
+    return np.concatenate([np.zeros(0), *(value.ravel() for value in values(variables))])
+
+
+def split(vector: Any, variables: list[Any]) -> list[Any]:
+    """The inverse of `flat`, for NumPy's vectors and the back end's."""
+    parts, start = [], 0
+    reshape = np.reshape if isinstance(vector, np.ndarray) else keras.ops.reshape
+    for variable in variables:
+        end = start + int(np.prod(tuple(variable.shape)))
+        parts.append(reshape(vector[start:end], tuple(variable.shape)))
+        start = end
+    return parts
