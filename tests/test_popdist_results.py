@@ -1,5 +1,8 @@
 """The results that PopDist's own tests require."""
 
+import json
+
+import numpy as np
 import pytest
 
 
@@ -22,3 +25,19 @@ def test_weight_42_reaches_every_replica(instances, replicas, shell, script):
     """)
     done = shell(f"podrun run --no-tags -n {instances} -r {replicas} python {program}")
     assert done.stdout.split() == ["weight=42.0"] * replicas
+
+
+@pytest.mark.parametrize("back_end", ["tensorflow", "jax"])
+def test_keras_gives_the_same_answer_on_every_layout(back_end, shell, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", back_end)
+    program = "python tests/programs/popdist_keras.py"
+    launched = shell(f"podrun run --no-tags -n 2 -r 4 {program} 4 1 4")
+    assert launched.stderr.count("the result depends on the layout") == 1
+    lines = shell(f"{program} 4 1; {program} 1 4").stdout + launched.stdout
+    results = [json.loads(line) for line in lines.splitlines()]
+    weights = [weight for result in results for weight in result["weights"]]
+    assert [f"{weight:.7f}" for weight in weights] == ["0.3111111"] * 6
+
+    first, second = (np.mean(half**2) for half in np.split(np.linspace(0, 1, 32), 2))
+    average = (first + (1 - 2 * first) ** 2 * second) / 2
+    np.testing.assert_allclose([result["averages"] for result in results], average, atol=1e-6)

@@ -44,7 +44,8 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER)
     parser.add_argument("--epochs", type=int, default=3)
     options = parser.parse_args()
-    training, test = TensorDataset(*load(options.data, "train")), load(options.data, "t10k")
+    training = TensorDataset(*map(torch.from_numpy, load(options.data, "train")))
+    test = [*map(torch.from_numpy, load(options.data, "t10k"))]
 
     dist.init_process_group("gloo")
     torch.manual_seed(0)

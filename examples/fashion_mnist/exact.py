@@ -46,7 +46,8 @@ def main() -> None:
 
     job = podrun.torch.init()
     torch.manual_seed(options.seed)
-    training, test = Flipped(*load(options.data, "train")), load(options.data, "t10k")
+    training = Flipped(*map(torch.from_numpy, load(options.data, "train")))
+    test = map(torch.from_numpy, load(options.data, "t10k"))
     loader = podrun.torch.Loader(training, global_batch_size=256, micro_batch_size=32, shuffle=True)
     held_out = podrun.torch.Loader(
         TensorDataset(*test), global_batch_size=2000, micro_batch_size=250

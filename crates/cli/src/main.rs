@@ -40,7 +40,7 @@ enum Command {
     Logs(jobs::LogsOptions),
     /// Stop a job as SIGTERM does, and wait until it has ended
     Stop(jobs::StopOptions),
-    /// Check that a PyTorch program gives the same bits on any layout
+    /// Check that a PyTorch, Keras or JAX program gives the same bits on any layout
     Verify(verify::Options),
     /// Train a small classifier as several instances, and print its accuracy and a hash of its weights
     Demo(demo::Options),

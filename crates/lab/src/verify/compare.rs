@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 
+use super::framework::{Framework, Words};
 use super::trace::{Stage, Step, Trace, Wrapper};
 
 const DDP: &str = "DistributedDataParallel is not exact across layouts: its batch, its order of \
@@ -79,10 +80,13 @@ pub(super) fn judge(runs: &[Trace]) -> Option<Difference> {
             Some(place.explained(format!("{} and {}", first.size, run.size), cause))
         }
         (_, None) => clues.never_talks().then(|| {
-            let cause = "each instance trains the whole model on its own, so their bits agree, and \
-                nothing is gained; the gradients are never reduced, which podrun.torch.Replicas does";
+            let cause = format!(
+                "each instance trains the whole model on its own, so their bits agree, and nothing \
+                 is gained; the gradients are never reduced, which {} does",
+                clues.words().reducer
+            );
             Place { step: 0, tensor: None }
-                .explained(format!("the instances on {}", run.size), cause.into())
+                .explained(format!("the instances on {}", run.size), cause)
         }),
     }
 }
@@ -115,18 +119,21 @@ struct Clues<'a> {
 
 impl Clues<'_> {
     fn between_instances(&self, place: &Place) -> String {
-        let cause = match (place.stage(), self.wrapper()) {
+        let Words { broadcaster, reducer, .. } = self.words();
+        let cause = match (self.origin(place), self.wrapper()) {
             (None, _) => "the instances make different numbers of steps; all must make every step",
             (Some(Stage::Start), Wrapper::None | Wrapper::Ddp) if place.step == 0 => {
-                let fix = "podrun.torch.Replicas gives all of them the weights of instance 0";
+                let fix = format!("{broadcaster} gives all of them the weights of instance 0");
                 return match self.seeded_by_instance() {
                     Some(cause) => format!("{cause}; {fix}"),
                     None => format!("the instances start from different weights; {fix}"),
                 };
             }
             (Some(Stage::Gradient), Wrapper::None) => {
-                "the gradients are never reduced, so each instance trains a model of its own; \
-                 compute them with podrun.torch.Replicas.backward"
+                return format!(
+                    "the gradients are never reduced, so each instance trains a model of its own; \
+                     compute them with {reducer}"
+                );
             }
             (Some(Stage::Buffer), Wrapper::Ddp) => DDP,
             (Some(Stage::Buffer), _) => {
@@ -135,7 +142,7 @@ impl Clues<'_> {
             }
             (Some(stage), _) => {
                 let fallback = match stage {
-                    Stage::Gradient => {
+                    Stage::Gradient if place.stage() == Some(stage) => {
                         "each instance changes the gradients on its own, as by a `backward` that \
                          bypasses the reduction"
                     }
@@ -156,9 +163,10 @@ impl Clues<'_> {
         let is_start = place.order() == (0, Some(Stage::Start));
         let resumes = "the second run may have resumed from what the first one saved, so give each \
             its own folder by {checkpoint_dir} in an argument";
+        let Words { name, seeder, .. } = self.words();
         match &unseeded[..] {
-            all if all.contains(&"PyTorch") => {
-                "the program does not seed PyTorch; call torch.manual_seed first".into()
+            all if all.contains(&name) => {
+                format!("the program does not seed {name}; call {seeder} first")
             }
             _ if is_start || place.tensor.is_none() => {
                 format!("{resumes}; or the weights come from a generator that is not seeded")
@@ -178,8 +186,9 @@ impl Clues<'_> {
         if let Some(cause) = self.seeded_by_instance() {
             return cause;
         }
-        let threads = [self.first, self.run].map(|run| opening(run).map(|step| step.threads));
-        match (place.stage(), self.wrapper(), threads) {
+        let threads = [self.first, self.run].map(|run| opening(run)?.threads);
+        let Words { trainer, set_up, .. } = self.words();
+        match (self.origin(place), self.wrapper(), threads) {
             (None | Some(Stage::Gradient | Stage::Buffer), Wrapper::Ddp, _) => DDP.into(),
             (Some(Stage::Weight | Stage::State), ..) => {
                 "the optimizer's settings follow the layout, such as a rate that is scaled by the \
@@ -190,27 +199,26 @@ impl Clues<'_> {
                 combined across replicas; update it after the step"
                 .into(),
             (None, ..) => "the number of steps follows the layout; fix the global batch".into(),
-            (_, Wrapper::None, _) if place.stage() == Some(Stage::Gradient) => {
-                "the batch or the order of additions follows the layout; train with \
-                 podrun.torch.Loader and podrun.torch.Replicas"
-                    .into()
+            (Some(Stage::Gradient), Wrapper::None, _) => {
+                format!(
+                    "the batch or the order of additions follows the layout; train with {trainer}"
+                )
             }
             (_, _, [Some(one), Some(two)]) if one != two => format!(
                 "PyTorch ran with {one} and with {two} threads, which sum in different orders; \
                  leave the count as podrun.torch.init sets it"
             ),
-            _ if self.run.size.instances == self.first.size.instances => {
+            (_, _, [Some(_), _]) if self.run.size.instances == self.first.size.instances => {
                 "an instance's replicas run on threads, and may share something that the forward \
                  pass writes; try Replicas(model, concurrent=False)"
                     .into()
             }
-            _ => {
+            _ => format!(
                 "something follows the layout: a batch size, a stream or a generator that is made \
                 from the instance's number or the count of instances or replicas, state that the \
                 model keeps between micro-batches, accumulation=\"plain\", or tensors computed \
-                before podrun.torch.init fixed the thread count"
-                    .into()
-            }
+                before {set_up} fixed the thread count"
+            ),
         }
     }
 
@@ -221,6 +229,21 @@ impl Clues<'_> {
         let mut differing = peers.flat_map(|peer| differing_seeds(opening(self.run), peer.first()));
         let name = differing.find(|name| !unseeded.contains(name))?;
         Some(format!("the program seeds {name} by instance; give every instance the same seed"))
+    }
+
+    /// Where the difference may have begun, since not every watcher sees every stage.
+    fn origin(&self, place: &Place) -> Option<Stage> {
+        let tensors = opening(self.run).map_or(&[][..], |step| &step.tensors);
+        let sees = |wanted| tensors.iter().any(|(stage, ..)| *stage == wanted);
+        match place.stage()? {
+            Stage::Buffer | Stage::Weight if !sees(Stage::Gradient) => Some(Stage::Gradient),
+            Stage::Start if place.step > 0 && !sees(Stage::Weight) => Some(Stage::Weight),
+            stage => Some(stage),
+        }
+    }
+
+    fn words(&self) -> Words {
+        opening(self.run).map_or(Framework::default(), |step| step.framework).words()
     }
 
     fn wrapper(&self) -> Wrapper {

@@ -1,6 +1,7 @@
 //! Runs a few steps of a program on several layouts, and compares the bits.
 
 mod compare;
+mod framework;
 #[cfg(test)]
 mod tests;
 mod trace;
@@ -17,7 +18,13 @@ pub use self::compare::{Difference, Tensor};
 pub use self::trace::Stage;
 use self::trace::Trace;
 
-const WATCHER: &str = include_str!("sitecustomize.py");
+const WATCHERS: [(&str, &str); 5] = [
+    ("sitecustomize.py", include_str!("python/sitecustomize.py")),
+    ("podrun_watchers/__init__.py", include_str!("python/podrun_watchers/__init__.py")),
+    ("podrun_watchers/jax.py", include_str!("python/podrun_watchers/jax.py")),
+    ("podrun_watchers/keras.py", include_str!("python/podrun_watchers/keras.py")),
+    ("podrun_watchers/pytorch.py", include_str!("python/podrun_watchers/pytorch.py")),
+];
 /// In an argument, it stands for the run's own folder.
 const PLACEHOLDER: &[u8] = b"{checkpoint_dir}";
 
@@ -84,8 +91,9 @@ pub fn verify(
         if traces.is_empty() && trace.instances.iter().all(Vec::is_empty) {
             return Err(Outcome::failure(
                 1,
-                "the program ended without a step of a PyTorch optimizer, so nothing was compared; \
-                 give it arguments that make it train, and start Python without -I, -E or -S",
+                "the program ended without a step of a PyTorch optimizer, Keras's `fit`, \
+                 podrun.jax or Optax, so nothing was compared; give it arguments that make it \
+                 train, and start Python without -I, -E or -S",
             ));
         }
         traces.push(trace);
@@ -98,11 +106,12 @@ pub fn verify(
     Ok(Report { steps: traces[0].instances[0].len(), runs, difference })
 }
 
-/// `program`, with the watcher loaded, and with `folder` for its trace and its checkpoints.
+/// `program`, with the watchers loaded, and with `folder` for its trace and its checkpoints.
 fn watched(program: &Program, steps: usize, folder: &Path) -> io::Result<Program> {
     let checkpoints = folder.join("checkpoints");
     fs::create_dir(&checkpoints)?;
-    fs::write(folder.join("sitecustomize.py"), WATCHER)?;
+    fs::create_dir(folder.join("podrun_watchers"))?;
+    WATCHERS.iter().try_for_each(|(name, source)| fs::write(folder.join(name), source))?;
     let present = program.variable("PYTHONPATH");
     let present = present.iter().filter(|path| !path.is_empty()).flat_map(env::split_paths);
     let python_path = env::join_paths([folder.to_owned()].into_iter().chain(present));

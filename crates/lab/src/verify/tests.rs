@@ -2,6 +2,7 @@
 
 use super::Size;
 use super::compare::judge;
+use super::framework::Framework;
 use super::trace::{Stage, Step, Trace, Wrapper};
 
 /// Two steps of a sound program, which `spoil` may change, given the instance and the step.
@@ -11,6 +12,7 @@ fn run(instances: usize, spoil: impl Fn(usize, usize, &mut Step)) -> Trace {
         let mut step = Step {
             tensors: stages.map(|stage| (stage, "w".into(), "same".into())).into(),
             wrapper: Wrapper::Replicas,
+            threads: Some(1),
             podrun_calls: 1 + number as u64,
             ..Step::default()
         };
@@ -73,12 +75,27 @@ fn equal_gradients_and_other_weights_point_to_the_optimizer() {
 }
 
 #[test]
+fn where_no_weights_are_seen_after_a_step_the_next_start_points_to_the_optimizer() {
+    let of_jax = |instances| {
+        run(instances, |_, number, step| {
+            step.framework = Framework::Jax;
+            step.tensors.truncate(3);
+            if (instances, number) == (2, 1) {
+                change(step, Stage::Start);
+            }
+        })
+    };
+    let cause = judge(&[of_jax(1), of_jax(1), of_jax(2)]).unwrap().cause;
+    assert!(cause.starts_with("the optimizer's settings follow the layout"), "{cause}");
+}
+
+#[test]
 fn another_thread_count_is_named() {
     let (_, _, cause) = verdict(run(2, |_, _, step| {
-        step.threads = 2;
+        step.threads = Some(2);
         change(step, Stage::Gradient);
     }));
-    assert!(cause.contains("with 0 and with 2 threads"), "{cause}");
+    assert!(cause.contains("with 1 and with 2 threads"), "{cause}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What `sitecustomize.py` records of a run: a digest of each tensor, in each step of each
+//! What the watchers in `python/` record of a run: a digest of each tensor, in each step of each
 //! instance.
 
 use std::collections::BTreeMap;
@@ -8,6 +8,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use super::Size;
+use super::framework::Framework;
 
 /// A tensor's part in a step, in the order in which they depend on each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
@@ -41,7 +42,8 @@ pub(super) struct Step {
     pub tensors: Vec<(Stage, String, String)>,
     /// For each global generator, its seed or a digest of its state.
     pub seeds: BTreeMap<String, String>,
-    pub threads: usize,
+    pub framework: Framework,
+    pub threads: Option<usize>,
     pub wrapper: Wrapper,
     /// Collective calls so far.
     pub podrun_calls: u64,

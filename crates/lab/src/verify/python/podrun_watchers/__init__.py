@@ -1,0 +1,69 @@
+"""Records a digest of each tensor in each step. `trace.rs` reads what this writes."""
+
+import glob
+import hashlib
+import json
+import os
+import random
+import sys
+import time
+from typing import Any
+
+# Peers may still be reading what this instance sent them in the last step.
+PEERS_PATIENCE_SECS = 60
+_steps = 0
+
+
+class Step:
+    def __init__(self) -> None:
+        self.tensors: list[tuple[str, str, str]] = []
+
+    def record(self, stage: str, name: str, form: object, content: Any) -> None:
+        digest = hashlib.sha256(repr(form).encode())
+        digest.update(content)
+        self.tensors.append((stage, name, digest.hexdigest()))
+
+    def record_array(self, stage: str, name: str, value: Any) -> None:
+        array = sys.modules["numpy"].asarray(value)
+        self.record(stage, name, (array.dtype, array.shape), array.tobytes())
+
+    def write(
+        self,
+        framework: str,
+        wrapper: str,
+        seed: object = None,
+        threads: int | None = None,
+        has_own_collectives: bool = False,
+    ) -> None:
+        global _steps
+        seeds = {framework: seed, "Python's random": hash(random.getstate()[1])}
+        if numpy := sys.modules.get("numpy"):
+            seeds["NumPy"] = hash(tuple(numpy.random.get_state()[1].tolist()))
+        native = sys.modules.get("podrun._native")
+        has_library = bool({"mpi4py", "horovod"} & sys.modules.keys())
+        step = {
+            "tensors": self.tensors,
+            "framework": framework,
+            "seeds": {name: str(seed) for name, seed in seeds.items()},
+            "threads": threads,
+            "wrapper": wrapper,
+            "podrun_calls": native.num_calls() if native else 0,
+            "has_other_collectives": has_own_collectives or has_library,
+        }
+        stem = os.path.join(os.environ["PODRUN_VERIFY_DIR"], os.environ["PODRUN_INSTANCE"])
+        with open(f"{stem}.jsonl", "a", encoding="utf-8") as trace:
+            trace.write(json.dumps(step) + "\n")
+        _steps += 1
+        if _steps >= int(os.environ["PODRUN_VERIFY_STEPS"]):
+            leave(stem)
+
+
+def leave(stem: str) -> None:
+    """Ends the program at once, so that it saves nothing on its way out."""
+    open(f"{stem}.done", "w").close()
+    pattern = os.path.join(glob.escape(os.path.dirname(stem)), "*.done")
+    deadline = time.monotonic() + PEERS_PATIENCE_SECS
+    instances = int(os.environ["PODRUN_NUM_INSTANCES"])
+    while len(glob.glob(pattern)) < instances and time.monotonic() < deadline:
+        time.sleep(0.01)
+    os._exit(0)

@@ -1,0 +1,92 @@
+"""Watches the steps of every `torch.optim.Optimizer`."""
+
+import gc
+import sys
+from typing import Any
+
+from podrun_watchers import Step
+
+
+def watch(torch: Any) -> None:
+    watcher, optimizers = Watcher(torch), sys.modules["torch.optim.optimizer"]
+    optimizers.register_optimizer_step_pre_hook(watcher.before)
+    optimizers.register_optimizer_step_post_hook(watcher.after)
+
+
+class Watcher:
+    def __init__(self, torch: Any) -> None:
+        self.torch = torch
+        # An optimizer that wraps another makes one step, and not two.
+        self.depth = 0
+        self.step = Step()
+        self.models: dict[int, list[Any]] = {}
+        self.wrapper = "none"
+
+    def before(self, optimizer: Any, *_: object) -> None:
+        self.depth += 1
+        if self.depth == 1:
+            self.step = Step()
+            for name, parameter in self.parameters(optimizer):
+                self.record("start", name, parameter)
+
+    def after(self, optimizer: Any, *_: object) -> None:
+        self.depth -= 1
+        if self.depth > 0:
+            return
+        parameters = self.parameters(optimizer)
+        # Only now, since a closure computes the gradients inside the step.
+        for name, parameter in parameters:
+            self.record("gradient", name, parameter.grad)
+        for model in self.models[id(optimizer)]:
+            for name, buffer in model.named_buffers():
+                self.record("buffer", name, buffer)
+        for name, parameter in parameters:
+            self.record("weight", name, parameter)
+        for name, parameter in parameters:
+            for key, value in optimizer.state.get(parameter, {}).items():
+                if isinstance(value, self.torch.Tensor):
+                    self.record("state", f"{name} ({key})", value)
+        self.write()
+
+    def parameters(self, optimizer: Any) -> list[tuple[str, Any]]:
+        own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if id(optimizer) not in self.models:
+            self.models[id(optimizer)] = self.find_models(set(map(id, own)))
+        models = self.models[id(optimizer)]
+        names = {id(one): name for model in models for name, one in model.named_parameters()}
+        return [(names.get(id(one), f"parameter {place}"), one) for place, one in enumerate(own)]
+
+    def find_models(self, parameters: set[int]) -> list[Any]:
+        """The largest modules that hold these parameters, in the order of the optimizer's."""
+        gc.collect()
+        modules = []
+        for found in gc.get_objects():
+            kind = type(found)
+            if kind.__name__ == "Replicas" and kind.__module__.startswith("podrun."):
+                self.wrapper = "replicas"
+            elif issubclass(kind, self.torch.nn.parallel.DistributedDataParallel):
+                self.wrapper = "ddp"
+            elif issubclass(kind, self.torch.nn.Module) and "_modules" in vars(found):
+                modules.append(found)
+        models = []
+        for module in sorted(modules, key=lambda one: -len(list(one.modules()))):
+            if held := parameters & set(map(id, module.parameters())):
+                models.append(module)
+                parameters = parameters - held
+        return models
+
+    def record(self, stage: str, name: str, tensor: Any) -> None:
+        if tensor is None:
+            return self.step.record(stage, name, None, b"")
+        whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        dense = whole.detach().to_dense().cpu()
+        packed = dense.new_empty(dense.shape).copy_(dense)
+        content = packed.view(-1).view(self.torch.uint8).numpy()
+        self.step.record(stage, name, (packed.dtype, packed.shape), content)
+
+    def write(self) -> None:
+        torch = self.torch
+        has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.step.write(
+            "PyTorch", self.wrapper, torch.initial_seed(), torch.get_num_threads(), has_group
+        )
