@@ -13,6 +13,9 @@ REPLACED = {
     "python bench/replicas.py": "python bench/replicas.py --rounds 1 --steps 1",
     "python bench/watching.py": "python bench/watching.py --quick",
     "exact.py": "exact.py --data $FEW_IMAGES",
+    "with_keras.py": "with_keras.py --data $FEW_IMAGES",
+    "with_jax.py": "with_jax.py --data $FEW_IMAGES",
+    "python bench/keras_and_jax.py": "python bench/keras_and_jax.py --quick",
     "ddp.py": "ddp.py --data $FEW_IMAGES",
     # tests/test_package.py does it in full.
     "pip install": "pip install --dry-run --no-build-isolation",

@@ -36,6 +36,12 @@ def test_the_one_that_raises_is_the_cause_even_if_its_gloo_peers_die_first(shell
     assert cause.startswith("podrun: error: instance 2 on host")
 
 
+def test_jax_distributed_needs_no_arguments_and_an_exception_ends_its_job(shell):
+    done = shell("podrun run -n 2 --grace 0.1 python tests/programs/own_jax.py raise", code=1)
+    assert "[0] of 2: [0 1]" in done.stdout
+    assert "podrun: error: instance 1 " in done.stderr.splitlines()[-1]
+
+
 def test_python_prints_at_once_and_ctrl_c_reaches_it(script):
     program = script("""
         import time

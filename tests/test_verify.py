@@ -51,6 +51,18 @@ def test_a_mistake_is_placed_and_explained(mistake, place, cause, shell, tmp_pat
     assert cause in why
 
 
+@pytest.mark.parametrize(
+    ("framework", "reducer"),
+    [("keras", "podrun.keras.distribute"), ("optax", "podrun.jax.value_and_grad")],
+)
+def test_other_frameworks_are_told_their_own_fix(framework, reducer, shell):
+    program = f"python tests/programs/never_reduces.py {framework}"
+    line = f"podrun verify -n 2 --steps 1 -x KERAS_BACKEND=jax {program}"
+    where, why = shell(line, code=1).stdout.splitlines()
+    assert "between instances 0 and 1" in where
+    assert why.endswith(f"trains a model of its own; compute them with {reducer}")
+
+
 def test_the_first_step_and_tensor_as_json(shell):
     report = json.loads(shell(f"podrun verify --json -r 2 {SUSPECT} late", code=1).stdout)
     assert (report["same"], report["steps"]) == (False, 5)

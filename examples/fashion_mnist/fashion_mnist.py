@@ -20,4 +20,4 @@ def load(folder: Path, part: str) -> tuple[NDArray[np.float32], NDArray[np.int64
     """Images of one channel, with values from 0 to 1, and their labels."""
     images = read_idx(folder / f"{part}-images-idx3-ubyte.gz", header_bytes=16)
     labels = read_idx(folder / f"{part}-labels-idx1-ubyte.gz", header_bytes=8)
-    return images.reshape(-1, 1, 28, 28) / np.float32(255), labels.astype(np.int64)
+    return np.divide(images.reshape(-1, 1, 28, 28), 255, dtype=np.float32), labels.astype(np.int64)

@@ -65,6 +65,11 @@ def test_plain_ddp_runs_though_each_name_resolves_to_loopback(cluster):
     assert done.stdout == "1.5 eth0\n" * 2
 
 
+def test_jax_distributed_finds_the_other_host(cluster):
+    done = cluster.login.run(f"podrun run -H node0,node1 python {ROOT}/tests/programs/own_jax.py")
+    assert "[1] of 2: [0 1]" in done.stdout
+
+
 def test_hosts_with_only_ipv6_find_each_other(make_cluster):
     login = make_cluster(2, ipv6=True).login
     line = f"podrun run --no-tags -n 3 {SUMS}"

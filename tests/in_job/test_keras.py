@@ -171,21 +171,21 @@ def test_other_reductions_are_those_of_the_whole_batch(reduction):
     assert_alike(ours, theirs)
 
 
-@pytest.mark.filterwarnings("ignore:.*mask attached")
 def test_a_masked_loss_is_weighted_by_its_tokens():
     tokens = np.triu(np.random.default_rng(0).integers(1, 5, (6, 6)))[:, ::-1].copy()
 
     def tagger():
         random.seed(0)
         embedding = layers.Embedding(5, 3, mask_zero=True)
-        recurrent = layers.GRU(5, return_sequences=True)
-        model = keras.Sequential([keras.Input((6,)), embedding, recurrent])
+        recurrent = layers.SimpleRNN(5, return_sequences=True)
+        recurrent.supports_masking = True
+        model = keras.Sequential([keras.Input((None,)), embedding, recurrent])
         model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         return model
 
     ours, theirs = podrun.keras.distribute(tagger(), micro_batch_size=2), tagger()
     for one in (ours, theirs):
-        one.fit(tokens, tokens, 6, **QUIET)
+        one.fit(((part, part) for part in (tokens, tokens[:, :4])), **QUIET)
     assert get_keras_mask(theirs(tokens)) is not None
     assert_alike(ours, theirs)
 

@@ -1,7 +1,7 @@
 """What a loader hands to the replicas."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NoReturn, Self
 
@@ -38,7 +38,7 @@ class Batch:
         """Each use draws anew, as a GAN's two steps on one batch expect."""
         use = next(self._uses)
         return {
-            index: replace(one, seed=_native.seed(one.seed, "computing", (use,)))
+            index: MicroBatch(index, _native.seed(one.seed, "computing", (use,)), one.data)
             for index, one in self._micro_batches.items()
         }
 

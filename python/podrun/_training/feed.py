@@ -73,6 +73,9 @@ class Feed(ABC):
     def replay(self, history: Any) -> None:  # noqa: B027 - only streams have a past
         """Brings the data to where it was when `history` was taken."""
 
+    def close(self) -> None:  # noqa: B027 - only streams hold anything
+        """Ends the pass that is open, with its workers."""
+
     def _cut(
         self, position: tuple[int, int], num_samples: int, size: int, take: Callable[[slice], Any]
     ) -> Batch:

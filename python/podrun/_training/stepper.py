@@ -1,7 +1,6 @@
 """Runs compiled micro-batches on an instance's replicas, and sums their NumPy results."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -32,7 +31,7 @@ class Stepper:
         self, batch: Batch, bind: Bind, take: Callable[[int, Any], None], at_once: bool = True
     ) -> None:
         """`take` gets each own micro-batch's number and result, or None if it has no data."""
-        own, has_failed = batch._for_one_use(), threading.Event()
+        own, is_over = batch._for_one_use(), False
         shares = _native.Schedule(self._job, batch._num_micro_batches).shares()
         queues = [
             [(index, bind(place, own[index]) if index in own else None) for index in share]
@@ -41,12 +40,13 @@ class Stepper:
         ]
 
         def serve(*queues: list[tuple[int, Task | None]]) -> None:
+            nonlocal is_over
             try:
                 for index, task in (entry for queue in queues for entry in queue):
-                    if not has_failed.is_set():
+                    if not is_over:
                         take(index, task() if task else None)
             except BaseException:
-                has_failed.set()
+                is_over = True
                 raise
 
         if not at_once or len(queues) < 2:
@@ -57,7 +57,7 @@ class Stepper:
             for future in futures:
                 future.result()
         finally:
-            has_failed.set()
+            is_over = True
             wait(futures)
 
     @contextmanager

@@ -1,7 +1,7 @@
 """Feeds on a stream of batches, such as a `tf.data.Dataset`. Each batch of it is an *item*."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import Any, Protocol
@@ -25,7 +25,7 @@ class Items(Protocol):
     @property
     def length(self) -> int | None: ...
 
-    def read(self, seed: int, is_needed: Callable[[int], bool]) -> Iterator[Any]:
+    def read(self, seed: int, is_needed: Callable[[int], bool]) -> Generator[Any, None, None]:
         """One pass, whose random draws follow from `seed`. An item not needed may be None."""
 
 
@@ -40,7 +40,7 @@ class Iterated:
 
             tensorflow.make_deterministic(job)
 
-    def read(self, seed: int, is_needed: Callable[[int], bool]) -> Iterator[Any]:
+    def read(self, seed: int, is_needed: Callable[[int], bool]) -> Generator[Any, None, None]:
         # It reads ahead on threads, which the seeding would race with.
         if is_tf_dataset(self._data):
             yield from self._data
@@ -94,6 +94,7 @@ class Stream(Feed):
         """For each so far: its epoch, and the steps that have been asked of it."""
         self._open: Iterator[list[Any]] | None = None
         """The last of them, if the next `batches` may go on with it."""
+        self._reader: Generator[Any, None, None] | None = None
         self._last_item: Any = None
         self._steps_to_skip = 0
         self._steps_compared = 0
@@ -133,6 +134,10 @@ class Stream(Feed):
                 "the bits will differ from those of an unbroken run; seed it before it is made"
             )
 
+    def close(self) -> None:
+        if self._reader:
+            self._reader.close()
+
     def _last_checksum(self) -> int | None:
         is_known = self._last_item is not None and not self._steps.is_sharded_by_instance
         return alike.checksum(self._trees.leaves(self._last_item)) if is_known else None
@@ -142,7 +147,9 @@ class Stream(Feed):
         self._steps_to_skip = first_step
         if not (steps and self._passes[-1][0] == epoch and self._passes[-1][1] <= first_step):
             self._passes.append([epoch, 0])
-            steps = self._grouped(self._items.read(self._loading_seed(epoch), self._is_needed))
+            self.close()
+            self._reader = self._items.read(self._loading_seed(epoch), self._is_needed)
+            steps = self._grouped(self._reader)
         while self._passes[-1][1] < first_step:
             self._next(steps)
         return steps

@@ -66,19 +66,25 @@ class Tally:
         for sums, weight in self._waiting:
             self._counts.add([_number(weight), 1])
             for name, value in sums.items():
-                self._sums.setdefault(name, _native.Metrics(1)).add([_number(value)])
+                self._of(name).add([_number(value)])
         self._waiting.clear()
 
     def totals(self, job: podrun.Job) -> Totals:
         """A collective call. An instance that had no micro-batch learns the names from others."""
         self.settle()
-        names = dict.fromkeys(name for own in job.all_gather_object([*self._sums]) for name in own)
+        known = job.all_gather_object([*self._sums]) if job.num_instances > 1 else [[*self._sums]]
+        names = {name for own in known for name in own}
         weight, num_micro_batches = self._counts.totals(job)
         means = {}
         for name in sorted(names, key=str):
-            (total,) = self._sums.get(name, _native.Metrics(1)).totals(job)
+            (total,) = self._of(name).totals(job)
             means[name] = total / weight if weight else math.nan
         return Totals(means.get(None, means or math.nan), weight, int(num_micro_batches))
+
+    def _of(self, name: str | None) -> _native.Metrics:
+        if name not in self._sums:
+            self._sums[name] = _native.Metrics(1)
+        return self._sums[name]
 
 
 def report(job: podrun.Job, means: Any, prefix: str) -> None:

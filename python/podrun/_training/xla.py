@@ -27,6 +27,9 @@ def pin_kernels() -> None:
     chosen = os.environ.get("XLA_FLAGS", "")
     ours = [flag for flag in _DETERMINISTIC_FLAGS if flag.partition("=")[0] not in chosen]
     os.environ["XLA_FLAGS"] = " ".join([*ours, chosen]).strip()
+    # Each step waits for its results anyway, so a thread between would only add delay.
+    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
     if gpus := process.own_gpus():
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
     process.keep_freed_memory()
@@ -72,8 +75,20 @@ class Program:
 
 def _signature(tree: Any) -> object:
     leaves, structure = jax.tree.flatten(tree)
-    return structure, *map(jax.typeof, leaves)
+    return structure, *map(_form, leaves)
+
+
+def _form(leaf: Any) -> Any:
+    """Like `jax.typeof`, and much quicker."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape, leaf.dtype
+    return getattr(leaf, "aval", None) or jax.typeof(leaf)
 
 
 def _run(function: Callable[[Any, Any], Any], shared: Any, own: Any) -> Any:
-    return jax.tree.map(np.asarray, function(shared, own))
+    return as_numpy(function(shared, own))
+
+
+def as_numpy(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, map(np.asarray, leaves))

@@ -111,8 +111,9 @@ class _ValueAndGrad(_OverMicroBatches):
         model = arguments[:-1]
         self._check(model)
         batch, tally = arguments[-1], Tally()
-        bind, (parameters, structure) = self._bind(model, batch), jax.tree.flatten(model[0])
-        like = [*map(jax.typeof, jax.tree.leaves(model))]
+        bind, num_parameters = self._bind(model, batch), len(jax.tree.leaves(model[0]))
+        leaves = jax.tree.leaves(model)
+        like = [leaf if isinstance(leaf, jax.Array) else jax.typeof(leaf) for leaf in leaves]
         with self._stepper.sums(batch, like, sum_type(like)) as sums:
 
             def take(index: int, result: Any) -> None:
@@ -122,16 +123,15 @@ class _ValueAndGrad(_OverMicroBatches):
 
             self._stepper.run(batch, bind, take)
             sums.finish()
-            notes.agree(self._job, "their step", repr(batch))
+            if alike.is_due(self._calls):
+                notes.agree(self._job, "their step", repr(batch))
             totals = tally.totals(self._job)
-            gradients = sums.quotients(range(len(parameters)), totals.weight)
-            changes = sums.quotients(range(len(parameters), len(like)), totals.num_micro_batches)
+            gradients = sums.quotients(range(num_parameters), totals.weight)
+            changes = sums.quotients(range(num_parameters, len(like)), totals.num_micro_batches)
         if time.monotonic() > self._next_report:
             self._next_report = time.monotonic() + REPORT_SECS
             report(self._job, totals.means, "")
-        typed = [one.astype(of.dtype, copy=False) for one, of in zip(gradients, like, strict=False)]
-        states = [_state.changed(state, changes) for state in model[1:]]
-        return totals.means, jax.tree.unflatten(structure, jax.device_put(typed)), *states
+        return totals.means, *_as_pytrees(model, gradients, changes)
 
     def _micro_batch(self, model: Any, own: Any) -> Any:
         def loss(parameters: Any) -> Any:
@@ -144,6 +144,15 @@ class _ValueAndGrad(_OverMicroBatches):
         dtype = sum_type(jax.tree.leaves(model))
         changes = _state.changes(model[1], states[0], dtype) if states else []
         return outcome, [one.astype(dtype) for one in jax.tree.leaves(gradients)] + changes
+
+
+@jax.jit
+def _as_pytrees(model: Any, gradients: list[Any], changes: list[Any]) -> list[Any]:
+    """The gradients, and the new state if there is one. Compiled, since `device_put` is slow."""
+    parameters, structure = jax.tree.flatten(model[0])
+    typed = [one.astype(of.dtype) for one, of in zip(gradients, parameters, strict=True)]
+    states = [_state.changed(state, changes) for state in model[1:]]
+    return [jax.tree.unflatten(structure, typed), *states]
 
 
 class _Mean(_OverMicroBatches):

@@ -42,7 +42,6 @@ def _change(before: Any, after: Any, dtype: str) -> Any:
     return jnp.where(after == before, 0, after.astype(dtype) - before.astype(dtype))
 
 
-@jax.jit
 def changed(old: Any, mean_changes: list[Any]) -> Any:
     leaves, structure = jax.tree.flatten(old)
     return jax.tree.unflatten(structure, map(_apply, leaves, mean_changes))

@@ -79,6 +79,7 @@ class Evaluation:
                 callbacks.on_test_batch_end(number, logs)
                 if trainer.must_stop("stop_evaluating"):
                     break
+        self.feed.close()
         if (number + 1) % size:
             callbacks.on_test_batch_end(number, logs)
         if not num_samples:

@@ -1,7 +1,7 @@
 """`model.fit`: Keras's loop and its callbacks, around podrun's step."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ from keras.src.utils.python_utils import pythonify_logs
 from podrun import _native
 from podrun._training import alike, notes
 from podrun._training.batch import Batch
-from podrun._training.feed import FeedEpochs
+from podrun._training.feed import Feed, FeedEpochs
 from podrun.keras import _callbacks, _checkpoints, _variables
 from podrun.keras._evaluate import Evaluation, step_limit
 from podrun.keras._inputs import Data
@@ -55,7 +55,9 @@ def fit(
     with ExitStack() as stack:
         settings |= vars(trainer.steps) | {"samples": getattr(x, "shape", None)}
         store = stack.enter_context(_checkpoints.opened(_callbacks.listed(callbacks), settings))
-        run = _Run(trainer, data, store.seed(seed), store)
+        seed = store.seed(seed)
+        feed = stack.enter_context(closing(data.feed(job, trainer.steps, seed)))
+        run = _Run(trainer, data, feed, seed, store)
         if validation_data is not None:
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
             limit = step_limit("validation_steps", validation_steps)
@@ -69,10 +71,11 @@ def fit(
 
 
 class _Run:
-    def __init__(self, trainer: Trainer, data: Data, seed: int, store: _checkpoints.Store) -> None:
+    def __init__(
+        self, trainer: Trainer, data: Data, feed: Feed, seed: int, store: _checkpoints.Store
+    ) -> None:
         self._trainer, self._model, self._data, self._store = trainer, trainer.model, data, store
-        self._seed = seed
-        self._feed = data.feed(trainer.job, trainer.steps, seed)
+        self._feed, self._seed = feed, seed
         self._passes = FeedEpochs(trainer.job, seed, lambda _: self._feed)
         self._batches: Iterator[Batch] = iter(())
         self._validation: Evaluation | None = None
@@ -147,7 +150,7 @@ class _Run:
             if progress.step % size == 0 or progress.step == self._data.num_steps:
                 callbacks.on_train_batch_end(progress.step - 1, logs)
                 trainer.must_stop("stop_training")
-                trainer.report(pythonify_logs(logs), is_final=False)
+                trainer.report(logs, is_final=False)
                 logs = None
             if alike.is_due(self._num_steps):
                 self._check(repr(batch))

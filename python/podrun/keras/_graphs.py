@@ -14,11 +14,13 @@ _IN_ORDER = "SINGLE_THREADED_EXECUTOR"
 
 
 class Graph:
-    def __init__(self, function: Callable[..., Any], tensors: list[Any], jit_compile: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], signature: list[Any], jit_compile: bool
+    ) -> None:
         traced = tf.function(function, autograph=False, jit_compile=jit_compile)
         has_gpu = tf.config.list_logical_devices("GPU")
         with tf.experimental.function_executor_type(None if has_gpu else _IN_ORDER):
-            self._concrete = traced.get_concrete_function(*tensors)
+            self._concrete = traced.get_concrete_function(*signature)
         definition = self._concrete.graph.as_graph_def()
         bodies = {one.signature.name: one.node_def for one in definition.library.function}
         self.operations = {node.op for body in (definition.node, *bodies.values()) for node in body}

@@ -33,13 +33,13 @@ class Functions:
         self._compiled_update = self._update if self.is_eager else jax.jit(self._update)
 
     def micro_batch(self) -> Callable[[int, Any], Task]:
-        return self._program.given([variable.value for variable in self._read])
+        return self._program.given([variable._value for variable in self._read])
 
     def update(self, totals: Totals) -> dict[str, Any]:
-        changed, logs = self._compiled_update([one.value for one in self._written], totals)
+        changed, logs = self._compiled_update([one._value for one in self._written], totals)
         for place, value in changed.items():
-            self._written[place]._direct_assign(value)
-        return dict(jax.device_get(logs))
+            self._written[place]._value = value
+        return dict(xla.as_numpy(logs))
 
     def _micro_batch(self, values: list[Any], inputs: Inputs) -> Outputs:
         computation = self._computation

@@ -44,11 +44,16 @@ class Functions:
 
         if self.is_eager:
             return lambda: _as_numpy(whole(*tensors))
-        # A graph for each shape: one for several would depend on what an instance has seen.
-        key = function, *(None if one is None else _form(one) for one in leaves)
+        is_micro_batch = isinstance(argument, Inputs)
+        shapes = _shapes(self._computation.model, argument.data) if is_micro_batch else []
+        shapes += [one.shape for one in leaves if one is not None][len(shapes) :]
+        types = [one.dtype for one in tensors]
+        key = is_micro_batch, *shapes, *types, *(leaf is None for leaf in leaves)
         if (graph := self._graphs.get(key)) is None:
-            graph = self._graphs[key] = Graph(whole, tensors, self._computation.model.jit_compile)
-            if function == self._micro_batch:
+            signature = [*map(tf.TensorSpec, shapes, types)]
+            graph = Graph(whole, signature, self._computation.model.jit_compile)
+            self._graphs[key] = graph
+            if is_micro_batch:
                 _warn_of_hidden_state(graph.operations)
         gpu = self._gpus[place % len(self._gpus)] if self._gpus else None
         return lambda: _as_numpy(graph.run(tensors, gpu))
@@ -70,8 +75,30 @@ class Functions:
         return self._computation.update(totals, optimize)
 
 
-def _form(array: Any) -> object:
-    return "text" if array.dtype.kind in "OSU" else array.dtype, array.shape
+def _shapes(model: Any, data: Any) -> list[tuple[int | None, ...]]:
+    """Those of the graph for `data`. A length that the model leaves open stays so.
+
+    They follow from this micro-batch alone. Keras widens a graph by the shapes that it has seen,
+    which differ between instances.
+    """
+    shapes = [leaf.shape for leaf in tf.nest.flatten(data) if leaf is not None]
+    declared = [one.shape for one in getattr(model, "inputs", None) or []]
+    open_axes = {
+        (axis, size)
+        for shape, wanted in zip(shapes, declared, strict=False)
+        for axis, (size, fixed) in enumerate(zip(shape, wanted, strict=False))
+        if axis > 0 and fixed is None
+    }
+
+    def opened(place: int, shape: tuple[int, ...]) -> tuple[int | None, ...]:
+        wanted = declared[place] if place < len(declared) else ()
+        fixed = {axis for axis, size in enumerate(wanted) if size is not None}
+        is_open = [
+            (axis, size) in open_axes and axis not in fixed for axis, size in enumerate(shape)
+        ]
+        return tuple(None if flag else size for flag, size in zip(is_open, shape, strict=True))
+
+    return [opened(place, shape) for place, shape in enumerate(shapes)]
 
 
 def _as_numpy(tree: Any) -> Any:

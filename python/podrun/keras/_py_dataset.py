@@ -1,8 +1,9 @@
 """Reads a `PyDataset`, with each item's random draws keyed by its place."""
 
+import gc
 import multiprocessing
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import count, islice
 from typing import Any, TypeAlias
@@ -24,7 +25,7 @@ class PyDatasetItems:
         length: int | None = self._dataset.num_batches
         return length
 
-    def read(self, seed: int, is_needed: Callable[[int], bool]) -> Iterator[Any]:
+    def read(self, seed: int, is_needed: Callable[[int], bool]) -> Generator[Any, None, None]:
         with generators.keyed(_native.seed(seed, "sampling", (0,))):
             self._dataset.on_epoch_begin()
         requests = (
@@ -45,9 +46,7 @@ class PyDatasetItems:
     def _load(self, requests: Iterator[_Request | None]) -> Iterator[Any]:
         dataset = self._dataset
         if dataset.use_multiprocessing and dataset.workers > 0:
-            forking = multiprocessing.get_context("fork")
-            pool: Executor = ProcessPoolExecutor(dataset.workers, forking, _adopt, (dataset,))
-            yield from self._ahead(pool, _load_in_worker, requests)
+            yield from self._ahead(_forked(dataset), _load_in_worker, requests)
             return
         is_in_turn = dataset.workers <= 1
         for request in requests:
@@ -83,6 +82,18 @@ class PyDatasetItems:
                 yield future.result() if future else None
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _forked(dataset: Any) -> Executor:
+    forking = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(dataset.workers, forking, _adopt, (dataset,))
+    # A worker would crash if it collected our garbage, such as an iterator of TensorFlow's.
+    gc.freeze()
+    try:
+        pool.submit(int)
+    finally:
+        gc.unfreeze()
+    return pool
 
 
 def _adopt(dataset: Any) -> None:

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import numpy as np
+from keras.src.utils.python_utils import pythonify_logs
 
 import podrun
 from podrun._training import notes
@@ -64,5 +65,6 @@ class Trainer:
     def report(self, logs: dict[str, Any], prefix: str = "", is_final: bool = True) -> None:
         if is_final or time.monotonic() > self._next_report:
             self._next_report = time.monotonic() + REPORT_SECS
-            numbers = {name: one for name, one in logs.items() if isinstance(one, float)}
+            named = pythonify_logs(logs).items()
+            numbers = {name: one for name, one in named if isinstance(one, float)}
             report(self.job, numbers, prefix)

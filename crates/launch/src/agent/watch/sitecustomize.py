@@ -26,16 +26,26 @@ except (KeyError, OSError):
     pass
 
 
+def _exit_at_once() -> None:
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
+
+
 def _abort_after_exceptions() -> None:
-    """Or mpi4py would wait at the exit for the other ranks, which wait for this one."""
+    """Or mpi4py and JAX would wait at the exit for the other instances, which wait for this one."""
     usual = sys.excepthook
 
     def hook(
         kind: type[BaseException], error: BaseException, trace: "TracebackType | None"
     ) -> None:
         usual(kind, error, trace)
-        if "mpi4py.MPI" in sys.modules:
+        if "mpi4py.MPI" in sys.modules and "OMPI_COMM_WORLD_SIZE" in os.environ:
             __import__("mpi4py.run").run.set_abort_status(1)
+        jax = sys.modules.get("jax._src.distributed")
+        if jax and jax.is_initialized() and not hasattr(sys, "ps1"):
+            vars(jax)["shutdown"] = _exit_at_once
 
     sys.excepthook = hook
 
@@ -55,6 +65,16 @@ class _MpiWatch:
                 pass
 
 
+def _tell_jax_the_interface() -> None:
+    """Its Gloo would go by the host's name, which may resolve only to loopback."""
+    import functools
+
+    native, name = sys.modules.get("jaxlib._jax"), "make_gloo_tcp_collectives"
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    if interface and hasattr(native, name):
+        setattr(native, name, functools.partial(getattr(native, name), interface=interface))
+
+
 class _JaxWatch:
     """Makes podrun the first launcher that `jax.distributed.initialize` asks for its numbers."""
 
@@ -70,6 +90,8 @@ class _JaxWatch:
                 "get_process_id": lambda: int(os.environ["PODRUN_INSTANCE"]),
             }
             type("Podrun", (base,), {"name": "podrun", **answers})
+            _abort_after_exceptions()
+            _tell_jax_the_interface()
 
 
 sys.meta_path.insert(0, _JaxWatch)
