@@ -12,6 +12,14 @@ ROOT = Path(__file__).resolve().parent.parent
 HANG_SECS = 600
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Files that share a costly fixture, or the folder `build`, stay on one worker."""
+    for item in items:
+        if item.path.parent.name == "hosts" or item.path.stem in ("test_same_bits", "test_package"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _environment(tmp_path_factory):
     """The checkout's podrun and this Python come first, and devices are cores."""

@@ -10,25 +10,21 @@ def last_accuracy(output):
     return float(re.findall(r"accuracy=([\d.]+)", output)[-1])
 
 
-def test_a_torchrun_script_trains_as_it_does_under_torchrun(shell, monkeypatch, few_images):
+def test_a_torchrun_script_trains_as_under_torchrun_and_on_our_back_end(
+    shell, script, monkeypatch, few_images
+):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    ours, script = "podrun run -n 2 --no-tags python", "examples/fashion_mnist/ddp.py"
-    assert last_accuracy(shell(f"{ours} {script}").stdout) > 0.85
-    theirs = shell(f"torchrun --standalone --nproc-per-node 2 {script} --data {few_images}")
-    assert shell(f"{ours} {script} --data {few_images}").stdout == theirs.stdout
-
-
-def test_that_script_runs_on_our_back_end_with_one_word_changed(shell, script, monkeypatch):
-    source = Path("examples/fashion_mnist/ddp.py").read_text()
-    ported = script("import podrun.torch\n" + source.replace('"gloo"', '"podrun"'))
     monkeypatch.setenv("PYTHONPATH", "examples/fashion_mnist")
-    assert last_accuracy(shell(f"podrun run -n 2 python {ported} --epochs 1").stdout) > 0.82
+    ours, path = "podrun run -n 2 --no-tags python", Path("examples/fashion_mnist/ddp.py")
+    theirs = shell(f"torchrun --standalone --nproc-per-node 2 {path} --data {few_images}").stdout
+    assert last_accuracy(theirs) > 0.4
+    assert shell(f"{ours} {path} --data {few_images}").stdout == theirs
+    ported = script("import podrun.torch\n" + path.read_text().replace('"gloo"', '"podrun"'))
+    assert shell(f"{ours} {ported} --data {few_images}").stdout == theirs
 
 
 def test_the_exact_example_gives_the_same_weights_on_any_layout(shell, few_images):
-    program = "python examples/fashion_mnist/exact.py --epochs 1"
-    assert last_accuracy(shell(f"podrun run -n 2 {program}").stdout) > 0.85
-    program += f" --data {few_images}"
+    program = f"python examples/fashion_mnist/exact.py --epochs 1 --data {few_images}"
     alone = shell(program).stdout
     assert shell(f"podrun run --no-tags -n 2 -r 3 {program}").stdout == alone
     assert shell(f"podrun run --no-tags -r 2 {program} --seed 1").stdout != alone

@@ -22,7 +22,7 @@ import pytest
         ("checkpoints", "-n 2"),
         ("jax", "-n 2 -r 4"),
         ("keras", "-n 2 -r 3 -x KERAS_BACKEND=tensorflow"),
-        ("keras", "-n 2 -r 3 -x KERAS_BACKEND=jax"),
+        ("keras", "-n 2 -r 3 -x KERAS_BACKEND=jax -x JAX_DISABLE_MOST_OPTIMIZATIONS=1"),
         ("popdist", None),
         ("popdist", "-n 3 -r 4 --devices-per-replica 2"),
     ],

@@ -18,7 +18,7 @@ print(job.all_reduce(numpy.array([job.instance + 1])), podrun.__file__.startswit
 
 def check_installation(shell, folder, requirement):
     (folder / "job.py").write_text(JOB)
-    shell(f"cd {folder}; python -m venv fresh; fresh/bin/pip install {requirement}")
+    shell(f"cd {folder}; python -m venv fresh; fresh/bin/pip install --no-compile {requirement}")
     inside = f"cd {folder}; export PATH={folder}/fresh/bin"
     installed = shell(f"{inside}; pip freeze").stdout.splitlines()
     assert [line.replace("=", " ").split()[0] for line in installed] == ["numpy", "podrun"]

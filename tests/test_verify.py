@@ -63,6 +63,11 @@ def test_other_frameworks_are_told_their_own_fix(framework, reducer, shell):
     assert why.endswith(f"trains a model of its own; compute them with {reducer}")
 
 
+def test_a_sound_keras_program_is_the_same(shell):
+    done = shell("podrun verify --steps 3 python tests/programs/small_keras.py")
+    assert done.stdout.startswith("same: 3 steps gave the same bits")
+
+
 def test_the_first_step_and_tensor_as_json(shell):
     report = json.loads(shell(f"podrun verify --json -r 2 {SUSPECT} late", code=1).stdout)
     assert (report["same"], report["steps"]) == (False, 5)
