@@ -246,6 +246,12 @@ def test_what_cannot_be_reduced_is_refused(model):
     )
     with pytest.raises(NotImplementedError, match="most is not a sum"):
         other.fit(X, Y)
+    stranger = keras.random.SeedGenerator(0)
+    noise = layers.Lambda(lambda x: keras.random.dropout(x, 0.5, seed=stranger), (4,))
+    noisy = podrun.keras.distribute(keras.Sequential([noise]), micro_batch_size=4)
+    noisy.compile(loss="mse")
+    with pytest.raises(NotImplementedError, match="all steps would draw alike"):
+        noisy.evaluate(X, X)
     other.train_step = None
     with pytest.raises(NotImplementedError, match="has a train_step"):
         other.fit(X, Y)

@@ -66,7 +66,7 @@ grouped = network(list, micro_batches_per_step=12)
 plain = network(list, micro_batch_size=2, accumulation="plain")
 SCENARIOS = {
     "arrays": lambda: (cut, {"x": IMAGES, "y": LABELS, "batch_size": 24}),
-    "tf_data": lambda: (cut, {"x": stream()}),
+    "tf_data": lambda: (cut, {"x": stream(), "validation_data": stream(), "validation_steps": 1}),
     "repeated": lambda: (cut, {"x": stream().repeat(), "steps_per_epoch": 2}),
     "py_dataset": lambda: (grouped, {"x": Noisy()}),
     "plain_accumulation": lambda: (plain, {"x": IMAGES, "y": LABELS, "batch_size": 24}),

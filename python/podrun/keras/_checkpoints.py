@@ -55,24 +55,22 @@ class Store:
         self.generators: dict[str, Any] = {}
 
     def seed(self, fresh: int) -> int:
-        return int(self.saved.get("seed", fresh))
+        return int(self.saved["data"]["seed"]) if self.saved else fresh
 
     def follow(self, progress: Progress) -> None:
         self._progress = progress
         if self.saved:
             progress.go_to(self.saved)
-            self._restore(progress)
-            if self.saved["metrics"] is None:
+            is_between_epochs = self.saved["metrics"] is None
+            self._restore(progress, may_stop=is_between_epochs)
+            if is_between_epochs:
                 self.saved = {}
-            else:
-                # Its last epoch has not ended yet.
-                progress._model.stop_training = False
 
     def resume_in_epoch(self) -> Any:
         """Undoes what the epoch's second beginning has done. Returns its metrics so far."""
         if not (self.saved and self._progress):
             return None
-        self._restore(self._progress)
+        self._restore(self._progress, may_stop=True)
         saved, self.saved = self.saved, {}
         return saved["metrics"]
 
@@ -84,8 +82,8 @@ class Store:
         if self.checkpoints and not self.saved:
             self.checkpoints.save()
 
-    def _restore(self, progress: Progress) -> None:
-        progress.restore(self.saved)
+    def _restore(self, progress: Progress, may_stop: bool) -> None:
+        progress.restore(self.saved, may_stop)
         _checkpoints.set_generators(self.generators)
 
     def _podrun_prepare(self) -> None:

@@ -44,6 +44,16 @@ class Totals(NamedTuple):
     """What to add to them."""
 
 
+class _Scope(keras.StatelessScope):  # type: ignore[misc]
+    def __init__(self, values: list[tuple[Any, Any]]) -> None:
+        super().__init__(values, collect_losses=True)
+        self.assigned: dict[int, Any] = {}
+
+    def add_update(self, update: tuple[Any, Any]) -> None:
+        super().add_update(update)
+        self.assigned[id(update[0])] = update[0]
+
+
 class Computation:
     def __init__(self, model: Any, is_training: bool) -> None:
         self.model, self.is_training = model, is_training
@@ -62,8 +72,9 @@ class Computation:
         `values` stand in for variables: for all weights, at the least.
         """
         model, (x, y, sample_weight) = self.model, inputs.data
-        with keras.StatelessScope(values, collect_losses=True) as scope:
+        with _Scope(values) as scope:
             self._start(inputs)
+            started = scope.assigned.copy()
             before = [scope.get_current_value(variable) for variable in self.weights]
             mode = {"training": self.is_training} if model._call_has_training_arg else {}
             y_pred = model(x, **mode)
@@ -73,6 +84,7 @@ class Computation:
             after = [scope.get_current_value(variable) for variable in self.weights]
             metrics = [self._flat(variable) for variable in self.metrics]
             scaled = model.optimizer.scale_loss(loss) if self.is_training else loss
+        self._check_strangers([one for key, one in scope.assigned.items() if key not in started])
         changes = {
             place: self._change(old, new)
             for place, (old, new) in enumerate(zip(before, after, strict=True))
@@ -99,9 +111,7 @@ class Computation:
             pairs = zip(totals.gradients, self.trained, strict=True)
             optimize([None if one is None else ops.cast(one, of.dtype) for one, of in pairs])
         self.model._loss_tracker.update_state(totals.loss, sample_weight=totals.num_samples)
-        for variable, more in zip(
-            self.metrics, _variables.split(totals.metrics, self.metrics), strict=True
-        ):
+        for variable, more in _variables.split(totals.metrics, self.metrics):
             variable.assign_add(ops.cast(more, variable.dtype))
         return dict(self.model.get_metrics_result())
 
@@ -111,9 +121,7 @@ class Computation:
         for state in self._seeds:
             state.assign(ops.bitwise_xor(state.value, seed))
         self._global_seed.assign(seed)
-        for variable, start in zip(
-            self.metrics, _variables.split(inputs.metrics, self.metrics), strict=True
-        ):
+        for variable, start in _variables.split(inputs.metrics, self.metrics):
             variable.assign(ops.cast(start, variable.dtype))
 
     def _flat(self, value: Any) -> Any:
@@ -125,6 +133,15 @@ class Computation:
         old, new = ops.cast(old, self.dtype), ops.cast(new, self.dtype)
         # An infinity that stays is no change.
         return ops.where(ops.equal(new, old), ops.zeros_like(new), new - old)
+
+    def _check_strangers(self, assigned: list[Any]) -> None:
+        own = set(map(id, self.weights))
+        for variable in (one for one in assigned if id(one) not in own):
+            text = f"the forward pass assigns {variable.path}, which the model does not hold"
+            fix = "keep it in an attribute of a layer"
+            if variable.name == self._global_seed.name:
+                raise NotImplementedError(f"{text}, so all steps would draw alike; {fix}")
+            notes.warn(f"{text}, so it stays as it is; {fix}")
 
     def _check_logs(self, logs: dict[str, Any]) -> None:
         if lost := logs.keys() - self.model.get_metrics_result().keys():

@@ -53,7 +53,7 @@ def fit(
     num_steps = step_limit("steps_per_epoch", steps_per_epoch)
     data = Data(x, y, sample_weight, batch_size, num_steps, class_weight, bool(shuffle))
     with ExitStack() as stack:
-        settings |= vars(trainer.steps) | {"samples": getattr(x, "shape", None)}
+        settings |= trainer.sizes | {"shape": getattr(x, "shape", None)}
         store = stack.enter_context(_checkpoints.opened(_callbacks.listed(callbacks), settings))
         seed = store.seed(seed)
         feed = stack.enter_context(closing(data.feed(job, trainer.steps, seed)))
@@ -106,9 +106,9 @@ class _Run:
         callbacks.on_train_begin()
         trainer.broadcast()
         first = trainer.job.broadcast_object(model._initial_epoch or epochs.start)
-        progress = Progress(
-            model, [*_callbacks.listed(given), model.history], self._passes, self._seed, first
-        )
+        learners = [*_callbacks.listed(given), model.history]
+        held_out = self._validation.feed if self._validation else None
+        progress = Progress(model, learners, self._passes, held_out, first)
         store.follow(progress)
         logs = None
         while progress.epoch < epochs.stop and not model.stop_training:

@@ -52,9 +52,7 @@ class Metrics:
             self._assign(self.so_far())
 
     def _assign(self, vector: Any) -> None:
-        for variable, value in zip(
-            self._variables, _variables.split(vector, self._variables), strict=True
-        ):
+        for variable, value in _variables.split(vector, self._variables):
             variable.assign(value.astype(variable.dtype))
 
 
@@ -66,9 +64,7 @@ def check_that_they_add(
         return
     start = np.ceil(2 * np.abs(np.nan_to_num(from_zero, posinf=0, neginf=0)) + 64)
     is_sum = np.isclose(run(start), start + from_zero, rtol=1e-5, equal_nan=True)
-    for variable, verdict in zip(
-        computation.metrics, _variables.split(is_sum, computation.metrics), strict=True
-    ):
+    for variable, verdict in _variables.split(is_sum, computation.metrics):
         # Half precision rounds too much to tell.
         if not verdict.all() and "16" not in variable.dtype:
             raise NotImplementedError(

@@ -23,12 +23,12 @@ class Functions:
     def __init__(self, job: podrun.Job, computation: Computation) -> None:
         model, self._computation = computation.model, computation
         self.is_eager = bool(model.run_eagerly or not model.jit_compile)
-        of_optimizer = model.optimizer.variables if computation.is_training else []
+        of_optimizer = model.optimizer.variables if model.optimizer else []
         # The optimizer's scalars hold the loss scale. The rest of it need not go to the replicas.
         self._read = _variables.of_layers(model) + [one for one in of_optimizer if not one.shape]
-        of_model = computation.weights if computation.is_training else []
-        self._written = [*of_model, *of_optimizer, *computation.metrics]
-        self._written += model._loss_tracker.variables
+        self._written = [*computation.metrics, *model._loss_tracker.variables]
+        if computation.is_training:
+            self._written += [*computation.weights, *of_optimizer]
         self._program = xla.Program(job, self._micro_batch, self.is_eager)
         self._compiled_update = self._update if self.is_eager else jax.jit(self._update)
 

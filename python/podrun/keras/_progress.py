@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 import podrun
-from podrun._training.feed import FeedEpochs
+from podrun._training.feed import Feed, FeedEpochs
 from podrun.keras import _variables
 from podrun.keras._metrics import Metrics
 
@@ -24,9 +24,16 @@ _LEARNED = {
 
 
 class Progress:
-    def __init__(self, model: Any, callbacks: list[Any], passes: FeedEpochs, seed: int, epoch: int):
+    def __init__(
+        self,
+        model: Any,
+        callbacks: list[Any],
+        passes: FeedEpochs,
+        held_out: Feed | None,
+        epoch: int,
+    ):
         self._model, self._callbacks, self._passes = model, _variables.unique(callbacks), passes
-        self._seed, self.epoch, self.step = seed, epoch, 0
+        self._held_out, self.epoch, self.step = held_out, epoch, 0
         self.metrics: Metrics | None = None
         """None between epochs."""
 
@@ -37,11 +44,11 @@ class Progress:
         """`metrics` are those of the epoch so far, over all instances."""
         parts = {name: _named(variables) for name, variables in self._parts().items()}
         return parts | {
-            "seed": self._seed,
             "epoch": self.epoch,
             "step": self.step,
             "has_stopped": bool(self._model.stop_training),
             "data": self._passes.state_dict(),
+            "validation": self._held_out.history() if self._held_out else None,
             "metrics": metrics,
             "callbacks": {name: _learned(one) for name, one in self._named_callbacks()},
         }
@@ -49,14 +56,16 @@ class Progress:
     def go_to(self, saved: dict[str, Any]) -> None:
         self.epoch, self.step = saved["epoch"], saved["step"]
         self._passes.load_state_dict(saved["data"])
+        if self._held_out and saved["validation"]:
+            self._held_out.replay(saved["validation"])
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: dict[str, Any], may_stop: bool) -> None:
+        self._model.stop_training = saved["has_stopped"] and may_stop
         for name, variables in self._parts().items():
             for variable, value in zip(
                 variables, _in_order(name, saved[name], variables), strict=True
             ):
                 variable.assign(value)
-        self._model.stop_training = saved["has_stopped"]
         for name, callback in self._named_callbacks():
             if name not in saved["callbacks"]:
                 continue

@@ -21,6 +21,10 @@ class Trainer:
         self, job: podrun.Job, model: Any, steps: Steps, is_in_step: bool, accumulation: str
     ):
         self.job, self.model, self.steps, self.is_in_step = job, model, steps, is_in_step
+        self.sizes = {
+            "micro_batch_size": steps.micro_batch_size,
+            "micro_batches_per_step": steps.micro_batches_per_step,
+        }
         self._accumulation = accumulation
         self._compiled: dict[bool, tuple[list[object], Step]] = {}
         self._next_report = 0.0

@@ -1,6 +1,6 @@
 """A model's variables, and their values as NumPy arrays."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -55,12 +55,11 @@ def flat(variables: list[Any]) -> Any:
     return np.concatenate([np.zeros(0), *(value.ravel() for value in values(variables))])
 
 
-def split(vector: Any, variables: list[Any]) -> list[Any]:
-    """The inverse of `flat`, for NumPy's vectors and the back end's."""
-    parts, start = [], 0
+def split(vector: Any, variables: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each variable with its part of a vector, which may be NumPy's or the back end's."""
+    start = 0
     reshape = np.reshape if isinstance(vector, np.ndarray) else keras.ops.reshape
     for variable in variables:
         end = start + int(np.prod(tuple(variable.shape)))
-        parts.append(reshape(vector[start:end], tuple(variable.shape)))
+        yield variable, reshape(vector[start:end], tuple(variable.shape))
         start = end
-    return parts
