@@ -28,6 +28,8 @@ def _environment(tmp_path_factory):
     monkeypatch.setenv("PATH", os.pathsep.join(map(str, folders)))
     monkeypatch.setenv("PODRUN_HOME", str(tmp_path_factory.mktemp("home")))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    # Or the jobs of tests that run at once would make way for each other.
+    monkeypatch.setenv("PODRUN_CLAIM_SCOPE", os.environ["PODRUN_HOME"])
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     # Or each instance would compile PyTorch anew.
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
@@ -60,6 +62,47 @@ def shell():
         return done
 
     return run
+
+
+@pytest.fixture
+def background():
+    """Starts a job that prints a line and then runs on. Returns once that line has come."""
+    started = []
+
+    def start(line):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(job := subprocess.Popen(f"exec {line}", shell=True, text=True, **pipes))
+        job.first_line = job.stdout.readline().strip()
+        assert job.first_line, job.stderr.read()
+        return job
+
+    yield start
+    for job in started:
+        job.terminate()
+        job.communicate(timeout=HANG_SECS)
+
+
+@pytest.fixture(scope="session")
+def nvml(tmp_path_factory):
+    """A folder with the stand-in for NVML, which has four GPUs."""
+    folder, core = tmp_path_factory.mktemp("nvml"), min(os.sched_getaffinity(0))
+    source = ROOT / "crates/cli/tests/it/nvml_stand_in.c"
+    options = ["-shared", "-fPIC", f"-DCORE_A={core}", f"-DCORE_B={core}"]
+    subprocess.run(["cc", *options, "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+@pytest.fixture
+def gpus(nvml, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    """A fresh store, and a working directory."""
+    monkeypatch.setenv("PODRUN_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")

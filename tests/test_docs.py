@@ -16,6 +16,7 @@ REPLACED = {
     "with_keras.py": "with_keras.py --data $FEW_IMAGES",
     "with_jax.py": "with_jax.py --data $FEW_IMAGES",
     "python bench/keras_and_jax.py": "python bench/keras_and_jax.py --quick",
+    "python bench/cache.py": "python bench/cache.py --rounds 1 --only jax",
     "ddp.py": "ddp.py --data $FEW_IMAGES",
     # tests/test_package.py does it in full.
     "pip install": "pip install --dry-run --no-build-isolation",
@@ -53,7 +54,8 @@ def test_a_port_takes_ten_lines_at_most_and_is_exact(block, shell, script):
 
 
 @pytest.mark.parametrize("block", blocks("sh"))
-def test_the_commands_work(block, shell, few_images, monkeypatch):
+def test_the_commands_work(block, shell, few_images, monkeypatch, tmp_path):
+    monkeypatch.setenv("PODRUN_HOME", str(tmp_path))
     monkeypatch.setenv("FEW_IMAGES", str(few_images))
     for command, shorter in REPLACED.items():
         block = block.replace(command, shorter)
@@ -70,7 +72,11 @@ def test_links_lead_to_files(page):
 def test_the_manual_names_every_option(shell):
     manual = "".join(page.read_text() for page in PAGES)
     helps = shell(
-        "for one in run verify status logs stop demo bench doctor; do podrun $one --help; done"
+        """
+        for one in run verify status logs stop demo bench doctor 'cache prune' 'partition create' \\
+            'partition resize'; do podrun $one --help; done
+        poprun --help; vipu --help; vipu create partition --help
+        """
     ).stdout
     options = set(re.findall(r"^ +(?:-\w, )?(--[\w-]+)", helps, re.MULTILINE)) - {"--help"}
     assert len(options) > 10

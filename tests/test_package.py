@@ -23,6 +23,8 @@ def check_installation(shell, folder, requirement):
     installed = shell(f"{inside}; pip freeze").stdout.splitlines()
     assert [line.replace("=", " ").split()[0] for line in installed] == ["numpy", "podrun"]
     assert (folder / "fresh/bin/podrun").read_bytes().startswith(b"\x7fELF")
+    assert shell(f"{inside}; poprun python -c 'print(1)'").stdout == "[1,0]<stdout>:1\n"
+    assert "Partition" in shell(f"{inside}; vipu list partitions").stdout
     assert shell(f"{inside}; podrun demo").stdout == shell("podrun demo").stdout
     assert shell(f"{inside}; podrun run -n 2 --no-tags python job.py").stdout == "[3] True\n" * 2
 

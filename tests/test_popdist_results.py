@@ -1,9 +1,16 @@
 """The results that PopDist's own tests require."""
 
 import json
+import re
 
 import numpy as np
 import pytest
+
+POPRUN = "poprun --offline-mode=on --mpi-global-args=--allow-run-as-root"
+
+
+def untagged(output):
+    return re.sub(r"(?m)^\[1,\d+\]<stdout>:", "", output)
 
 
 @pytest.mark.parametrize(("instances", "replicas"), [(2, 2), (2, 4), (4, 4)])
@@ -23,17 +30,17 @@ def test_weight_42_reaches_every_replica(instances, replicas, shell, script):
         ones = podrun.torch.Loader(torch.ones(count, 1), **sizes)
         podrun.torch.Replicas(model).evaluate(report, ones)
     """)
-    done = shell(f"podrun run --no-tags -n {instances} -r {replicas} python {program}")
-    assert done.stdout.split() == ["weight=42.0"] * replicas
+    done = shell(f"{POPRUN} --num-instances {instances} --num-replicas {replicas} python {program}")
+    assert untagged(done.stdout).split() == ["weight=42.0"] * replicas
 
 
 @pytest.mark.parametrize("back_end", ["tensorflow", "jax"])
 def test_keras_gives_the_same_answer_on_every_layout(back_end, shell, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", back_end)
     program = "python tests/programs/popdist_keras.py"
-    launched = shell(f"podrun run --no-tags -n 2 -r 4 {program} 4 1 4")
+    launched = shell(f"{POPRUN} --num-instances 2 --num-replicas 4 {program} 4 1 4")
     assert launched.stderr.count("the result depends on the layout") == 1
-    lines = shell(f"{program} 4 1; {program} 1 4").stdout + launched.stdout
+    lines = shell(f"{program} 4 1; {program} 1 4").stdout + untagged(launched.stdout)
     results = [json.loads(line) for line in lines.splitlines()]
     weights = [weight for result in results for weight in result["weights"]]
     assert [f"{weight:.7f}" for weight in weights] == ["0.3111111"] * 6

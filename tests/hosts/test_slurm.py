@@ -112,3 +112,11 @@ def test_a_lost_keeper_is_named_and_nothing_outlives_the_launcher(slurm):
 def test_the_job_is_stopped_before_the_allocation_ends(short_job, cluster):
     finish(cluster, short_job, 124)
     assert read(cluster, short_job, "err") == "podrun: error: the job reached its time limit\n"
+
+
+def test_the_allocation_is_the_partition(slurm):
+    line = "poprun --vipu-partition p --num-instances 2 --num-replicas 2 hostname"
+    done = slurm.login.run(f"salloc -N2 {line}")
+    assert sorted(done.stdout.split()) == ["[1,0]<stdout>:node0", "[1,1]<stdout>:node1"]
+    assert "the allocation takes the place of partition p" in done.stderr
+    assert "leave out" in slurm.login.run("salloc podrun run --partition p true", code=2).stderr

@@ -41,9 +41,10 @@ def test_a_step_is_that_of_the_whole_batch():
 @pytest.mark.parametrize("size", [2, 10])
 def test_a_mean_counts_each_sample_once(size):
     def sums(_, micro_batch, key):
-        return {"number": micro_batch.sum(), "square": (micro_batch**2).sum()}, len(micro_batch)
+        (numbers,) = micro_batch
+        return {"number": numbers.sum(), "square": (numbers**2).sum()}, len(numbers)
 
-    found = mean(sums)(None, loader(np.arange(23), size, shuffle=True))
+    found = mean(sums)(jax.random.key(0), loader((list(range(23)),), size, shuffle=True))
     assert found == {"number": 11, "square": np.mean(np.arange(23) ** 2)}
 
 
@@ -83,6 +84,7 @@ def test_weights_that_differ_are_an_error_until_they_are_broadcast():
     with pytest.raises(podrun.MismatchError, match=r"podrun\.jax\.broadcast"):
         value_and_grad(loss)(own, batch)
     assert jax.tree.all(jax.tree.map(np.array_equal, podrun.jax.broadcast(own), PARAMS))
+    assert podrun.jax.broadcast(jax.random.key(job.instance)) == jax.random.key(0)
 
 
 def test_a_checkpoint_keeps_pytrees_and_keys(tmp_path):
@@ -103,6 +105,7 @@ def test_a_checkpoint_keeps_pytrees_and_keys(tmp_path):
 
 def test_bad_arguments_name_the_fix():
     (batch,), gradients_of = loader(), value_and_grad(loss)
+    once = Loader(iter([DATA]), micro_batch_size=2)
     for error, words, call in [
         (TypeError, "give a function", lambda: value_and_grad(3)),
         (TypeError, "podrun.jax.Loader", lambda: gradients_of(PARAMS, DATA)),
@@ -116,6 +119,9 @@ def test_bad_arguments_name_the_fix():
         (TypeError, "is missing", lambda: Loader(DATA, micro_batch_size=2)),
         (ValueError, "the same samples", lambda: loader((np.ones(2), np.ones(3)))),
         (ValueError, "shuffle inside", lambda: loader(iter([DATA]))),
+        (ValueError, "make it a tuple", lambda: loader([DATA["x"], DATA["tokens"]])),
+        (TypeError, "the batch last", lambda: gradients_of(PARAMS, batch, 0.5)),
+        (ValueError, "read only once", lambda: [*once, *once]),
         (ValueError, "leaves nothing", lambda: loader(size=24, drop_last=True)),
     ]:
         with pytest.raises(error, match=words):

@@ -25,7 +25,10 @@ QUIET = {"verbose": 0, "shuffle": False}
 class Rows(keras.utils.PyDataset):
     def __init__(self, size, **options):
         super().__init__(**options)
-        self.size, self.read = size, []
+        self.size, self.read, self.ends = size, [], 0
+
+    def on_epoch_end(self):
+        self.ends += 1
 
     def __len__(self):
         return -(-len(X) // self.size)
@@ -115,6 +118,36 @@ def test_an_instance_loads_only_its_own_items(model):
     all_read = job.all_gather_object(dataset.read)
     assert {index for read in all_read for index in read} == set(range(11))
     assert len(dataset.read) < 11 or job.num_instances == 1
+
+
+def test_a_py_dataset_hears_of_each_epochs_end_and_may_have_a_generator(model):
+    training, held_out = Rows(4), Rows(4)
+    training.rng = np.random.default_rng(0)
+    steps = {"steps_per_epoch": 4, "validation_steps": 4}
+    model.fit(training, epochs=2, validation_data=held_out, **steps, **QUIET)
+    assert (training.ends, held_out.ends) == (2, 2)
+    assert training.read == 2 * list(range(11))
+
+
+def test_text_goes_through_a_lookup():
+    lookup = layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")
+    words = tf.data.Dataset.from_tensor_slices(([["a"], ["b"], ["c"]], Y[:3])).batch(3)
+    if keras.config.backend() == "jax":
+        words, lookup = words.map(lambda x, y: (lookup(x), y)), layers.Identity()
+    dense = [layers.Dense(1, kernel_initializer="ones") for _ in range(2)]
+    ours, theirs = (keras.Sequential([lookup, one]) for one in dense)
+    podrun.keras.distribute(ours, micro_batch_size=1)
+    for one in (ours, theirs):
+        one.compile("sgd", "mse")
+        one.fit(words, **QUIET)
+    assert_alike(ours, theirs)
+
+
+def test_a_model_that_is_not_distributed_says_so(capsys):
+    lone = keras.Sequential([layers.Dense(1)], name="lone")
+    lone.compile("sgd", "mse")
+    lone.fit(X, Y, 44, **QUIET)
+    assert "'lone' trains on this instance alone" in capsys.readouterr().err
 
 
 def test_steps_and_executions_go_on_through_the_data(model):

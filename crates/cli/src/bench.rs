@@ -64,12 +64,17 @@ pub fn launch(options: &Options) -> Result<Outcome, Outcome> {
         return Err(refusal("--min-size is above --max-size; lower the one, or raise the other"));
     }
     let instances = options.num_instances.unwrap_or(InstanceCount::PerSlot(2));
-    let request =
-        Request { instances, replicas: None, devices_per_replica: 1, threads_per_replica: None };
+    let request = Request::new(instances);
     let mut arguments =
         vec!["bench".into(), format!("--min-size={min_size}"), format!("--max-size={max_size}")];
     arguments.extend(json.then(|| "--json".into()));
-    let demand = Demand { request, hosts: options.hosts.open(None, false)?, uses_gpus: false };
+    let hosts = options.hosts.open(podrun_launch::HostChoice::default(), false)?;
+    let demand = Demand {
+        request,
+        hosts,
+        uses_gpus: false,
+        access: crate::partition::store(None)?.keeping_off(),
+    };
     Ok(job::launch_ourselves(
         arguments.into_iter().map(Into::into).collect(),
         demand,

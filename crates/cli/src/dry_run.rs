@@ -1,5 +1,7 @@
 //! Shows a layout, as a table or as JSON.
 
+use std::collections::BTreeSet;
+
 use podrun_launch::Outcome;
 use podrun_layout::{HostPlan, Layout, Placement, ranges};
 use serde_json::{Value, json};
@@ -16,9 +18,12 @@ pub fn show((layout, warnings): &(Layout, Vec<String>), as_json: bool) -> Result
 fn to_table(layout: &Layout) -> String {
     let row = |(host, placement): (&HostPlan, &Placement)| {
         let numbers = placement.devices.start.0..placement.devices.end.0;
-        let devices = match host.gpus.get(numbers.clone()) {
-            Some(gpus) => format!("cuda:{} (GPU {})", ranges::format(numbers), gpus.join(",")),
-            None => format!("cpu:{}", ranges::format(numbers)),
+        let own: BTreeSet<_> =
+            numbers.clone().filter_map(|one| one.checked_rem(host.gpus.len())).collect();
+        let gpus: Vec<_> = own.iter().map(|&place| &*host.gpus[place]).collect();
+        let devices = match &gpus[..] {
+            [] => format!("cpu:{}", ranges::format(numbers)),
+            _ => format!("cuda:{} (GPU {})", ranges::format(own.iter().copied()), gpus.join(",")),
         };
         [
             host.name.clone(),

@@ -14,7 +14,7 @@ use crate::usage::refusal;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Engine {
+pub enum Engine {
     Local,
     Ssh,
     Mpi,
@@ -29,27 +29,27 @@ enum Transport {
 }
 
 /// Which hosts, and how to get there.
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Hosts")]
 pub struct Access {
     /// Hosts, such as a,b[0-3]; a:4 gives one 4 slots [default: this one, or Slurm's allocation]
     #[arg(short = 'H', long = "host", value_name = "HOSTS")]
-    hosts: Vec<String>,
+    pub hosts: Vec<String>,
     /// A file of hosts, in the form of Open MPI, MPICH or DeepSpeed
     #[arg(long, value_name = "FILE", conflicts_with = "hosts")]
-    host_file: Option<PathBuf>,
+    pub host_file: Option<PathBuf>,
     /// What starts the job [default: slurm in an allocation, or else ssh for other hosts]
     #[arg(long, ignore_case = true)]
-    engine: Option<Engine>,
+    pub engine: Option<Engine>,
     /// First install your public key, with ssh-copy-id, on hosts that ask for a password
     #[arg(long)]
-    copy_key: bool,
+    pub copy_key: bool,
     /// First copy the working directory to the hosts, without what .gitignore names
     #[arg(long)]
-    sync: bool,
+    pub sync: bool,
     /// First copy the active virtual environment to the hosts
     #[arg(long)]
-    sync_venv: bool,
+    pub sync_venv: bool,
 }
 
 #[derive(Args)]
@@ -64,7 +64,7 @@ pub struct HostOptions {
 
 impl HostOptions {
     /// See [`Access::open`].
-    pub fn open(&self, least: Option<usize>, is_dry_run: bool) -> Result<Hosts, Outcome> {
+    pub fn open(&self, rest: HostChoice, is_dry_run: bool) -> Result<Hosts, Outcome> {
         let transport = self.transport.map(|transport| match transport {
             Transport::Shm => podrun_launch::Transport::Shm,
             Transport::Tcp => podrun_launch::Transport::Tcp,
@@ -76,12 +76,13 @@ impl HostOptions {
                  --sync-venv",
             ));
         }
-        self.access.open(HostChoice { transport, least, ..HostChoice::default() })
+        self.access.open(HostChoice { transport, ..rest })
     }
 }
 
 impl Access {
-    /// The hosts, set up. Where another task of `srun` runs the job, the error is a success.
+    /// The hosts, set up; those of `rest` if it lists any. Where another task of `srun` runs the
+    /// job, the error is a success.
     pub fn open(&self, rest: HostChoice) -> Result<Hosts, Outcome> {
         let engine = self.engine.map(|engine| match engine {
             Engine::Local => podrun_launch::Engine::Local,
@@ -89,14 +90,15 @@ impl Access {
             Engine::Mpi => podrun_launch::Engine::Mpi,
             Engine::Slurm => podrun_launch::Engine::Slurm,
         });
-        let hosts = Hosts::choose(HostChoice { listed: self.listed()?, engine, ..rest })?;
+        let listed = if rest.listed.is_some() { rest.listed } else { self.listed()? };
+        let hosts = Hosts::choose(HostChoice { listed, engine, ..rest })?;
         if hosts.is_left_to_another() {
             return Err(Outcome::default());
         }
         self.provision(&hosts.others().collect::<Vec<_>>()).map(|()| hosts)
     }
 
-    fn listed(&self) -> Result<Option<Vec<ListedHost>>, Outcome> {
+    pub fn listed(&self) -> Result<Option<Vec<ListedHost>>, Outcome> {
         let is_file = |name: &&String| {
             (name.contains('/') || name.ends_with(".txt")) && Path::new(name).is_file()
         };
@@ -117,7 +119,9 @@ impl Access {
 
     fn provision(&self, others: &[&str]) -> Result<(), Outcome> {
         if others.is_empty() && (self.copy_key || self.sync || self.sync_venv) {
-            eprintln!("podrun: note: there is no other host, so nothing is copied");
+            podrun_launch::speech::say(
+                "podrun: note: there is no other host, so nothing is copied\n",
+            );
             return Ok(());
         }
         let trees = [self.sync.then(Tree::of_work), self.sync_venv.then(Tree::of_environment)];

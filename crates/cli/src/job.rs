@@ -1,13 +1,18 @@
 //! What the commands share: the layout options, and the way to a running job.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use clap::Args;
-use podrun_launch::{Demand, Launch, Limits, Outcome, OutputOptions, Program};
+use podrun_launch::{
+    Access, Demand, HostChoice, Hosts, Launch, Limits, Outcome, OutputOptions, Program, Tags,
+};
 use podrun_layout::{InstanceCount, Request};
+use podrun_partitions::check_name;
 
 use crate::hosts::HostOptions;
 use crate::usage::{self, refusal};
+use crate::{limits, partition};
 
 #[derive(Args)]
 #[command(next_help_heading = "Layout")]
@@ -20,6 +25,12 @@ pub struct LayoutOptions {
     /// With --dry-run: show it as JSON
     #[arg(long, requires = "dry_run")]
     pub json: bool,
+    /// Run on this partition's hosts and devices [default: on devices that are in none]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["hosts", "host_file"], value_parser = check_name)]
+    partition: Option<String>,
+    /// If GPUs or the partition are busy, wait for them; with =DURATION, for at most that long
+    #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true, default_missing_value = "1y", value_parser = limits::duration)]
+    wait: Option<Duration>,
     #[command(flatten)]
     hosts: HostOptions,
 }
@@ -38,15 +49,19 @@ pub struct Counts {
     /// Compute threads for each replica; also sets OMP_NUM_THREADS
     #[arg(long, value_name = "T", value_parser = usage::count, allow_negative_numbers = true)]
     pub threads_per_replica: Option<usize>,
+    /// Let the job's devices share GPUs, if there are too few
+    #[arg(long)]
+    pub share_gpus: bool,
 }
 
 impl Counts {
     pub fn request(&self, least_instances: usize) -> Request {
         Request {
-            instances: self.num_instances.unwrap_or(InstanceCount::PerSlot(least_instances)),
             replicas: self.num_replicas,
             devices_per_replica: self.devices_per_replica,
             threads_per_replica: self.threads_per_replica,
+            shares_gpus: self.share_gpus,
+            ..Request::new(self.num_instances.unwrap_or(InstanceCount::PerSlot(least_instances)))
         }
     }
 }
@@ -68,7 +83,21 @@ impl LayoutOptions {
     ) -> Result<Demand, Outcome> {
         let request = self.counts.request(least_instances);
         request.check().map_err(refusal)?;
-        Ok(Demand { request, hosts: self.hosts.open(min_hosts, self.dry_run)?, uses_gpus })
+        let store = partition::store(None)?;
+        let (mut access, mut listed) = (store.keeping_off(), None);
+        if let Some(name) = &self.partition {
+            if Hosts::is_in_slurm() {
+                return Err(refusal(
+                    "under Slurm, the allocation is the partition; leave out --partition",
+                ));
+            }
+            let partition = store.get(name)?;
+            listed = Some(partition.listed_hosts(request.devices_per_replica));
+            access = Access { partition: Some(partition.reservation()), ..Access::default() };
+        }
+        (access.patience, access.patience_option) = (self.wait.unwrap_or_default(), Some("--wait"));
+        let choice = HostChoice { listed, least: min_hosts, ..HostChoice::default() };
+        Ok(Demand { request, hosts: self.hosts.open(choice, self.dry_run)?, uses_gpus, access })
     }
 }
 
@@ -77,7 +106,11 @@ pub fn launch_of(program: Program, demand: Demand, limits: Limits) -> Launch {
     Launch {
         program,
         demand,
-        output: OutputOptions { is_tagged: true, shown: vec![0..=podrun_layout::limits::REPLICAS] },
+        output: OutputOptions {
+            tags: Tags::Numbers,
+            directory: None,
+            shown: vec![0..=podrun_layout::limits::REPLICAS],
+        },
         limits,
         warnings: Some(Vec::new()),
         approve: Box::new(|_| Ok(())),
@@ -89,11 +122,11 @@ pub fn launch_of(program: Program, demand: Demand, limits: Limits) -> Launch {
 /// `podrun internal ARGUMENTS`.
 pub fn podrun_with(arguments: Vec<OsString>) -> Program {
     let arguments = std::iter::once("internal".into()).chain(arguments).collect();
-    Program { name: "podrun".into(), arguments, variables: Vec::new(), is_podrun: true }
+    Program { name: "podrun".into(), arguments, is_podrun: true, ..Program::default() }
 }
 
 /// Runs `podrun internal ARGUMENTS` as the job. Its instance 0 speaks for it, without tags.
 pub fn launch_ourselves(arguments: Vec<OsString>, demand: Demand, limits: Limits) -> Outcome {
-    let output = OutputOptions { is_tagged: false, shown: vec![0..=0] };
+    let output = OutputOptions { tags: Tags::Nothing, directory: None, shown: vec![0..=0] };
     podrun_launch::launch(Launch { output, ..launch_of(podrun_with(arguments), demand, limits) })
 }

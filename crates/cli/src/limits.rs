@@ -72,7 +72,7 @@ pub fn usual() -> Limits {
 }
 
 /// Seconds, or numbers with units, or `H:MM:SS`.
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let text = text.trim().to_lowercase();
     let in_units = match text.split(':').collect::<Vec<_>>()[..] {
         [hours, minutes, seconds] => format!("{hours}h {minutes}m {seconds}s"),
@@ -86,17 +86,20 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give seconds, or a time such as 90s, 15m or 1h30m, up to a year")
 }
 
-fn positive_duration(text: &str) -> Result<Duration, &'static str> {
+pub fn positive_duration(text: &str) -> Result<Duration, &'static str> {
     Some(duration(text)?)
         .filter(|time| !time.is_zero())
         .ok_or("give more than 0, or leave the option out")
 }
 
-fn size(text: &str) -> Result<u64, &'static str> {
+pub fn bytes(text: &str) -> Option<ByteSize> {
     // As Slurm, Docker and ulimit read a bare K, M, G or T.
     let is_bare = text.trim().ends_with(|unit: char| "kmgt".contains(unit.to_ascii_lowercase()));
-    let size = format!("{}{}", text.trim(), if is_bare { "iB" } else { "" }).parse().ok();
-    let size = size.filter(|size| (LEAST_MEMORY..=ByteSize::pib(1)).contains(size));
+    format!("{}{}", text.trim(), if is_bare { "iB" } else { "" }).parse().ok()
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    let size = bytes(text).filter(|size| (LEAST_MEMORY..=ByteSize::pib(1)).contains(size));
     size.map(|size| size.0).ok_or("give a size with its unit, from 1MiB to 1PiB, such as 4GiB")
 }
 

@@ -1,6 +1,7 @@
 //! The `podrun` command: parses, and then calls a library.
 
 mod bench;
+mod cache;
 mod demo;
 mod doctor;
 mod dry_run;
@@ -8,15 +9,17 @@ mod hosts;
 mod job;
 mod jobs;
 mod limits;
+mod partition;
+mod poprun;
 mod program;
 mod run;
 mod status;
 mod stdout;
 mod usage;
 mod verify;
+mod vipu;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -48,6 +51,10 @@ enum Command {
     Bench(bench::Options),
     /// Check that hosts are fit for a job, and print a fix for each failure
     Doctor(doctor::Options),
+    /// Keep devices for one user's jobs: create, list, show, resize, reset, remove
+    Partition(partition::Options),
+    /// Show, prune or clear the compile cache
+    Cache(cache::Options),
     #[command(subcommand, hide = true)]
     Internal(Internal),
 }
@@ -56,6 +63,7 @@ enum Command {
 #[derive(Subcommand)]
 enum Internal {
     Trial,
+    Store,
     Detached(Box<run::Options>),
     Demo(demo::Training),
     Bench(bench::Measuring),
@@ -64,7 +72,23 @@ enum Internal {
 }
 
 fn main() -> ExitCode {
-    let result = usage::parse::<Arguments>().and_then(|arguments| match arguments.command {
+    let words: Vec<_> = std::env::args_os().skip(1).collect();
+    let result = match &words[..] {
+        [internal, name, rest @ ..] if internal == "internal" && name == "poprun" => {
+            poprun::main(rest)
+        }
+        [internal, name, rest @ ..] if internal == "internal" && name == "vipu" => vipu::main(rest),
+        _ => {
+            usage::parse::<Arguments>("podrun", &words).and_then(|parsed| carry_out(parsed.command))
+        }
+    };
+    let outcome = result.unwrap_or_else(|refusal| refusal);
+    podrun_launch::speech::say(&outcome.report());
+    ExitCode::from(outcome.code)
+}
+
+fn carry_out(command: Command) -> Result<Outcome, Outcome> {
+    match command {
         Command::Run(options) => run::run(options),
         Command::Status(options) => status::status(&options),
         Command::Logs(options) => jobs::logs(&options),
@@ -75,6 +99,11 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::launch(&options),
         Command::Doctor(options) => doctor::doctor(&options),
         Command::Internal(Internal::OfLaunch(words)) => Ok(podrun_launch::serve(&words)),
+        Command::Partition(options) => partition::partition(options).map(done),
+        Command::Cache(options) => cache::cache(&options).map(done),
+        Command::Internal(Internal::Store) => {
+            podrun_partitions::serve().map(done).map_err(|error| failed(error.into()))
+        }
         Command::Internal(Internal::Trial) => verify::trial(),
         Command::Internal(Internal::Demo(training)) => {
             demo::train(&training).map(done).map_err(failed)
@@ -82,10 +111,7 @@ fn main() -> ExitCode {
         Command::Internal(Internal::Bench(measuring)) => {
             bench::measure(&measuring).map(done).map_err(failed)
         }
-    });
-    let outcome = result.unwrap_or_else(|refusal| refusal);
-    let _ = io::stderr().write_all(outcome.report().as_bytes());
-    ExitCode::from(outcome.code)
+    }
 }
 
 fn done((): ()) -> Outcome {

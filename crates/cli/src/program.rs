@@ -3,6 +3,7 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use clap::Args;
 use podrun_launch::{Outcome, Program};
@@ -14,6 +15,9 @@ pub struct ProgramOptions {
     /// Set a variable for the instances, over podrun's own; NAME alone passes on its present value
     #[arg(short = 'x', value_name = "NAME[=VALUE]")]
     variables: Vec<OsString>,
+    /// Keep the code that torch.compile, Triton and XLA make in DIR; `auto` is in podrun's own directory
+    #[arg(long, value_name = "DIR")]
+    cache: Option<PathBuf>,
     /// The program and its arguments; podrun's options end here
     #[arg(value_name = "PROGRAM", trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -23,17 +27,19 @@ impl ProgramOptions {
     /// `None` if the line names no program.
     pub fn parse(self, warnings: &mut Vec<String>) -> Result<Option<Program>, Outcome> {
         let variables = variables(&self.variables, warnings)?;
+        let cache = crate::cache::chosen(self.cache)?;
         let mut words = self.command.into_iter();
         Ok(words.next().map(|name| Program {
             name,
             arguments: words.collect(),
             variables,
-            is_podrun: false,
+            cache,
+            ..Program::default()
         }))
     }
 }
 
-fn variables(
+pub fn variables(
     given: &[OsString],
     warnings: &mut Vec<String>,
 ) -> Result<Vec<(OsString, OsString)>, Outcome> {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::process::Stdio;
 
 use clap::Args;
-use podrun_launch::Outcome;
+use podrun_launch::{Outcome, Program, Tags};
 use podrun_layout::{Layout, ranges};
 
 use crate::dry_run;
@@ -53,9 +53,13 @@ pub fn launch(options: Options) -> Result<Outcome, Outcome> {
     let demand = layout.demand(1, limits.min_hosts, true)?;
     let shown = output_from.clone().map(|list| list.0);
     let approve = move |layout: &Layout| {
-        output_from.iter().try_for_each(|list| list.check(layout.shape.num_instances))
+        output_from
+            .iter()
+            .try_for_each(|list| list.check("--output-from", layout.shape.num_instances))
     };
     let Some(program) = program.clone().filter(|_| !layout.dry_run) else {
+        // A dry run makes no directory.
+        let program = program.map(|program| Program { cache: None, ..program });
         let mut plan = podrun_launch::plan(&demand, program.as_ref())?;
         plan.1.extend(warnings);
         return approve(&plan.0).and_then(|()| dry_run::show(&plan, layout.json));
@@ -63,7 +67,7 @@ pub fn launch(options: Options) -> Result<Outcome, Outcome> {
     let mut launch = job::launch_of(program, demand, limits.limits());
     (launch.warnings, launch.approve) = (Some(warnings), Box::new(approve));
     launch.is_detached = options.detach;
-    launch.output.is_tagged = !options.no_tags;
+    launch.output.tags = if options.no_tags { Tags::Nothing } else { Tags::Numbers };
     launch.output.shown =
         if options.detach { Vec::new() } else { shown.unwrap_or(launch.output.shown) };
     Ok(podrun_launch::launch(launch))
@@ -85,13 +89,13 @@ fn detach() -> io::Result<Outcome> {
 }
 
 #[derive(Clone)]
-struct InstanceList(Vec<RangeInclusive<usize>>);
+pub struct InstanceList(pub Vec<RangeInclusive<usize>>);
 
 impl InstanceList {
-    fn check(&self, num_instances: usize) -> Result<(), Outcome> {
+    pub fn check(&self, option: &str, num_instances: usize) -> Result<(), Outcome> {
         match self.0.iter().map(RangeInclusive::end).find(|&&last| last >= num_instances) {
             Some(last) => Err(refusal(format!(
-                "--output-from names instance {last}, which the job lacks; choose from {}",
+                "{option} names instance {last}, which the job lacks; choose from {}",
                 ranges::format(0..num_instances)
             ))),
             None => Ok(()),
@@ -99,7 +103,7 @@ impl InstanceList {
     }
 }
 
-fn instance_list(text: &str) -> Result<InstanceList, &'static str> {
+pub fn instance_list(text: &str) -> Result<InstanceList, &'static str> {
     let list = ranges::parse(text).filter(|list| !list.is_empty());
     list.map(InstanceList).ok_or("give instances' numbers, such as 0 or 0,2-3")
 }

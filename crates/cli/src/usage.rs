@@ -1,7 +1,9 @@
 //! Turns a bad command line into one line: the cause, and the fix.
 
-use clap::Parser;
+use std::ffi::OsString;
+
 use clap::error::{ContextKind, ErrorKind};
+use clap::{ArgMatches, Command, Parser};
 use podrun_launch::Outcome;
 
 /// The outcome of bad input: exit code 2.
@@ -9,22 +11,34 @@ pub fn refusal(why: impl ToString) -> Outcome {
     Outcome::failure(2, why)
 }
 
-/// Parses this process's arguments. Exits after `--help` or `--version`.
-pub fn parse<T: Parser>() -> Result<T, Outcome> {
-    T::try_parse().map_err(|error| match error.kind() {
+/// Parses `words`, the arguments of `program`. Exits after `--help` or `--version`.
+pub fn parse<T: Parser>(program: &str, words: &[OsString]) -> Result<T, Outcome> {
+    let matches = matches(T::command(), program, words)?;
+    T::from_arg_matches(&matches).map_err(refusal)
+}
+
+/// The same, before they have their types.
+pub fn matches(command: Command, program: &str, words: &[OsString]) -> Result<ArgMatches, Outcome> {
+    let line = std::iter::once(program.into()).chain(words.iter().cloned());
+    command.clone().try_get_matches_from(line).map_err(|error| match error.kind() {
         ErrorKind::DisplayHelp
         | ErrorKind::DisplayVersion
         | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => error.exit(),
-        _ => refusal(in_one_line(&error, &T::command())),
+        _ => refusal(in_one_line(&error, &command, words)),
     })
 }
 
-fn in_one_line(error: &clap::Error, command: &clap::Command) -> String {
+fn in_one_line(error: &clap::Error, command: &Command, words: &[OsString]) -> String {
     let text = error.to_string();
     let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
     let cause = cause.split_whitespace().collect::<Vec<_>>().join(" ");
     let refused = [ContextKind::InvalidArg, ContextKind::InvalidValue].map(|kind| error.get(kind));
-    if let Some(fix) = refused.into_iter().flatten().find_map(|word| habit(&word.to_string())) {
+    let program = command.get_name();
+    let fix = |word: &str| match program {
+        "podrun" => habit(word).map(String::from),
+        _ => ambiguity(word, command),
+    };
+    if let Some(fix) = refused.into_iter().flatten().find_map(|word| fix(&word.to_string())) {
         return format!("{cause}; {fix}");
     }
     let nearest = [ContextKind::SuggestedArg, ContextKind::SuggestedSubcommand];
@@ -35,12 +49,21 @@ fn in_one_line(error: &clap::Error, command: &clap::Command) -> String {
     if error.kind() == ErrorKind::ValueValidation {
         return cause;
     }
-    match std::env::args_os().nth(1).and_then(|word| command.find_subcommand(word)) {
-        Some(subcommand) => format!("{cause}; see `podrun {} --help`", subcommand.get_name()),
+    match words.first().and_then(|word| command.find_subcommand(word)) {
+        Some(subcommand) => format!("{cause}; see `{program} {} --help`", subcommand.get_name()),
+        None if program != "podrun" => format!("{cause}; see `{program} --help`"),
         None => {
             format!("{cause}; start with a command, as in `podrun run`, or see `podrun --help`")
         }
     }
+}
+
+/// The options that `word` is the start of, if there are several.
+fn ambiguity(word: &str, command: &Command) -> Option<String> {
+    let start = word.strip_prefix("--")?.split('=').next().filter(|start| !start.is_empty())?;
+    let names = command.get_arguments().filter_map(clap::Arg::get_long);
+    let names: Vec<_> = names.filter(|name| name.starts_with(start)).collect();
+    (names.len() > 1).then(|| format!("it could be --{}", names.join(" or --")))
 }
 
 /// The fix for a word that belongs to torchrun or mpirun. `p` is what is left of `-np`.

@@ -75,8 +75,9 @@ pub fn verify(options: Options) -> Result<Outcome, Outcome> {
 
 pub fn trial() -> Result<Outcome, Outcome> {
     let Trial { request, program, limits, shows_output } = podrun_launch::next_in_series()?;
-    let mut launch =
-        job::launch_of(program, Demand { request, hosts: Hosts::local(), uses_gpus: true }, limits);
+    let access = crate::partition::store(None)?.keeping_off();
+    let demand = Demand { request, hosts: Hosts::local(), uses_gpus: true, access };
+    let mut launch = job::launch_of(program, demand, limits);
     launch.is_recorded = false;
     launch.warnings = None;
     launch.output.shown.retain(|_| shows_output);

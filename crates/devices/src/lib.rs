@@ -1,5 +1,6 @@
-//! Finds the cores and GPUs that this process may use on this host.
+//! Finds the cores and GPUs that this process may use on this host, and claims them.
 
+pub mod claims;
 mod cores;
 mod gpus;
 mod visible;
@@ -25,6 +26,12 @@ pub enum Error {
         /// What is wrong with it.
         problem: &'static str,
     },
+}
+
+/// This process's user, by name if it has one.
+pub fn user_name() -> String {
+    let name = uzers::get_effective_username().map(|name| name.to_string_lossy().into_owned());
+    name.unwrap_or_else(|| uzers::get_effective_uid().to_string())
 }
 
 /// This host's cores, for a job that uses no GPU. Its name is left to the job.

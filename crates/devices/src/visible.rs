@@ -23,6 +23,7 @@ pub(crate) fn select(
 ) -> Result<Vec<Gpu>, Error> {
     let gpu = |index: usize, cuda_name| Gpu {
         cuda_name,
+        uuid: installed[index].uuid.clone(),
         nearby_cores: installed[index].nearby_cores.clone(),
     };
     let Some(entries) = entries else {
@@ -31,7 +32,11 @@ pub(crate) fn select(
     let mut taken = Vec::new();
     let mut take = |&entry: &&str| {
         if entry.starts_with("MIG-") {
-            return Ok(Gpu { cuda_name: entry.to_owned(), nearby_cores: Vec::new() });
+            return Ok(Gpu {
+                cuda_name: entry.into(),
+                uuid: entry.into(),
+                nearby_cores: Vec::new(),
+            });
         }
         let refuse = |problem| Error::VisibleDevices { entry: entry.to_owned(), problem };
         let (index, cuda_name) = find(installed, entry).map_err(refuse)?;

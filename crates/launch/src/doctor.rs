@@ -8,7 +8,6 @@ use crate::agents::Agents;
 use crate::facts::{self, named};
 use crate::inbox::Inbox;
 use crate::protocol::{News, Offer, Order, VERSION};
-use crate::setup::round::Round;
 use crate::setup::routes::{self, Reach};
 use crate::setup::{Setup, cannot_start};
 use crate::{Hosts, Outcome};
@@ -118,15 +117,7 @@ impl Checks {
 /// Runs every check. It takes over this process's signals, so call it before any thread starts.
 pub fn examine(hosts: &Hosts) -> Result<Vec<Check>, Outcome> {
     let inbox = &Inbox::open().map_err(cannot_start)?;
-    let setup = Setup {
-        hosts,
-        program: None,
-        uses_gpus: true,
-        inbox,
-        is_detached: false,
-        lost: None,
-        end_of_time: None,
-    };
+    let setup = Setup::new(hosts, inbox);
     let (mut agents, answers) = setup.survey(Key::random().map_err(cannot_start)?, usize::MAX)?;
     let (mut checks, offers) = (Checks::default(), answers.given);
     for (index, failure) in answers.failed {
@@ -163,7 +154,7 @@ pub fn examine(hosts: &Hosts) -> Result<Vec<Check>, Outcome> {
             checks.fail(&agents.all[index].name, "reach", &failure.cause.unwrap_or_default())
         });
         checks.add_reach(&agents, &offers, &reach);
-        measure(&mut checks, inbox, &mut agents, &offers, &reach)?;
+        measure(&mut checks, &setup, &mut agents, &offers, &reach)?;
     }
     let places: std::collections::HashMap<_, _> =
         hosts.list.iter().map(|host| &host.name).zip(0..).collect();
@@ -174,7 +165,7 @@ pub fn examine(hosts: &Hosts) -> Result<Vec<Check>, Outcome> {
 /// From each host to the next, one link at a time, so that none takes from another.
 fn measure(
     checks: &mut Checks,
-    inbox: &Inbox,
+    setup: &Setup<'_>,
     agents: &mut Agents,
     offers: &[(usize, Offer)],
     reach: &Reach,
@@ -190,13 +181,7 @@ fn measure(
         };
         agents.order(*from, &Order::Measure(*to, (interface.address, offer.door_port).into()));
         let rate = |_, news| if let News::Bandwidth(rate) = news { Some(rate) } else { None };
-        let round = Round {
-            inbox,
-            tolerated: usize::MAX,
-            is_doubtful: &[],
-            least: None,
-            end_of_time: None,
-        };
+        let round = setup.round(usize::MAX);
         let rate = round.collect(agents, Some(*from), |_, _| (), rate)?.given.pop();
         rates.push((*from, *to, rate.map_or(Err("its agent was lost".into()), |(_, rate)| rate)));
     }

@@ -1,6 +1,11 @@
 //! Which hosts a job runs on, what starts it there, and what moves its bytes.
 
+use std::ffi::OsString;
+
+use podrun_layout::Instance;
 use podrun_layout::hosts::{ListedHost, Slots};
+use podrun_net::Subnets;
+use serde::{Deserialize, Serialize};
 
 use crate::Outcome;
 use crate::engine::slurm::Allocation;
@@ -24,6 +29,28 @@ pub enum Transport {
     Mpi,
 }
 
+/// What the user has said to Open MPI.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct MpiOptions {
+    /// Arguments of `mpirun` for the whole job.
+    pub global: Vec<OsString>,
+    /// Those for each rank.
+    pub local: Vec<OsString>,
+    /// Those for one.
+    pub own: Vec<(Instance, Vec<OsString>)>,
+    /// Whether `mpirun` may refuse to run as root.
+    pub minds_root: bool,
+    /// Whether instances get `OMPI_COMM_WORLD_RANK` and its like under the other engines too.
+    pub is_imitated: bool,
+}
+
+impl MpiOptions {
+    /// All of them, for any rank.
+    pub fn arguments(&self) -> impl Iterator<Item = &OsString> {
+        self.global.iter().chain(&self.local).chain(self.own.iter().flat_map(|(_, words)| words))
+    }
+}
+
 /// What the user has said of the hosts.
 #[derive(Default)]
 pub struct HostChoice {
@@ -35,6 +62,10 @@ pub struct HostChoice {
     pub transport: Option<Transport>,
     /// The fewest with which a restart goes on.
     pub least: Option<usize>,
+    /// The hosts' addresses must be in each of these.
+    pub subnets: Vec<Subnets>,
+    /// For `--engine mpi`.
+    pub mpi: MpiOptions,
 }
 
 /// The hosts of a job.
@@ -47,9 +78,17 @@ pub struct Hosts {
     pub(crate) are_ranks: bool,
     pub(crate) transport: Option<Transport>,
     pub(crate) least: usize,
+    pub(crate) subnets: Vec<Subnets>,
+    pub(crate) mpi: MpiOptions,
 }
 
-pub(crate) fn is_here(name: &str) -> bool {
+/// Whether the first `mpirun` in the `PATH` of `program` is Open MPI's.
+pub fn has_open_mpi(program: Option<&crate::Program>) -> bool {
+    crate::agent::mpi::find(program).is_ok()
+}
+
+/// Whether `name` is this host's.
+pub fn is_here(name: &str) -> bool {
     let own = podrun_net::host_name();
     let short = own.split('.').next().unwrap_or_default();
     [&*own, short, "localhost", "127.0.0.1", "::1"]
@@ -68,6 +107,8 @@ impl Hosts {
             are_ranks: false,
             transport: None,
             least: 1,
+            subnets: Vec::new(),
+            mpi: MpiOptions::default(),
         }
     }
 
@@ -77,7 +118,7 @@ impl Hosts {
     }
 
     fn try_choose(
-        HostChoice { listed, engine, transport, least }: HostChoice,
+        HostChoice { listed, engine, transport, least, subnets, mpi }: HostChoice,
     ) -> Result<Self, String> {
         let engine = engine.or((transport == Some(Transport::Mpi)).then_some(Engine::Mpi));
         if transport == Some(Transport::Mpi) && engine != Some(Engine::Mpi) {
@@ -133,6 +174,8 @@ impl Hosts {
             are_ranks: engine == Some(Engine::Mpi),
             transport,
             least,
+            subnets,
+            mpi,
         })
     }
 
@@ -140,6 +183,21 @@ impl Hosts {
     /// first of them.
     pub fn is_left_to_another(&self) -> bool {
         self.allocation.as_ref().is_some_and(|allocation| !allocation.is_first_task)
+    }
+
+    /// Whether this process runs in an allocation of Slurm's.
+    pub fn is_in_slurm() -> bool {
+        !matches!(Allocation::find(), Ok(None))
+    }
+
+    /// In their order.
+    pub fn listed(&self) -> &[ListedHost] {
+        &self.list
+    }
+
+    /// Gives each host as many instances, whatever its slots.
+    pub fn level_slots(&mut self) {
+        self.list.iter_mut().for_each(|host| host.slots.wanted = None);
     }
 
     /// The names of those that are not this one.

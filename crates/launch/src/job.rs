@@ -88,18 +88,9 @@ pub fn launch(launch: Launch) -> Outcome {
 
 /// Does all that [`launch`] does before the start. Returns the layout, and the warnings.
 pub fn plan(demand: &Demand, program: Option<&Program>) -> Result<(Layout, Vec<String>), Outcome> {
-    let (inbox, Demand { request, hosts, uses_gpus }) =
-        (&Inbox::open().map_err(cannot_start)?, demand);
-    let setup = Setup {
-        hosts,
-        program,
-        uses_gpus: *uses_gpus,
-        inbox,
-        is_detached: false,
-        lost: None,
-        end_of_time: None,
-    };
-    setup.prepare(*request).map(|ready| (ready.layout, ready.warnings))
+    let inbox = &Inbox::open().map_err(cannot_start)?;
+    let setup = Setup { program, uses_gpus: demand.uses_gpus, ..Setup::new(&demand.hosts, inbox) };
+    setup.prepare(demand.request, &demand.access, false).map(|ready| (ready.layout, ready.warnings))
 }
 
 impl Job {
@@ -128,6 +119,7 @@ impl Job {
         };
         let ready = job.prepare()?;
         (job.launch.approve)(&ready.layout)?;
+        job.launch.output.prepare(ready.layout.shape.num_instances)?;
         if job.launch.is_recorded {
             let sender = job.inbox.sender.clone();
             let socket = status::listen(move |asker| drop(sender.send(Message::Asked(asker))));
@@ -146,8 +138,8 @@ impl Job {
     }
 
     fn prepare(&mut self) -> Result<Ready, Outcome> {
-        let Launch { program, demand: Demand { request, hosts, uses_gpus }, is_detached, .. } =
-            &self.launch;
+        let Launch { program, demand, is_detached, .. } = &self.launch;
+        let Demand { request, hosts, uses_gpus, access } = demand;
         let lost = (self.restarts.made > 0).then_some(&self.lost[..]);
         let setup = Setup {
             hosts,
@@ -158,7 +150,7 @@ impl Job {
             lost,
             end_of_time: self.end_of_time,
         };
-        let mut ready = setup.prepare(*request)?;
+        let mut ready = setup.prepare(*request, access, true)?;
         self.lost = ready.agents.all.iter().map(|agent| agent.is_dismissed).collect();
         ready.warnings.retain(|warning| self.warned.insert(warning.clone()));
         self.launch
@@ -235,7 +227,7 @@ impl Job {
     /// Only while no printer runs.
     fn say(&self, lines: &str) {
         self.journal.log.write(lines);
-        let _ = io::stderr().write_all(lines.as_bytes());
+        crate::speech::say(lines);
     }
 
     pub fn warn(&mut self) {

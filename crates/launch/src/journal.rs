@@ -1,6 +1,6 @@
 //! The launcher's side of the run record. Trouble with it costs one warning, and never the job.
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -19,8 +19,9 @@ fn tolerate<T>(result: io::Result<T>) -> Option<T> {
     let warn = |error: &io::Error| {
         if !HAS_WARNED.swap(true, Relaxed) {
             let fix = "PODRUN_HOME chooses another place";
-            let _ =
-                writeln!(io::stderr(), "podrun: warning: cannot record this job: {error}; {fix}");
+            crate::speech::say(&format!(
+                "podrun: warning: cannot record this job: {error}; {fix}\n"
+            ));
         }
     };
     result.inspect_err(warn).ok()

@@ -36,7 +36,7 @@ enum Event {
 pub(crate) fn serve_ssh() -> io::Result<()> {
     let signals = Signals::capture(&[])?;
     let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    stdout.write_all(format!("\n{}{VERSION}\n", ssh::MARK).as_bytes())?;
+    stdout.write_all(ssh::greeting().as_bytes())?;
     keep(io::stdin(), &Link::over(stdout), signals)
 }
 

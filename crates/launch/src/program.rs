@@ -7,6 +7,8 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use podrun_cache::Cache;
+use podrun_layout::Instance;
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +18,7 @@ const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 /// A command line, byte for byte.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Program {
     /// A path, or a name to look up in `PATH`.
     pub name: OsString,
@@ -24,6 +26,10 @@ pub struct Program {
     pub arguments: Vec<OsString>,
     /// Variables that the user gave. They beat podrun's own, and later ones beat earlier ones.
     pub variables: Vec<(OsString, OsString)>,
+    /// The same for single instances. They beat those for all.
+    pub own_variables: Vec<(Instance, OsString, OsString)>,
+    /// Where it keeps compiled code.
+    pub cache: Option<Cache>,
     /// Whether it is podrun itself, wherever each host has that.
     pub is_podrun: bool,
 }
@@ -32,7 +38,7 @@ impl Program {
     /// The one called `name` that the instances of `program` would find.
     pub(crate) fn tool(name: &str, program: Option<&Self>) -> Self {
         let variables = program.map(|program| program.variables.clone()).unwrap_or_default();
-        Self { name: name.into(), arguments: Vec::new(), variables, is_podrun: false }
+        Self { name: name.into(), variables, ..Self::default() }
     }
 
     /// podrun's own programs read no files, so they run on a host that lacks ours.

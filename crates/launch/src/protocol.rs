@@ -8,13 +8,14 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use podrun_collective::{Network, Report, Standing};
+use podrun_devices::claims::{Held, Wanted};
 use podrun_layout::{HostPlan, Instance, Inventory, Shape};
-use podrun_net::{Interface, Key};
+use podrun_net::{Interface, Key, Subnets};
 use serde::{Deserialize, Serialize};
 
 use crate::facts::Facts;
 use crate::sample::Sample;
-use crate::{Outcome, Program};
+use crate::{MpiOptions, Outcome, Program};
 
 /// Both ends have the same, since these messages may change with any release.
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -57,6 +58,9 @@ pub(crate) struct Survey {
     pub door: Option<(Key, usize)>,
     pub are_ranks: bool,
     pub wants_facts: bool,
+    pub subnets: Vec<Subnets>,
+    /// Otherwise a subnet that the host lacks does no harm.
+    pub has_other_hosts: bool,
 }
 
 /// What a host has.
@@ -65,7 +69,11 @@ pub(crate) struct Offer {
     /// The same under any of its names.
     pub machine: String,
     pub inventory: Inventory,
+    /// Of its devices.
     pub warning: Option<String>,
+    /// Warnings of all else.
+    pub notes: Vec<String>,
+    pub held: Held,
     /// Free for a framework's first process.
     pub framework_port: u16,
     pub interfaces: Vec<Interface>,
@@ -109,6 +117,11 @@ pub(crate) struct Assignment {
     pub restarts_allowed: usize,
     pub meeting: Meeting,
     pub network: Option<Network>,
+    pub mpi: MpiOptions,
+    /// Its id.
+    pub partition: Option<String>,
+    /// On any host.
+    pub shares_gpus: bool,
 }
 
 /// The launcher's messages. The end of the stream means: kill everything.
@@ -116,6 +129,11 @@ pub(crate) struct Assignment {
 pub(crate) enum Order {
     /// Answered with [`News::Offer`].
     Survey(Box<Survey>),
+    /// Free what was claimed. Answered with [`News::Claimed`], as if a claim had failed.
+    Look,
+    /// Free what was claimed before, and claim this. Then end what dead jobs have left on the
+    /// partition with this id. Answered with [`News::Claimed`].
+    Claim(Wanted, Option<String>),
     /// Try these doors, each by its number and addresses. Answered with [`News::Reached`].
     Probe(Vec<(usize, Vec<SocketAddr>)>),
     /// Answered with [`News::Bandwidth`] to this door.
@@ -157,6 +175,8 @@ pub(crate) enum Purpose {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum News {
     Offer(Box<Offer>),
+    /// How many processes were ended, or else what others hold.
+    Claimed(Result<usize, Held>),
     Reached(Vec<(usize, Reached)>),
     /// In bytes per second.
     Bandwidth(Result<f64, String>),
@@ -210,6 +230,15 @@ pub(crate) enum News {
 pub(crate) enum Stream {
     Stdout,
     Stderr,
+}
+
+impl Stream {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

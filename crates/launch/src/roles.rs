@@ -21,6 +21,7 @@ pub fn serve(words: &[OsString]) -> Outcome {
     };
     let served = match &*role.to_string_lossy() {
         "agent" => agent::serve(),
+        "inspector" => crate::inspection::serve(),
         "ssh-keeper" => keeper::serve_ssh(),
         "slurm-keeper" => keeper::serve_slurm(),
         "mpi-rank" => agent::mpi::stand_in_for_rank(),

@@ -9,6 +9,7 @@ fn main() {
     for (gpus, instances) in [(8, 80_000), (0, 80_000), (0, 1_000_000)] {
         let gpu = |index: usize| Gpu {
             cuda_name: index.to_string(),
+            uuid: String::new(),
             nearby_cores: (index / 4 * 64..index / 4 * 64 + 64).collect(),
         };
         let host = |index| Inventory {
@@ -24,6 +25,7 @@ fn main() {
             replicas: None,
             devices_per_replica: 1,
             threads_per_replica: None,
+            ..Request::new(InstanceCount::Auto)
         };
         let mut times = [(); 5].map(|()| {
             let start = Instant::now();

@@ -38,23 +38,12 @@ pub fn parse_list(text: &str) -> Result<Vec<ListedHost>, String> {
     list.finish()
 }
 
-/// Reads a host file, in UTF-8 or UTF-16.
+/// Reads a host file.
 pub fn parse_file(bytes: &[u8]) -> Result<Vec<ListedHost>, String> {
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>(),
-        )
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
     let mut list = List::default();
-    for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
-        let content = line.split(['#', '\x1a']).next().unwrap_or_default();
-        list.add_line(&content.replace('\u{feff}', ""))
-            .map_err(|why| format!("line {number}: {why}"))?;
+    for (line, number) in crate::text::decode(bytes).lines().zip(1..) {
+        let content = line.split('#').next().unwrap_or_default();
+        list.add_line(content).map_err(|why| format!("line {number}: {why}"))?;
     }
     list.finish()
 }

@@ -35,6 +35,8 @@ pub struct Core {
 pub struct Gpu {
     /// How `CUDA_VISIBLE_DEVICES` names it: a number or a UUID.
     pub cuda_name: String,
+    /// The same for all users, whatever they may see.
+    pub uuid: String,
     /// The ids of the cores on its NUMA node, sorted. Empty if unknown.
     pub nearby_cores: Vec<usize>,
 }

@@ -49,6 +49,10 @@ pub struct HostPlan {
     pub gpus: Vec<String>,
     /// The cores that the job would keep busy here.
     pub wanted_cores: usize,
+    /// As many of its cores, which other jobs should leave to it.
+    pub claimed_cores: Vec<usize>,
+    /// Whether instances get memory only from their NUMA nodes.
+    pub binds_memory: bool,
     /// The cores that it may keep busy.
     pub usable_cores: usize,
     /// The instances here, in order.
@@ -67,11 +71,19 @@ impl HostPlan {
         self.wanted_cores > self.usable_cores
     }
 
+    /// Whether some of the job's devices are one GPU.
+    pub fn shares_gpus(&self) -> bool {
+        let num_devices = self.instances.last().map_or(0, |last| last.devices.end.0);
+        (1..num_devices).contains(&self.gpus.len())
+    }
+
     /// The devices of `placement`, as PyTorch would name them: `cuda:1`, `cpu:0`.
     pub fn device_names(&self, placement: &Placement) -> Vec<String> {
-        let kind = if self.gpus.is_empty() { "cpu" } else { "cuda" };
-        let Range { start, end } = placement.devices;
-        (start.0..end.0).map(|device| format!("{kind}:{device}")).collect()
+        let name = |device: usize| match device.checked_rem(self.gpus.len()) {
+            Some(gpu) => format!("cuda:{gpu}"),
+            None => format!("cpu:{device}"),
+        };
+        (placement.devices.start.0..placement.devices.end.0).map(name).collect()
     }
 }
 

@@ -8,10 +8,11 @@ mod layout;
 mod plan;
 pub mod ranges;
 mod request;
+pub mod text;
 pub mod variables;
 
 pub use index::{Device, Instance, Replica, even_share};
 pub use inventory::{Core, Gpu, Inventory};
 pub use layout::{HostPlan, Layout, Placement, Shape};
 pub use plan::plan;
-pub use request::{InstanceCount, PlanError, Request, limits};
+pub use request::{Binding, InstanceCount, PlanError, Request, limits};

@@ -1,11 +1,12 @@
 //! From a request and the hosts' inventories to a layout.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::binding::bind;
 use crate::{
-    Device, HostPlan, Instance, InstanceCount, Inventory, Layout, Placement, PlanError, Request,
-    Shape, limits,
+    Binding, Device, HostPlan, Instance, InstanceCount, Inventory, Layout, Placement, PlanError,
+    Request, Shape, limits,
 };
 
 /// Places instances on hosts in blocks, and binds each to devices and cores.
@@ -27,7 +28,7 @@ pub fn plan(request: &Request, hosts: &[Inventory]) -> Result<Layout, PlanError>
     let mut plans = Vec::new();
     let mut first = 0;
     for (host, count) in hosts.iter().zip(counts).filter(|&(_, count)| count > 0) {
-        plans.push(plan_host(&shape, host, first..first + count)?);
+        plans.push(plan_host(request, &shape, host, first..first + count)?);
         first += count;
     }
     Ok(Layout { shape, hosts: plans })
@@ -70,6 +71,7 @@ fn by_slots(total: usize, hosts: &[Inventory]) -> Vec<usize> {
 }
 
 fn plan_host(
+    request: &Request,
     shape: &Shape,
     host: &Inventory,
     instances: Range<usize>,
@@ -98,30 +100,37 @@ fn plan_host(
     }
     within("devices (replicas x devices per replica)", num_devices, limits::DEVICES_PER_HOST)?;
     let on_gpus = !host.gpus.is_empty();
-    if on_gpus && num_devices > host.gpus.len() {
+    if on_gpus && num_devices > host.gpus.len() && !request.shares_gpus {
         let (needed, available) = (num_devices, host.gpus.len());
         return Err(PlanError::TooFewGpus { host: host.name.clone(), needed, available });
     }
 
-    let bindings = bind(host, &devices, shape.threads());
-    let placements = instances.zip(devices).zip(bindings).map(|((instance, devices), binding)| {
+    let devices_per_worker = if on_gpus { shape.devices_per_replica } else { 1 };
+    let wanted_cores = |num_devices: usize| num_devices / devices_per_worker * shape.threads();
+    let shares = bind(host, &devices, shape.threads());
+    let mut claimed = BTreeSet::new();
+    let placements = instances.zip(devices).zip(shares).map(|((instance, devices), share)| {
+        let unclaimed = share.cores.iter().map(|core| core.id).filter(|id| !claimed.contains(id));
+        claimed.extend(unclaimed.take(wanted_cores(devices.len())).collect::<Vec<_>>());
         let usable_share = host.usable_cores * devices.len() / num_devices;
-        let share = usable_share.min(binding.cores.len() / binding.sharers).max(1);
+        let threads = usable_share.min(share.cores.len() / share.sharers).max(1);
+        let cores = if request.binding == Binding::Nothing { &host.cores } else { &share.cores };
         Placement {
             instance: Instance(instance),
             devices: Device(devices.start)..Device(devices.end),
-            cores: sorted_set(binding.cores.iter().map(|core| core.id)),
-            numa_nodes: sorted_set(binding.cores.iter().map(|core| core.node)),
-            threads: shape.threads_per_replica.unwrap_or(share),
+            cores: sorted_set(cores.iter().map(|core| core.id)),
+            numa_nodes: sorted_set(cores.iter().map(|core| core.node)),
+            threads: shape.threads_per_replica.unwrap_or(threads),
         }
     });
-    let workers = if on_gpus { num_devices / shape.devices_per_replica } else { num_devices };
     Ok(HostPlan {
         name: host.name.clone(),
         gpus: host.gpus.iter().take(num_devices).map(|gpu| gpu.cuda_name.clone()).collect(),
-        wanted_cores: workers * shape.threads(),
+        wanted_cores: wanted_cores(num_devices),
         usable_cores: host.usable_cores,
         instances: placements.collect(),
+        claimed_cores: claimed.into_iter().collect(),
+        binds_memory: request.binding == Binding::CoresAndMemory,
     })
 }
 

@@ -40,6 +40,21 @@ pub struct Request {
     pub devices_per_replica: usize,
     /// Compute threads of each replica, if the user chose.
     pub threads_per_replica: Option<usize>,
+    /// Whether a host's devices may outnumber its GPUs.
+    pub shares_gpus: bool,
+    /// What an instance is tied to.
+    pub binding: Binding,
+}
+
+/// What an instance is tied to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Binding {
+    /// It may use all the job's cores.
+    Nothing,
+    /// Its share of the cores.
+    Cores,
+    /// Those, and the memory of their NUMA nodes.
+    CoresAndMemory,
 }
 
 /// Why a request has no layout. Each message names the cause and the fix.
@@ -59,7 +74,8 @@ pub enum PlanError {
     HostLimit { host: String, what: &'static str, count: usize, limit: usize },
     #[error(
         "the job needs {needed} GPUs on host {host}, which offers {available}; ask for fewer \
-         replicas or devices, or set CUDA_VISIBLE_DEVICES= (empty) to run on cores"
+         replicas or devices, add --share-gpus, or set CUDA_VISIBLE_DEVICES= (empty) to run on \
+         cores"
     )]
     TooFewGpus { host: String, needed: usize, available: usize },
     #[error("{count} instances on host {host} is past its max_slots of {limit}; ask for fewer")]
@@ -69,6 +85,18 @@ pub enum PlanError {
 }
 
 impl Request {
+    /// `instances`, with the defaults for all else.
+    pub const fn new(instances: InstanceCount) -> Self {
+        Self {
+            instances,
+            replicas: None,
+            devices_per_replica: 1,
+            threads_per_replica: None,
+            shares_gpus: false,
+            binding: Binding::Cores,
+        }
+    }
+
     /// The same load on each host, where only `left` of `all` hosts are left.
     pub fn scaled(self, left: usize, all: usize) -> Self {
         let scale = |count: usize| (count * left / all).max(1);

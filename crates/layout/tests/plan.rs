@@ -25,17 +25,13 @@ fn host(nodes: usize, physical_per_node: usize, siblings: usize) -> Inventory {
 fn gpu_host() -> Inventory {
     let gpu = |index: usize| Gpu {
         cuda_name: index.to_string(),
+        uuid: String::new(),
         nearby_cores: (index / 2 * 8..index / 2 * 8 + 8).collect(),
     };
     Inventory { gpus: (0..4).map(gpu).collect(), ..host(2, 8, 1) }
 }
 
-const AUTO: Request = Request {
-    instances: InstanceCount::Auto,
-    replicas: None,
-    devices_per_replica: 1,
-    threads_per_replica: None,
-};
+const AUTO: Request = Request::new(InstanceCount::Auto);
 
 fn request(instances: usize, replicas: usize) -> Request {
     Request { instances: InstanceCount::Exactly(instances), replicas: Some(replicas), ..AUTO }

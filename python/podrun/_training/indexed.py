@@ -70,7 +70,13 @@ class Samples(Feed):
     def _load(self, samples: list[int], position: tuple[int, int, int]) -> Any:
         with generators.keyed(self._loading_seed(*position)):
             loaded = [self._data[sample] for sample in samples]
-        return self._trees.map(lambda *parts: np.stack(parts), *loaded)
+        try:
+            return self._trees.map(lambda *parts: np.stack(parts), *loaded)
+        except ValueError as error:
+            raise ValueError(
+                "the samples differ in their shapes; pad them, or if the list holds whole arrays "
+                "such as [inputs, labels], make it a tuple"
+            ) from error
 
 
 class Arrays(Samples):

@@ -17,6 +17,13 @@ def warn(text: str) -> None:
     _queue(f"podrun: warning: {text}")
 
 
+def warn_here(text: str) -> None:
+    """At once, for what no other instance may ever hear of."""
+    if (line := f"podrun: warning: {text}") not in _said:
+        _said.add(line)
+        print(line, file=sys.stderr, flush=True)
+
+
 def _queue(line: str) -> None:
     if line not in _said and line not in _pending:
         _pending.append(line)

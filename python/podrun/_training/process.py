@@ -22,7 +22,7 @@ def threads_per_replica() -> int:
 def own_gpus() -> list[int]:
     """Those that `podrun run` gave this instance, among the visible ones."""
     names = os.environ.get("PODRUN_DEVICES", "").split(",")
-    return [int(name.removeprefix("cuda:")) for name in names if name.startswith("cuda:")]
+    return sorted({int(name.removeprefix("cuda:")) for name in names if name.startswith("cuda:")})
 
 
 def warn_of_late_import(framework: str) -> None:

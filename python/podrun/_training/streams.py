@@ -16,8 +16,8 @@ from podrun._training.feed import Feed, Trees
 
 _END = object()
 _DIFFERENT = (
-    "the instances read different batches from one data set; seed it alike on all of them before "
-    "it is made, its own generators too"
+    "the instances read different batches from one data set; seed it before it is made, its own "
+    "generators too, and read it alike on all of them"
 )
 
 
@@ -167,7 +167,8 @@ class Stream(Feed):
     def _is_needed(self, place: int) -> bool:
         step, index = divmod(place, self._items_per_step)
         if step < self._steps_to_skip:
-            return False
+            # A resume compares the last.
+            return (step + 1, index) == (self._steps_to_skip, 0)
         if self._steps.is_sharded_by_instance or (index == 0 and alike.is_due(step + 1)):
             return True
         left = (self._items.length or 2**63) - step * self._items_per_step

@@ -29,9 +29,12 @@ class Outcome(NamedTuple):
 
 def parse(returned: object) -> Outcome:
     if not (isinstance(returned, tuple | list) and len(returned) == 2):
+        kind = (
+            "one array" if "Tracer" in type(returned).__name__ else f"a {type(returned).__name__}"
+        )
         raise TypeError(
-            f"the function returned a {type(returned).__name__}; return two values: a sum over "
-            "the micro-batch (or a dictionary of sums), and the count of samples or tokens in it"
+            f"the function returned {kind}; return two values: a sum over the micro-batch (or a "
+            "dictionary of sums), and the count of samples or tokens in it"
         )
     sums, count = returned
     named = {str(name): one for name, one in sums.items()} if isinstance(sums, Mapping) else None

@@ -1,18 +1,27 @@
 """The public loader: tells the kinds of data apart, and checks its settings."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 import podrun
 from podrun._training import notes
+from podrun._training.batch import Batch
 from podrun._training.epochs import whole_number
 from podrun._training.feed import Feed, FeedEpochs, Trees
 from podrun._training.indexed import Arrays, Order, Samples
 from podrun._training.streams import Iterated, Steps, Stream
 
-_TREES = Trees(jax.tree.map)
+
+def _is_row(node: object) -> bool:
+    """A list of numbers is an array, and no tree of them."""
+    return isinstance(node, list) and bool(node) and (np.isscalar(node[0]) or _is_row(node[0]))
+
+
+_TREES = Trees(functools.partial(jax.tree.map, is_leaf=_is_row))
 
 
 class Loader(FeedEpochs):
@@ -75,3 +84,16 @@ class Loader(FeedEpochs):
             "drop_last": drop_last,
         }
         notes.agree(job, "a loader's settings", notes.listed(self._podrun_settings, seed=seed))
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._unless_empty(super().__iter__(), is_whole=self._place == (self.epoch, 0))
+
+    def _unless_empty(self, batches: Iterator[Batch], is_whole: bool) -> Iterator[Batch]:
+        batch = None
+        for batch in batches:
+            yield batch
+        if batch is None and is_whole:
+            raise ValueError(
+                "the stream gave no batch; a generator can be read only once, so for several "
+                "epochs give an object whose __iter__ starts anew"
+            )

@@ -14,6 +14,7 @@ from podrun._training.batch import Batch
 from podrun._training.stepper import Bind, Stepper, seed_words, sum_type
 from podrun._training.tally import REPORT_SECS, Outcome, Tally, parse, report
 from podrun.jax import _state, _weights
+from podrun.jax._loader import Loader
 
 _DRIFT_FIX = (
     "make them from one seed or pass them through podrun.jax.broadcast, and update them alike"
@@ -87,9 +88,12 @@ class _OverMicroBatches:
         return lambda place, one: bind(place, (one.data, seed_words(one.seed)))
 
     def _check(self, model: tuple[Any, ...]) -> None:
-        if len(model) not in (1, 2):
-            raise TypeError("give the parameters, then the state if there is one, then the batch")
         leaves = jax.tree.leaves(model)
+        if len(model) not in (1, 2) or any(isinstance(leaf, Batch | Loader) for leaf in leaves):
+            raise TypeError(
+                "give the parameters, then the state if there is one, and the batch last; any "
+                "other value goes into the state"
+            )
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             raise TypeError(
                 "this call waits for other instances, and cannot be traced; call it outside "
@@ -97,11 +101,10 @@ class _OverMicroBatches:
             )
         self._calls += 1
         if self._calls == 1:
-            _state.check(model)
             alike.check_versions(self._job, "JAX", jax.__version__)
             alike.check_models(self._job, _weights.describe(model))
         if alike.is_due(self._calls):
-            alike.check_weights(self._job, leaves, _DRIFT_FIX)
+            alike.check_weights(self._job, map(_weights.as_numbers, leaves), _DRIFT_FIX)
 
 
 class _ValueAndGrad(_OverMicroBatches):
@@ -110,6 +113,8 @@ class _ValueAndGrad(_OverMicroBatches):
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         model = arguments[:-1]
         self._check(model)
+        if self._calls == 1:
+            _state.check(model)
         batch, tally = arguments[-1], Tally()
         bind, num_parameters = self._bind(model, batch), len(jax.tree.leaves(model[0]))
         leaves = jax.tree.leaves(model)

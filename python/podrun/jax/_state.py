@@ -13,14 +13,17 @@ from podrun.jax._weights import describe
 
 
 def check(model: tuple[Any, ...]) -> None:
-    for name, tree in zip(("the parameter", "the state"), model, strict=False):
+    of_parts: list[tuple[str, Any]] = [
+        ("the parameter", (jnp.floating,)),
+        ("the state", (jnp.floating, jnp.integer)),
+    ]
+    for (name, kinds), tree in zip(of_parts, model, strict=False):
         for path, leaf in jax.tree.leaves_with_path(tree):
-            kinds = (jnp.floating, jnp.integer)
             if not any(jnp.issubdtype(jax.typeof(leaf).dtype, kind) for kind in kinds):
                 raise TypeError(
                     f"{name} {jax.tree_util.keystr(path)} is of type {jax.typeof(leaf).dtype}, "
-                    "which has no mean; keep real numbers only, and draw from the key that the "
-                    "function is given"
+                    "which has no mean; keep floats in the parameters, real numbers in the "
+                    "state, and draw from the key that the function is given"
                 )
 
 

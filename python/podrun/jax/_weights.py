@@ -14,8 +14,25 @@ def broadcast(tree: _Tree) -> _Tree:
     """Returns the pytree of instance 0. Weights that come from one seed do not need it."""
     job = podrun.init()
     alike.check_models(job, describe(tree))
-    first: _Tree = jax.device_put(jax.tree.map(lambda leaf: alike.broadcast(job, leaf), tree))
-    return first
+
+    def of_first(leaf: Any) -> Any:
+        first = jax.device_put(alike.broadcast(job, as_numbers(leaf)))
+        return (
+            jax.random.wrap_key_data(first, impl=jax.random.key_impl(leaf))
+            if _is_key(leaf)
+            else first
+        )
+
+    shared: _Tree = jax.tree.map(of_first, tree)
+    return shared
+
+
+def as_numbers(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def describe(tree: Any) -> list[str]:

@@ -6,7 +6,7 @@
 Import this before Keras computes anything: it fixes the back end's thread count.
 """
 
-from podrun.keras import _back_ends
+from podrun.keras import _back_ends, _distribute
 from podrun.keras._checkpoints import Checkpoints
 from podrun.keras._distribute import distribute
 from podrun.keras._inputs import sharded_by_instance
@@ -14,3 +14,4 @@ from podrun.keras._inputs import sharded_by_instance
 __all__ = ["Checkpoints", "distribute", "sharded_by_instance"]
 
 _back_ends.pin_kernels()
+_distribute.take_over_methods()

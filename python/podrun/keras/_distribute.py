@@ -1,6 +1,7 @@
 """The one call, and how it takes over a model's methods."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
@@ -57,7 +58,7 @@ def distribute(
     steps = Steps(given.get("micro_batch_size"), given.get("micro_batches_per_step"))
 
     job = podrun.init()
-    _take_over_methods(job)
+    _set_up(job)
     settings = notes.listed(given, reduce_metrics=reduce_metrics, accumulation=accumulation)
     notes.agree(job, "their settings", f"{keras.config.backend()} {settings}")
     _back_ends.module().set_up(job)
@@ -68,15 +69,18 @@ def distribute(
     return model
 
 
-@functools.cache
-def _take_over_methods(job: podrun.Job) -> None:
+def take_over_methods() -> None:
     """In the base class, so that a subclass's own `fit` reaches ours by `super()`."""
+    _replace("fit", fit, _warn_of_a_lone_fit)
+    _replace("evaluate", evaluate)
+    _replace("train_on_batch", _refusals.train_on_batch, _warn_of_a_lone_fit)
+
+
+@functools.cache
+def _set_up(job: podrun.Job) -> None:
     framework = sys.modules[keras.config.backend()]
     process.announce(job, keras, framework)
     alike.check_versions(job, "Keras", f"{keras.__version__} on {framework.__version__}")
-    _replace("fit", fit, _warn_of_a_lone_fit if job.num_instances > 1 else None)
-    _replace("evaluate", evaluate)
-    _replace("train_on_batch", _refusals.train_on_batch)
     if job.instance > 0:
         keras.config.disable_interactive_logging()
         for name in ("save", "save_weights", "export"):
@@ -101,8 +105,9 @@ def _replace(
 
 
 def _warn_of_a_lone_fit(model: Any) -> None:
-    print(
-        f"podrun: warning: {model.name!r} trains on this instance alone; a model that is loaded or "
-        "cloned needs a call of podrun.keras.distribute of its own",
-        file=sys.stderr,
-    )
+    counts = (os.environ.get(name) for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"))
+    if any(count not in (None, "1") for count in counts):
+        notes.warn_here(
+            f"{model.name!r} trains on this instance alone; give it to podrun.keras.distribute, "
+            "also after it is loaded or cloned"
+        )

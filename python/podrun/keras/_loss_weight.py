@@ -60,6 +60,10 @@ def _divisor(loss: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
     masks = [mask for mask in map(get_keras_mask, (y_pred, values)) if mask is not None]
     mask = masks[0] & masks[-1] if masks else None
     if not len(values.shape):
+        notes.note(
+            f"the loss {loss.name} is one number for all its samples, so a step has its mean over "
+            "the micro-batches, which may not be its value on the whole batch"
+        )
         return None
     if loss.reduction == "mean_with_sample_weight":
         weights = apply_mask(sample_weight, mask, loss.dtype, loss.reduction)

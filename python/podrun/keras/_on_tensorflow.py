@@ -93,6 +93,8 @@ def _shapes(model: Any, data: Any) -> list[tuple[int | None, ...]]:
     def opened(place: int, shape: tuple[int, ...]) -> tuple[int | None, ...]:
         wanted = declared[place] if place < len(declared) else ()
         fixed = {axis for axis, size in enumerate(wanted) if size is not None}
+        # Keras tells a target's kind by such an axis.
+        fixed |= {axis for axis, size in enumerate(shape) if size == 1}
         is_open = [
             (axis, size) in open_axes and axis not in fixed for axis, size in enumerate(shape)
         ]

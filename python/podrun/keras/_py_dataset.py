@@ -2,17 +2,22 @@
 
 import gc
 import multiprocessing
+import random
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count, islice
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from podrun import _native
 from podrun._training import generators, notes
 
 _Request: TypeAlias = tuple[int, int]
 """An item's index and its seed."""
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _in_worker: Any = None
 
 
@@ -28,11 +33,16 @@ class PyDatasetItems:
     def read(self, seed: int, is_needed: Callable[[int], bool]) -> Generator[Any, None, None]:
         with generators.keyed(_native.seed(seed, "sampling", (0,))):
             self._dataset.on_epoch_begin()
+        # What a generator of its own draws depends on all the items before.
+        has_state = any(isinstance(one, _GENERATORS) for one in vars(self._dataset).values())
         requests = (
-            (index, _native.seed(seed, "loading", (place,))) if is_needed(place) else None
+            (index, _native.seed(seed, "loading", (place,)))
+            if has_state or is_needed(place)
+            else None
             for place, index in enumerate(self._order(seed))
         )
-        yield from self._load(requests)
+        with suppress(GeneratorExit):
+            yield from self._load(requests, has_state)
         with generators.keyed(_native.seed(seed, "sampling", (1,))):
             self._dataset.on_epoch_end()
 
@@ -43,12 +53,17 @@ class PyDatasetItems:
             return iter(range(length))
         return iter(_native.DataOrder(length, length, length, seed).samples(0, 0, 0))
 
-    def _load(self, requests: Iterator[_Request | None]) -> Iterator[Any]:
+    def _load(self, requests: Iterator[_Request | None], has_state: bool) -> Iterator[Any]:
         dataset = self._dataset
-        if dataset.use_multiprocessing and dataset.workers > 0:
+        if has_state and (dataset.use_multiprocessing or dataset.workers > 1):
+            notes.note(
+                "the PyDataset has a random generator of its own, so it is read on one thread; "
+                "for more workers, draw from numpy.random, and set use_multiprocessing=True"
+            )
+        elif dataset.use_multiprocessing and dataset.workers > 0:
             yield from self._ahead(_forked(dataset), _load_in_worker, requests)
             return
-        is_in_turn = dataset.workers <= 1
+        is_in_turn = has_state or dataset.workers <= 1
         for request in requests:
             if request is None:
                 yield None

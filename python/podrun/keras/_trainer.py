@@ -4,6 +4,7 @@ import random
 import time
 from typing import Any
 
+import keras
 import numpy as np
 from keras.src.utils.python_utils import pythonify_logs
 
@@ -38,7 +39,7 @@ class Trainer:
 
     def build(self, example: Any) -> None:
         """Makes the variables that are still missing, and gives all instances the same values."""
-        self.model._symbolic_build(data_batch=example)
+        self.model._symbolic_build(data_batch=keras.tree.map_structure(_with_text_typed, example))
         _refusals.check(self.model)
         self.broadcast()
 
@@ -72,3 +73,8 @@ class Trainer:
             named = pythonify_logs(logs).items()
             numbers = {name: one for name, one in named if isinstance(one, float)}
             report(self.job, numbers, prefix)
+
+
+def _with_text_typed(array: Any) -> Any:
+    is_text = array is not None and array.dtype.kind in "OSU"
+    return keras.KerasTensor(array.shape, "string") if is_text else array

@@ -25,6 +25,11 @@ TRANSPORTS: dict[str, Callable[[Any, int, int, timedelta], Any]] = {"cuda": _ncc
 """The kinds of device whose tensors stay there, each with its `torch.distributed` back end."""
 
 
+def are_shared() -> bool:
+    """Whether some of the job's replicas have one GPU, which NCCL refuses."""
+    return "PODRUN_SHARES_GPUS" in os.environ
+
+
 def _gpus_by_place(job: podrun.Job) -> list[str]:
     """Another launcher has planned none. It shows an instance all the host's GPUs, or its own."""
     first = _native.local_place(job)[0] * len(job.replicas)

@@ -180,10 +180,10 @@ class Replicas(Generic[_Model]):
             longest = _native.Schedule(job, most, self._is_exact)
             if cost := longest.cost_note():
                 notes.note(cost)
-            if self._devices[0].type in _devices.TRANSPORTS:
+            if self._devices[0].type in _devices.TRANSPORTS and not _devices.are_shared():
                 self._sums = DeviceSums(job, lens, dtype, self._is_exact, self._devices)
             else:
-                self._sums = HostSums(job, lens, dtype, longest)
+                self._sums = HostSums(job, lens, dtype, longest, self._devices[0])
             self._sums_shape, self._max_micro_batches = (lens, dtype, most), most
         return self._sums
 

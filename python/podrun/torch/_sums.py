@@ -29,9 +29,14 @@ class Sums(Protocol):
 
 class HostSums:
     def __init__(
-        self, job: podrun.Job, lens: list[int], dtype: torch.dtype, longest: _native.Schedule
+        self,
+        job: podrun.Job,
+        lens: list[int],
+        dtype: torch.dtype,
+        longest: _native.Schedule,
+        device: torch.device,
     ) -> None:
-        self._lens, self._dtype = lens, dtype
+        self._lens, self._dtype, self._device = lens, dtype, device
         self._sums = _native.GradientSums(job, lens, longest, dtype == torch.float64)
 
     def begin(self, num_micro_batches: int) -> None:
@@ -51,7 +56,7 @@ class HostSums:
         quotient = torch.empty(self._lens[entry], dtype=self._dtype, device="cpu")
         # By DLPack: `numpy()` would leave the tensor's storage fixed in size.
         self._sums.divide(entry, divisor, quotient)
-        return quotient
+        return quotient.to(self._device)
 
     def end(self) -> None:
         self._sums.end()

@@ -70,7 +70,7 @@ impl Sandbox {
         let mut command = Command::new("/bin/bash");
         command.args(["-o", "pipefail", "-c", line]).current_dir(self.0.path()).env_clear();
         command.env("PATH", format!("{}:/usr/bin:/bin", self.path("bin").display()));
-        command.env("PODRUN_HOME", self.path("home"));
+        command.env("PODRUN_HOME", self.path("home")).env("PODRUN_CLAIM_SCOPE", self.0.path());
         command.env("SANDBOX", self.0.path()).env("CUDA_VISIBLE_DEVICES", "").process_group(0);
         if geteuid().is_root() {
             command.uid(NOBODY).gid(NOBODY);

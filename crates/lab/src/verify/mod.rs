@@ -123,10 +123,9 @@ fn watched(program: &Program, steps: usize, folder: &Path) -> io::Result<Program
     ];
     let ours = ours.map(|(name, value)| (name.into(), value));
     Ok(Program {
-        is_podrun: program.is_podrun,
-        name: program.name.clone(),
         arguments: program.arguments.iter().map(|word| filled_in(word, &checkpoints)).collect(),
         variables: program.variables.iter().cloned().chain(ours).collect(),
+        ..program.clone()
     })
 }
 

@@ -38,12 +38,23 @@ pub(super) fn variables(
         ("JAX_COORDINATOR_ADDRESS", meeting.first.to_string()),
     ];
     fixed.extend(numbers(assignment, placement).map(|(name, value)| (name, value.to_string())));
+    fixed.extend(assignment.partition.clone().map(|id| (super::remains::MARK, id)));
+    fixed.extend(assignment.shares_gpus.then(|| ("PODRUN_SHARES_GPUS", "1".into())));
+    let local_instance = placement.instance.0 - host.instance_numbers().start;
+    if assignment.mpi.is_imitated {
+        let numbers = [
+            ("OMPI_COMM_WORLD_RANK", placement.instance.0),
+            ("OMPI_COMM_WORLD_SIZE", shape.num_instances),
+            ("OMPI_COMM_WORLD_LOCAL_RANK", local_instance),
+            ("OMPI_COMM_WORLD_LOCAL_SIZE", host.instances.len()),
+        ];
+        fixed.extend(numbers.map(|(name, value)| (name, value.to_string())));
+    }
     if assignment.num_hosts > 1 {
         defaults.push(("NCCL_SOCKET_IFNAME", meeting.interface.clone()));
     }
     // Frameworks that go by Slurm's variables would otherwise see the step of the agents.
     if env::var_os("SLURM_STEP_ID").is_some() {
-        let local_instance = placement.instance.0 - host.instance_numbers().start;
         let numbers = [
             ("SLURM_PROCID", placement.instance.0),
             ("SLURM_LOCALID", local_instance),
@@ -58,15 +69,27 @@ pub(super) fn variables(
     if !host.gpus.is_empty() {
         fixed.push(("CUDA_VISIBLE_DEVICES", host.gpus.join(",")));
         let own = devices.iter().filter_map(|name| name.strip_prefix("cuda:"));
-        fixed.push(("JAX_LOCAL_DEVICE_IDS", own.collect::<Vec<_>>().join(",")));
+        let own: Vec<_> = own.take(host.gpus.len()).collect();
+        fixed.push(("JAX_LOCAL_DEVICE_IDS", own.join(",")));
         // So that CUDA numbers the GPUs as NVML did.
         defaults.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
     }
 
     defaults.retain(|(name, _)| env::var_os(name).is_none_or(|value| value.is_empty()));
     let ours = defaults.into_iter().chain(fixed).map(|(name, value)| (name.into(), value.into()));
+    let own = program.own_variables.iter().filter(|(instance, ..)| *instance == placement.instance);
+    let mut program = program.clone();
+    program.variables.extend(own.map(|(_, name, value)| (name.clone(), value.clone())));
+    // It keeps what the user has put into this one.
+    let flags = program.variable("TF_XLA_FLAGS");
+    let of_cache =
+        program.cache.iter().flat_map(|cache| cache.variables(shape.threads(), flags.clone()));
+    let (last, first): (Vec<_>, Vec<_>) = of_cache
+        .map(|(name, value)| (OsString::from(name), value))
+        .partition(|(name, _)| name == "TF_XLA_FLAGS");
     let for_stacks = dumps.map(|dumps| dumps.variables(program.variable("PYTHONPATH").as_deref()));
-    ours.chain(program.variables.iter().cloned()).chain(for_stacks.into_iter().flatten()).collect()
+    let given = program.variables.into_iter();
+    ours.chain(first).chain(given).chain(last).chain(for_stacks.into_iter().flatten()).collect()
 }
 
 fn numbers(

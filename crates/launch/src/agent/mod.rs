@@ -10,6 +10,7 @@ pub(crate) mod mpi;
 mod pipes;
 mod port;
 mod reap;
+mod remains;
 mod spawn;
 mod start;
 mod survey;
@@ -23,6 +24,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::time::Instant;
 
 use podrun_collective::{Error, Rendezvous};
+use podrun_devices::claims::Claims;
 use podrun_layout::Instance;
 use podrun_net::message;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -46,17 +48,19 @@ use crate::{Outcome, orphans};
 pub(crate) fn serve() -> io::Result<()> {
     let orders = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
     let link = Link::new(&orders)?;
-    let failure = run(&orders, &link).unwrap_or_else(|error| {
+    let mut claims = Claims::default();
+    let failure = run(&orders, &link, &mut claims).unwrap_or_else(|error| {
         Some(Outcome::failure(1, format!("the agent cannot go on: {error}")))
     });
     let survivors = orphans::kill_all(&[]);
+    drop(claims);
     // If this fails the launcher is gone, and there is nobody to tell.
     let _ = link.send(&News::Finished { failure, survivors });
     Ok(())
 }
 
 /// Returns why the job could not start, if so.
-fn run(orders: &UnixStream, link: &Link) -> io::Result<Option<Outcome>> {
+fn run(orders: &UnixStream, link: &Link, claims: &mut Claims) -> io::Result<Option<Outcome>> {
     // Out of the launcher's process group, so that no signal to that group ends both at once.
     process::setpgid(None, None)?;
     // Should we be stopped when the launcher dies, we must still clean up.
@@ -64,7 +68,7 @@ fn run(orders: &UnixStream, link: &Link) -> io::Result<Option<Outcome>> {
     rustix::thread::set_name(c"podrun-agent")?;
     orphans::adopt()?;
     let signals = Signals::capture(&[libc::SIGCHLD])?;
-    match survey::await_assignment(orders, link)? {
+    match survey::await_assignment(orders, link, claims)? {
         Ok((assignment, holdings)) => start::run(orders, link, signals, &assignment, holdings),
         Err(refusal) => Ok(Some(refusal)),
     }

@@ -134,7 +134,11 @@ impl Agent<'_> {
         let (dumps, mut last_word) = (Dumps::new().ok(), Instant::now());
         self.tell(&News::Starting)?;
         for placement in &assignment.host.instances {
-            let instance = placement.instance;
+            let (instance, ranks) = (placement.instance, self.ranks.as_ref());
+            let (placement, directory) = &ranks.map_or_else(
+                || (placement.clone(), None),
+                |all| all.place(placement, &assignment.mpi),
+            );
             let mut variables = self
                 .ranks
                 .as_ref()
@@ -148,10 +152,11 @@ impl Agent<'_> {
                 dumps.as_ref(),
             ));
             let cgroup = self.cgroups.as_ref().map(|(_, all)| all.door(instance));
-            let (pid, outputs) = match spawner.start(placement, variables, cgroup.transpose()?) {
-                Ok(started) => started,
-                Err(refusal) => return Ok(Err(refusal)),
-            };
+            let (pid, outputs) =
+                match spawner.start(placement, variables, directory, cgroup.transpose()?) {
+                    Ok(started) => started,
+                    Err(refusal) => return Ok(Err(refusal)),
+                };
             self.running.insert(pid, instance);
             self.rendezvous.supervise(instance, pid);
             for (source, pipe) in Source::both(instance).into_iter().zip(outputs) {

@@ -1,17 +1,20 @@
 //! What an agent does before it has instances: says what its host has, and whom it reaches.
 
+use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::parent_id;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use podrun_collective::Switchboard;
-use podrun_net::{Key, message};
+use podrun_devices::claims::{Claims, Held};
+use podrun_net::{Interface, Key, message};
 use rustix::process::{Resource, getrlimit};
 
-use super::{links, mpi, port};
+use super::{links, mpi, port, remains};
 use crate::link::Link;
 use crate::protocol::{Assignment, News, Offer, Order, Reached, Survey};
 use crate::{Outcome, Program, facts};
@@ -25,12 +28,14 @@ pub(super) struct Holdings {
     pub mpirun: Option<PathBuf>,
     door: Option<(Key, usize)>,
     port_claim: Option<OwnedFd>,
+    cache: Option<File>,
 }
 
 /// Answers the launcher until it assigns instances, or this host has to refuse.
 pub(super) fn await_assignment(
     orders: &UnixStream,
     link: &Link,
+    claims: &mut Claims,
 ) -> io::Result<Result<(Assignment, Holdings), Outcome>> {
     let mut holdings = Holdings::default();
     loop {
@@ -40,6 +45,18 @@ pub(super) fn await_assignment(
                 Ok(offer) => News::Offer(Box::new(offer)),
                 Err(refusal) => return Ok(Err(refusal)),
             },
+            (Order::Look, _) => {
+                *claims = Claims::default();
+                News::Claimed(Err(Held::look()))
+            }
+            (Order::Claim(wanted, partition), _) => {
+                *claims = Claims::default();
+                // To end the launcher, or the keeper, is the way to stop a job.
+                News::Claimed(Claims::take(&wanted, parent_id())?.map(|taken| {
+                    *claims = taken;
+                    partition.map_or(0, |id| remains::end(&id))
+                }))
+            }
             (Order::Probe(doors), Some((key, own))) => News::Reached(probe(&doors, &key, own)),
             (Order::Measure(door, address), Some((key, _))) => News::Bandwidth(
                 podrun_collective::measure_bandwidth(address, &key, door)
@@ -56,14 +73,36 @@ fn offer(survey: &Survey, holdings: &mut Holdings) -> Result<Offer, Outcome> {
         true => podrun_devices::inventory(),
         false => podrun_devices::cores_only().map(|inventory| (inventory, None)),
     };
-    let (inventory, warning) = found.map_err(|error| Outcome::failure(2, error))?;
+    let (mut inventory, warning) = found.map_err(|error| Outcome::failure(2, error))?;
+    inventory.name = podrun_net::host_name();
     let file = survey.program.as_ref().map(Program::locate).transpose()?;
     let no_port = |error| Outcome::failure(1, format!("cannot get a port: {error}"));
     let (framework_port, claim) = port::claim().map_err(no_port)?;
     let limits = [Resource::Nofile, Resource::Nproc].map(|resource| getrlimit(resource).maximum);
-    let (machine, (interfaces, door_port, facts)) = (podrun_net::network_id(), Default::default());
-    let mut offer =
-        Offer { machine, inventory, warning, framework_port, interfaces, door_port, facts, limits };
+    let mut offer = Offer {
+        machine: podrun_net::network_id(),
+        inventory,
+        warning,
+        notes: Vec::new(),
+        held: Held::look(),
+        framework_port,
+        interfaces: Vec::new(),
+        door_port: 0,
+        facts: facts::Facts::default(),
+        limits,
+    };
+    if let Some(cache) = survey.program.as_ref().and_then(|program| program.cache.as_ref()) {
+        let refusal = |error| {
+            let directory = cache.directory();
+            let fix = "choose a directory that you can write";
+            Outcome::failure(
+                2,
+                format!("cannot keep a compile cache in {directory:?}: {error}; {fix}"),
+            )
+        };
+        holdings.cache = Some(cache.open().map_err(refusal)?);
+        offer.notes.extend(cache.exposure());
+    }
     if survey.are_ranks {
         let (mpirun, version) = mpi::find(survey.program.as_ref())?;
         holdings.mpirun = Some(mpirun);
@@ -74,11 +113,32 @@ fn offer(survey: &Survey, holdings: &mut Holdings) -> Result<Offer, Outcome> {
             holdings.switchboard.insert(Switchboard::open(&key, door).map_err(no_port)?);
         (offer.interfaces, offer.door_port) = (podrun_net::interfaces(), switchboard.port());
     }
+    choose_interfaces(survey, &mut offer)?;
     if survey.wants_facts {
         offer.facts.extend(facts::of_host(survey.program.as_ref().zip(file.as_deref())));
     }
     (holdings.door, holdings.port_claim) = (survey.door, Some(claim));
     Ok(offer)
+}
+
+fn choose_interfaces(survey: &Survey, offer: &mut Offer) -> Result<(), Outcome> {
+    for subnets in &survey.subnets {
+        let present = podrun_net::interfaces();
+        let absence = || {
+            let listed = present.iter().map(|one| format!("{} ({})", one.name, one.address));
+            let listed = listed.collect::<Vec<_>>().join(", ");
+            format!("the network {subnets} is not among this host's: {listed}")
+        };
+        if survey.has_other_hosts {
+            offer.interfaces.retain(|interface| subnets.has(interface));
+            if offer.interfaces.is_empty() {
+                return Err(Outcome::failure(2, absence() + "; name one of those, or none"));
+            }
+        } else if !present.iter().chain([&Interface::loopback()]).any(|one| subnets.has(one)) {
+            offer.notes.push(absence() + "; a job on one host needs none");
+        }
+    }
+    Ok(())
 }
 
 fn probe(doors: &[(usize, Vec<SocketAddr>)], key: &Key, own: usize) -> Vec<(usize, Reached)> {

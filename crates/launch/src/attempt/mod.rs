@@ -4,11 +4,11 @@
 mod news;
 
 use std::collections::HashMap;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use podrun_collective::Network;
-use podrun_layout::Layout;
+use podrun_layout::{HostPlan, Layout};
 
 use crate::agents::Agents;
 use crate::inbox::Message;
@@ -66,6 +66,9 @@ fn assign(
             restarts_allowed: job.restarts.allowed,
             meeting: meeting.clone(),
             network: network.cloned(),
+            mpi: job.launch.demand.hosts.mpi.clone(),
+            partition: job.launch.demand.access.partition.as_ref().map(|one| one.id.clone()),
+            shares_gpus: layout.hosts.iter().any(HostPlan::shares_gpus),
         };
         agents.order(*index, &Order::Start(Box::new(assignment)));
     }
@@ -131,7 +134,9 @@ impl<'a> Attempt<'a> {
         let mut outcome = self.supervisor.outcome().cloned().unwrap_or_default();
         let is_new =
             self.said_by_mpi.first().is_some_and(|heading| !outcome.details.contains(heading));
-        if is_new && outcome.cause.is_some() && outcome.kind == Kind::Other {
+        // The user's own arguments may have asked it for a report.
+        let is_asked = self.job.launch.demand.hosts.mpi.arguments().next().is_some();
+        if is_new && (is_asked || (outcome.cause.is_some() && outcome.kind == Kind::Other)) {
             outcome.details.splice(..0, self.said_by_mpi.drain(..));
         }
         match is_printed {
@@ -184,7 +189,7 @@ impl<'a> Attempt<'a> {
         order.iter().for_each(|order| self.agents.order_all(order));
         // Only on a terminal: a full pipe must not hold us up.
         if matches!(order, Some(Order::Stop(libc::SIGINT))) && io::stderr().is_terminal() {
-            let _ = io::stderr().write_all(b"\npodrun: stopping; another Ctrl-C kills the job\n");
+            crate::speech::say("\npodrun: stopping; another Ctrl-C kills the job\n");
         }
         self.deadline = Instant::now().checked_add(patience);
     }

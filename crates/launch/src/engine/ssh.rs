@@ -3,7 +3,7 @@
 //! The link is ssh's own stdin and stdout, so it works through jump hosts, and ssh encrypts it.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
@@ -11,7 +11,10 @@ use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
+use podrun_net::message;
 use rustix::process::Signal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::agents::{Heard, Messenger};
 use crate::link::Link;
@@ -19,7 +22,7 @@ use crate::protocol::VERSION;
 use crate::tool::{self, Transcript};
 
 /// Starts each of our lines. What a shell's start-up files print comes before.
-pub(crate) const MARK: &str = "::podrun::";
+const MARK: &str = "::podrun::";
 const LOGIN_PATIENCE: Duration = Duration::from_secs(30);
 const MAX_NOISE_BYTES: u64 = 1 << 20;
 
@@ -52,7 +55,7 @@ fn build_name() -> io::Result<&'static str> {
 /// One line without `'`, `\` or `!`, so that any login shell hands it to `sh` as it is.
 ///
 /// Where our copy cannot run, as on another kind of processor, the host's own podrun does.
-fn script(name: &str, len: u64) -> String {
+fn script(role: &str, name: &str, len: u64) -> String {
     let lines = [
         "umask 077",
         "d=${XDG_CACHE_HOME:-$HOME/.cache}/podrun/bin",
@@ -67,18 +70,12 @@ fn script(name: &str, len: u64) -> String {
         r#"find "$d" -name "podrun-*" -mtime +30 -delete 2>/dev/null; }"#,
         r#""$f" --version >/dev/null || f=podrun"#,
     ];
-    format!(
-        r#"exec sh -c 'u=$(umask); {}; umask $u; exec "$f" internal ssh-keeper'"#,
-        lines.join("; ")
-    )
+    format!(r#"exec sh -c 'u=$(umask); {}; umask $u; exec "$f" internal {role}'"#, lines.join("; "))
 }
 
-pub(crate) fn start(
-    host: &str,
-    transcript: &Transcript,
-    messenger: Messenger,
-) -> io::Result<Child> {
-    let script = script(build_name()?, ourselves()?.metadata()?.len());
+/// Runs `podrun internal ROLE` on `host`. The stream is its stdin and stdout.
+fn spawn(host: &str, role: &str, transcript: &Transcript) -> io::Result<(Child, UnixStream)> {
+    let script = script(role, build_name()?, ourselves()?.metadata()?.len());
     let (stream, theirs) = UnixStream::pair()?;
     let mut command = Command::new("ssh");
     command.args(OPTIONS).args(["--", host, &script]);
@@ -91,9 +88,18 @@ pub(crate) fn start(
         }
         _ => error,
     })?;
+    Ok((child, stream))
+}
+
+pub(crate) fn start(
+    host: &str,
+    transcript: &Transcript,
+    messenger: Messenger,
+) -> io::Result<Child> {
+    let (child, stream) = spawn(host, "ssh-keeper", transcript)?;
     thread::Builder::new().spawn(move || {
         let mut reader = BufReader::new(stream);
-        match log_in(&mut reader, &messenger) {
+        match link(&mut reader, &messenger) {
             Ok(link) => messenger.relay(link, reader),
             Err(error) => messenger.tell(Heard::Gone(match error.kind() {
                 io::ErrorKind::Other => Some(error.to_string()),
@@ -108,21 +114,69 @@ pub(crate) fn start(
     Ok(child)
 }
 
-fn log_in(reader: &mut BufReader<UnixStream>, messenger: &Messenger) -> io::Result<Link> {
-    reader.get_ref().set_read_timeout(Some(LOGIN_PATIENCE))?;
-    reader.get_ref().set_write_timeout(Some(LOGIN_PATIENCE))?;
+fn link(reader: &mut BufReader<UnixStream>, messenger: &Messenger) -> io::Result<Link> {
+    log_in(reader, LOGIN_PATIENCE, || messenger.tell(Heard::Progress))?;
+    reader.get_ref().set_read_timeout(None)?;
+    let link = Link::new(reader.get_ref())?;
+    link.bound_writes().map(|()| link)
+}
+
+fn log_in(
+    reader: &mut BufReader<UnixStream>,
+    patience: Duration,
+    progress: impl Fn(),
+) -> io::Result<()> {
+    reader.get_ref().set_read_timeout(Some(patience))?;
+    reader.get_ref().set_write_timeout(Some(patience))?;
     let mut word = next_word(reader)?;
     if word == "copy" {
         let file = ourselves()?;
         while io::copy(&mut (&file).take(1 << 20), reader.get_mut())? > 0 {
-            messenger.tell(Heard::Progress);
+            progress();
         }
         word = next_word(reader)?;
     }
-    check_version(&word).map_err(io::Error::other)?;
-    reader.get_ref().set_read_timeout(None)?;
-    let link = Link::new(reader.get_ref())?;
-    link.bound_writes().map(|()| link)
+    check_version(&word).map_err(io::Error::other)
+}
+
+/// The first words of a role that `ssh` has started.
+pub(crate) fn greeting() -> String {
+    format!("\n{MARK}{VERSION}\n")
+}
+
+/// Has `podrun internal ROLE` on `host` answer one question, by [`answer_over_ssh`].
+pub fn ask_over_ssh<T: DeserializeOwned>(
+    host: &str,
+    role: &str,
+    question: &impl Serialize,
+    patience: Duration,
+) -> Result<T, String> {
+    let transcript = Transcript::new().map_err(|error| error.to_string())?;
+    let (mut child, stream) = spawn(host, role, &transcript).map_err(|error| error.to_string())?;
+    let mut reader = BufReader::new(stream);
+    let answer = log_in(&mut reader, patience, || ())
+        .and_then(|()| message::send(reader.get_ref(), question))
+        .and_then(|()| message::receive(&mut reader));
+    tool::end(&mut child);
+    answer.map_err(|error| match error.kind() {
+        io::ErrorKind::Other => error.to_string(),
+        io::ErrorKind::WouldBlock => {
+            format!(
+                "no answer within {}; check that it is up",
+                humantime::format_duration(patience)
+            )
+        }
+        _ => explain(host, &transcript.lines()),
+    })
+}
+
+/// The other end of [`ask_over_ssh`].
+pub fn answer_over_ssh<Q: DeserializeOwned, T: Serialize>(
+    answer: impl FnOnce(Q) -> T,
+) -> io::Result<()> {
+    io::stdout().write_all(greeting().as_bytes())?;
+    message::send(io::stdout(), &answer(message::receive(io::stdin())?))?;
+    io::stdout().flush()
 }
 
 pub(crate) fn check_version(theirs: &str) -> Result<(), String> {

@@ -1,11 +1,13 @@
 //! Writes the instances' output, on a thread of its own, so that a slow reader delays no decision.
 
+mod files;
 mod screen;
 mod tail;
 
 use std::io::{self, IsTerminal};
 use std::ops::RangeInclusive;
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -15,6 +17,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::stdio::{stderr, stdout};
 
+use self::files::Files;
 pub(crate) use self::screen::Piece;
 use self::screen::{Screen, Style};
 pub(crate) use self::tail::Tail;
@@ -25,13 +28,32 @@ use crate::protocol::{Source, Status, Stream};
 /// How the instances' output is shown.
 #[derive(Clone, Debug)]
 pub struct OutputOptions {
-    /// Whether each line starts with its instance's number.
-    pub is_tagged: bool,
+    /// What each line starts with.
+    pub tags: Tags,
+    /// A directory that gets each instance's output too, laid out as by Open MPI.
+    pub directory: Option<PathBuf>,
     /// The instances whose output is shown.
     pub shown: Vec<RangeInclusive<usize>>,
 }
 
+/// What a line starts with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tags {
+    /// Nothing.
+    Nothing,
+    /// `[3] `
+    Numbers,
+    /// `[1,3]<stdout>:`
+    OfOpenMpi,
+}
+
 impl OutputOptions {
+    /// Makes the files in `directory`, empty.
+    pub(crate) fn prepare(&self, num_instances: usize) -> Result<(), Outcome> {
+        let files = self.directory.as_ref().map(|one| Files::new(one, num_instances));
+        files.map_or(Ok(()), |files| files.create()).map_err(|why| Outcome::failure(2, why))
+    }
+
     fn shows(&self, source: Source) -> bool {
         source == Source::LAUNCHER
             || self.shown.iter().any(|some| some.contains(&source.instance.0))
@@ -58,11 +80,13 @@ impl Printer {
         report: impl Fn(Progress) + Send + 'static,
     ) -> io::Result<Self> {
         let (sender, pieces) = mpsc::channel();
-        let tag_digits = options.is_tagged.then(|| (num_instances - 1).to_string().len());
+        let tag_digits = (num_instances - 1).to_string().len();
+        let files = options.directory.as_ref().map(|one| Files::new(one, num_instances));
         let prompter = Instance(options.shown.iter().map(|some| *some.start()).min().unwrap_or(0));
         let destination = |descriptor: BorrowedFd<'static>| Destination {
             descriptor: Some(descriptor),
             screen: Screen::new(Style {
+                tags: options.tags,
                 tag_digits,
                 prompter,
                 is_terminal: descriptor.is_terminal(),
@@ -73,7 +97,7 @@ impl Printer {
             destinations.push(destination(stderr()));
         }
         thread::Builder::new()
-            .spawn(move || print(&pieces, destinations, &options, &log, &report))?;
+            .spawn(move || print(&pieces, destinations, files, &options, &log, &report))?;
         Ok(Self(Some(sender)))
     }
 
@@ -83,7 +107,10 @@ impl Printer {
 
     /// Prints the launcher's own lines, between the instances'.
     pub fn say(&self, lines: &[String]) {
-        self.print(Source::LAUNCHER, (lines.join("\n") + "\n").into_bytes());
+        self.print(
+            Source::LAUNCHER,
+            crate::speech::styled(&(lines.join("\n") + "\n")).into_bytes(),
+        );
     }
 
     pub fn end_line(&self, source: Source) {
@@ -129,6 +156,7 @@ impl Destination {
 fn print(
     pieces: &Receiver<(Source, Piece)>,
     mut destinations: Vec<Destination>,
+    mut files: Option<Files>,
     options: &OutputOptions,
     log: &SharedLog,
     report: &impl Fn(Progress),
@@ -143,6 +171,10 @@ fn print(
         clock += start.elapsed();
         if let Ok((source, piece)) = &received {
             log.push(*source, piece);
+            if let Some(Err(error)) = files.as_ref().map(|files| files.push(*source, piece)) {
+                files = None;
+                report(Progress::Lost(Outcome::failure(1, error)));
+            }
         }
         match received {
             Ok((source, _)) if !options.shows(source) => report(Progress::Taken(source)),

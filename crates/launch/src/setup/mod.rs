@@ -4,15 +4,19 @@
 pub(crate) mod login;
 pub(crate) mod round;
 pub(crate) mod routes;
+pub(crate) mod seating;
+mod taking;
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use podrun_collective::{Carrier, Host, Network};
-use podrun_layout::{Inventory, Layout, PlanError, Request};
+use podrun_layout::{Layout, Request};
 use podrun_net::{Interface, Key};
 
 use self::round::{Answers, Round};
 use self::routes::Reach;
+use self::seating::{Access, Seating};
 use crate::agents::Agents;
 use crate::hosts::{Hosts, Transport};
 use crate::inbox::Inbox;
@@ -27,6 +31,8 @@ pub struct Demand {
     pub hosts: Hosts,
     /// Whether devices are GPUs on a host that has some.
     pub uses_gpus: bool,
+    /// Which of them it may take.
+    pub access: Access,
 }
 
 pub(crate) struct Ready {
@@ -55,7 +61,19 @@ pub(crate) fn cannot_start(error: std::io::Error) -> Outcome {
     Outcome::failure(1, format!("cannot start the job: {error}"))
 }
 
-impl Setup<'_> {
+impl<'a> Setup<'a> {
+    /// For a first start, with no program.
+    pub fn new(hosts: &'a Hosts, inbox: &'a Inbox) -> Self {
+        let (program, lost, end_of_time) = (None, None, None);
+        Self { hosts, program, uses_gpus: true, inbox, is_detached: false, lost, end_of_time }
+    }
+
+    /// One in which up to `tolerated` hosts may fail.
+    pub fn round(&self, tolerated: usize) -> Round<'a> {
+        let (inbox, end_of_time) = (self.inbox, self.end_of_time);
+        Round { inbox, tolerated, is_doubtful: &[], least: None, end_of_time }
+    }
+
     /// Starts the agents, and gets their offers. It gives up once over `tolerated` have failed.
     pub fn survey(&self, key: Key, tolerated: usize) -> Result<(Agents, Answers<Offer>), Outcome> {
         let Self { hosts, inbox, .. } = *self;
@@ -75,6 +93,8 @@ impl Setup<'_> {
                 door: hosts.carrier(hosts.list.len()).map(|_| (key, index)),
                 are_ranks: hosts.are_ranks,
                 wants_facts: needs_login || self.program.is_none(),
+                subnets: hosts.subnets.clone(),
+                has_other_hosts: hosts.list.len() > 1,
             };
             agents.order(index, &Order::Survey(Box::new(survey)));
         };
@@ -107,18 +127,17 @@ impl Setup<'_> {
             reach.note(index, results);
             Some(())
         };
-        let round = Round {
-            inbox: self.inbox,
-            tolerated,
-            is_doubtful: &[],
-            least: None,
-            end_of_time: self.end_of_time,
-        };
-        let failed = round.collect(agents, None, |_, _| (), note)?.failed;
+        let failed = self.round(tolerated).collect(agents, None, |_, _| (), note)?.failed;
         Ok((reach, failed))
     }
 
-    pub fn prepare(&self, request: Request) -> Result<Ready, Outcome> {
+    /// Without `claims`, it only looks at what is free.
+    pub fn prepare(
+        &self,
+        request: Request,
+        access: &Access,
+        claims: bool,
+    ) -> Result<Ready, Outcome> {
         request.check().map_err(|error| Outcome::failure(2, error))?;
         let (hosts, key) = (self.hosts, Key::random().map_err(cannot_start)?);
         let tolerated = self.lost.map_or(0, |_| hosts.list.len() - hosts.least);
@@ -126,15 +145,16 @@ impl Setup<'_> {
         let mut left_out: Vec<_> =
             failed.into_iter().filter_map(|(_, failure)| failure.cause).collect();
         let mut warnings = Vec::new();
-        let (layout, interfaces) = loop {
-            let layout = self.plan(request, &offers)?;
-            warnings.extend(dismiss_idle(&layout, &mut agents, &mut offers));
+        let (Seating { layout, contended }, interfaces) = loop {
+            let seating =
+                self.take(request, access, claims, (&mut agents, &mut offers), &mut warnings)?;
+            warnings.extend(dismiss_idle(&seating.layout, &mut agents, &mut offers));
             if offers.len() == 1 {
-                break (layout, vec![vec![Interface::loopback()]]);
+                break (seating, vec![vec![Interface::loopback()]]);
             }
             let reach = self.probe(&mut agents, &offers, 0)?.0;
             let gap = match reach.choose(&agents, &offers, &mut warnings) {
-                Ok(interfaces) => break (layout, interfaces),
+                Ok(interfaces) => break (seating, interfaces),
                 Err(gap) if self.lost.is_some() && offers.len() > hosts.least => gap,
                 Err(gap) => return Err(gap),
             };
@@ -148,7 +168,7 @@ impl Setup<'_> {
         warnings.extend(
             left_out.iter().map(|cause| format!("the job goes on without a host: {cause}")),
         );
-        warnings.extend(notes(&layout, &offers));
+        warnings.extend(notes(&layout, &contended, &offers));
         warnings.extend(self.compare(&agents, &offers)?);
 
         let first = (interfaces[0][0].address, offers[0].1.framework_port).into();
@@ -192,25 +212,6 @@ impl Setup<'_> {
         let differences = facts::differences(&hosts, own.as_ref().map(|own| (&*own_name, own)));
         Ok(twins.into_iter().chain(differences).collect())
     }
-
-    fn plan(&self, request: Request, offers: &[(usize, Offer)]) -> Result<Layout, Outcome> {
-        let inventory = |(index, offer): &(usize, Offer)| {
-            let listed = &self.hosts.list[*index];
-            Inventory { name: listed.name.clone(), slots: listed.slots, ..offer.inventory.clone() }
-        };
-        let inventories: Vec<_> = offers.iter().map(inventory).collect();
-        let (left, all) = (offers.len(), self.hosts.list.len());
-        let planned = match podrun_layout::plan(&request, &inventories) {
-            // Cores can be shared, but the hosts that are left may have too little of the rest.
-            Err(
-                PlanError::TooFewGpus { .. }
-                | PlanError::TooFewSlots { .. }
-                | PlanError::HostLimit { .. },
-            ) if left < all => podrun_layout::plan(&request.scaled(left, all), &inventories),
-            planned => planned,
-        };
-        planned.map_err(|error| Outcome::failure(2, error))
-    }
 }
 
 /// Dismisses the hosts that `layout` has no use for. Returns a warning, if there are any.
@@ -230,12 +231,21 @@ fn dismiss_idle(
 }
 
 /// One line for each thing that is amiss, however many hosts it is true of.
-fn notes(layout: &Layout, offers: &[(usize, Offer)]) -> Vec<String> {
+fn notes(
+    layout: &Layout,
+    contended: &BTreeMap<String, usize>,
+    offers: &[(usize, Offer)],
+) -> Vec<String> {
     let of_hosts = layout.hosts.iter().zip(offers).flat_map(|(host, (_, offer))| {
         let (wanted, usable) = (host.wanted_cores, host.usable_cores);
-        let crowded =
-            format!("the job asks for {wanted} cores and may use {usable}, so cores are shared");
-        let notes = host.is_crowded().then_some(crowded).into_iter().chain(offer.warning.clone());
+        let shortage = match contended.get(&host.name) {
+            Some(free) => Some(format!("other jobs and partitions leave {free} of {usable}")),
+            None => host.is_crowded().then(|| format!("may use {usable}")),
+        };
+        let crowded = shortage.map(|shortage| {
+            format!("the job asks for {wanted} cores and {shortage}, so cores are shared")
+        });
+        let notes = crowded.into_iter().chain(offer.warning.clone()).chain(offer.notes.clone());
         notes.map(|note| (note, &*host.name))
     });
     let placed = |(note, names): (String, Vec<&str>)| match layout.hosts.len() {

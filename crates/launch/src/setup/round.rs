@@ -1,7 +1,6 @@
 //! Waits for one answer from each agent, before the job has begun.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use crate::agents::{self, Agents, Heard};
@@ -9,7 +8,7 @@ use crate::inbox::{Inbox, Message};
 use crate::protocol::News;
 use crate::signals::SUSPENDING;
 use crate::status::View;
-use crate::{Outcome, facts, supervisor};
+use crate::{Outcome, facts, speech, supervisor};
 
 /// Heartbeats in which no awaited host gets any further. A suspension thus does not count.
 const PATIENCE: u32 = 60;
@@ -55,11 +54,7 @@ impl Round<'_> {
                 if idle_beats == PATIENCE_WITHOUT_A_WORD {
                     let names: Vec<_> =
                         awaited.iter().map(|&index| &*agents.all[index].name).collect();
-                    let _ = writeln!(
-                        io::stderr(),
-                        "podrun: still waiting for {}",
-                        facts::named(&names)
-                    );
+                    speech::say(&format!("podrun: still waiting for {}\n", facts::named(&names)));
                 }
             }
             let (index, failure) = match self.next(agents)? {
@@ -107,6 +102,24 @@ impl Round<'_> {
         answers.given.sort_by_key(|&(index, _)| index);
         answers.failed.sort_by_key(|&(index, _)| index);
         Ok(answers)
+    }
+
+    /// Lets `time` pass, and keeps the agents alive.
+    pub fn pause(&self, agents: &mut Agents, time: Duration) -> Result<(), Outcome> {
+        let end = Instant::now() + time;
+        while Instant::now() < end {
+            if agents.next_beat <= Instant::now() {
+                agents.beat();
+            }
+            match self.next(agents)? {
+                Some((index, Heard::Gone(why))) => return Err(agents.loss(index, why)),
+                Some((_, Heard::News(News::Signalled(signal)))) => {
+                    return Err(supervisor::stopped_by(signal));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     fn one_too_many(&self, mut failure: Outcome) -> Outcome {

@@ -1,7 +1,8 @@
 //! Decides whether a job has stalled. Pure: samples and time go in, and findings come out.
 //!
 //! While an instance waits in one of our collectives, only new collectives are progress. Otherwise
-//! I/O, fresh memory and changing stacks are too. CPU time never is: a hung NCCL spins.
+//! I/O, fresh memory and changing stacks are too. CPU time is only inside a compiler, since a hung
+//! NCCL spins.
 
 mod report;
 #[cfg(test)]
@@ -24,6 +25,18 @@ const PERIOD_AFTER_AN_EXIT: Duration = Duration::from_millis(500);
 const BUSY_PAGE_FAULTS: u64 = 256;
 /// Background threads do some I/O in a hung job too: PyTorch's store is polled all the time.
 const BUSY_BYTES_PER_SEC: f64 = 256e3;
+/// Files that are on the stack while code is compiled, and not while it runs.
+const COMPILERS: [&str; 7] = [
+    "jax/_src/compiler.py",
+    "jax/_src/interpreters/mlir.py",
+    "jax/_src/interpreters/partial_eval.py",
+    "tensorflow/python/framework/func_graph.py",
+    "torch/_dynamo/convert_frame.py",
+    "torch/_inductor/compile_fx.py",
+    "triton/compiler/",
+];
+/// A compiler that has less than one part in this many of a core waits for something.
+const COMPILING_ONE_IN: u32 = 50;
 /// PyTorch's start-up waits for all instances, and does not notice one that has exited.
 const START_UP: &str = " in init_process_group";
 /// One that is about to leave that call has done so by then.
@@ -107,7 +120,9 @@ impl Watch {
         if let Some(outcome) = self.abandoned(elapsed) {
             return Some(Finding::End(outcome));
         }
-        if !self.is_quiet || (!is_awaited && before.iter().zip(&self.last).any(has_moved)) {
+        let pairs = || before.iter().zip(&self.last);
+        let is_compiling = pairs().any(|(old, new)| is_compiling(old, new, elapsed));
+        if !self.is_quiet || is_compiling || (!is_awaited && pairs().any(has_moved)) {
             self.without_progress = Duration::ZERO;
             let had_warned = std::mem::take(&mut self.has_warned);
             return had_warned
@@ -165,6 +180,12 @@ fn is_busy(old: &Sample, new: &Sample, time: Duration) -> bool {
     new.main_io_bytes > old.main_io_bytes
         || new.io_bytes.saturating_sub(old.io_bytes) as f64 > bulk
         || new.page_faults.abs_diff(old.page_faults) >= BUSY_PAGE_FAULTS
+}
+
+fn is_compiling(old: &Sample, new: &Sample, time: Duration) -> bool {
+    let mut frames = new.stacks.iter().flatten().flat_map(|stack| &stack.frames);
+    frames.any(|frame| COMPILERS.iter().any(|file| frame.starts_with(file)))
+        && new.cpu.abs_diff(old.cpu) >= time / COMPILING_ONE_IN
 }
 
 fn has_moved((old, new): (&Sample, &Sample)) -> bool {

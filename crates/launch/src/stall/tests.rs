@@ -86,3 +86,14 @@ fn a_healthy_job_is_never_asked_for_its_stacks() {
     watch.observe(vec![waiting(0, 2)]);
     assert!(watch.wants_stacks());
 }
+
+#[test]
+fn a_compiler_that_works_is_progress_even_while_others_wait_for_it() {
+    let compiling = |cpu_secs| {
+        let frames = vec!["jax/_src/compiler.py:1 in backend_compile".into()];
+        let stacks = Some(vec![Stack { frames, ..Stack::default() }]);
+        vec![waiting(0, 1), Sample { cpu: Duration::from_secs(cpu_secs), stacks, ..at(1, 1) }]
+    };
+    assert_eq!(findings(|tick| compiling(tick as u64)), [""; 0]);
+    assert_eq!(findings(|_| compiling(0)).len(), 2);
+}

@@ -6,14 +6,23 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::{env, io};
 
 use podrun_net::message;
+use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::{SOCKET, Variables};
 use crate::status;
 
+/// How Open MPI has started a rank.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Setting {
+    pub variables: Variables,
+    pub cores: Vec<usize>,
+    pub directory: OsString,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) enum Caller {
-    Rank(usize, Variables),
+    Rank(usize, Setting),
     /// A host, and a shell line for it.
     Daemon(String, OsString),
 }
@@ -31,9 +40,15 @@ fn call(caller: &Caller) -> io::Result<()> {
 
 pub(crate) fn stand_in_for_rank() -> io::Result<()> {
     let rank = env::var("OMPI_COMM_WORLD_RANK").ok().and_then(|rank| rank.parse().ok());
+    let mask = sched_getaffinity(None)?;
+    let cores = (0..CpuSet::MAX_CPU).filter(|&core| mask.is_set(core)).collect();
     call(&Caller::Rank(
         rank.ok_or_else(|| io::Error::other("it has no rank"))?,
-        env::vars_os().collect(),
+        Setting {
+            variables: env::vars_os().collect(),
+            cores,
+            directory: env::current_dir()?.into(),
+        },
     ))
 }
 

@@ -6,11 +6,11 @@
 //! login, and cannot outlive the job.
 
 mod callers;
+mod command;
 mod loading;
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
-use std::net::IpAddr;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -18,22 +18,24 @@ use std::process::{self, Command, Stdio};
 use std::time::Duration;
 use std::{env, io};
 
-use podrun_layout::Instance;
+use podrun_layout::{Instance, Placement};
 use podrun_net::message;
 use rustix::process::Pid;
 
-use self::callers::Caller;
+use self::callers::{Caller, Setting};
 pub(crate) use self::callers::{ask_for_daemon, stand_in_for_rank};
+use self::command::{binds, mpi_hosts, mpirun_command};
 pub(super) use self::loading::{Loading, has_mapped};
 use crate::protocol::{Assignment, Status};
 use crate::tool::{self, Transcript};
-use crate::{Outcome, Program, status, verdict};
+use crate::{MpiOptions, Outcome, Program, status, verdict};
 
 /// The agent's socket, and its program.
 const SOCKET: &str = "PODRUN_AGENT_SOCKET";
 const PROGRAM: &str = "PODRUN_AGENT";
-/// What a stand-in's shell has changed, and not Open MPI.
-const NOT_OF_MPI: [&str; 6] = [SOCKET, PROGRAM, "_", "OLDPWD", "PWD", "SHLVL"];
+/// What a stand-in's shell has changed, and not Open MPI. And `PATH`, at whose front version 4 puts
+/// its own folder, so that `/usr/bin/python3` would hide the user's.
+const NOT_OF_MPI: [&str; 7] = [SOCKET, PROGRAM, "_", "OLDPWD", "PATH", "PWD", "SHLVL"];
 /// It never resolves. Version 4 cuts it off.
 const NO_DOMAIN: &str = ".invalid";
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -41,7 +43,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 type Variables = Vec<(OsString, OsString)>;
 
 /// This host's `mpirun`, and its version.
-pub(super) fn find(program: Option<&Program>) -> Result<(PathBuf, String), Outcome> {
+pub(crate) fn find(program: Option<&Program>) -> Result<(PathBuf, String), Outcome> {
     let refusal = |why: &str| {
         Outcome::failure(
             2,
@@ -69,7 +71,7 @@ pub(super) struct Ranks {
     /// `mpirun`, or a daemon's shell.
     starter: Option<Pid>,
     /// Each one leaves when its stream is closed.
-    stand_ins: HashMap<Instance, (UnixStream, Variables)>,
+    stand_ins: HashMap<Instance, (UnixStream, Setting)>,
 }
 
 impl Ranks {
@@ -113,17 +115,17 @@ impl Ranks {
         let (stream, _) = self.listener.accept()?;
         stream.set_read_timeout(Some(PATIENCE))?;
         match status::is_ours(&stream).then(|| message::receive(&stream)) {
-            Some(Ok(Caller::Rank(rank, mut variables))) => {
+            Some(Ok(Caller::Rank(rank, mut setting))) => {
                 if !assignment.host.instance_numbers().contains(&rank) {
                     return Err(io::Error::other(format!(
                         "mpirun has started rank {rank} here; name each machine once"
                     )));
                 }
-                variables.retain(|(name, value)| {
+                setting.variables.retain(|(name, value)| {
                     !NOT_OF_MPI.iter().any(|other| name == other)
                         && env::var_os(name).as_ref() != Some(value)
                 });
-                self.stand_ins.insert(Instance(rank), (stream, variables));
+                self.stand_ins.insert(Instance(rank), (stream, setting));
                 Ok(None)
             }
             Some(Ok(Caller::Daemon(host, line))) => {
@@ -160,9 +162,21 @@ impl Ranks {
             ));
         }
         let defaults = defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none());
-        let of_mpirun =
-            self.stand_ins.get(&instance).into_iter().flat_map(|(_, variables)| variables.clone());
+        let of_mpirun = self
+            .stand_ins
+            .get(&instance)
+            .into_iter()
+            .flat_map(|(_, setting)| setting.variables.clone());
         of_mpirun.chain(defaults.filter_map(|(name, value)| Some((name.into(), value?)))).collect()
+    }
+
+    /// `planned`, but for what the user has told Open MPI. Also the rank's working directory.
+    pub fn place(&self, planned: &Placement, options: &MpiOptions) -> (Placement, Option<PathBuf>) {
+        let setting = self.stand_ins.get(&planned.instance).map(|(_, setting)| setting);
+        let cores = setting.filter(|_| binds(options)).map_or(&planned.cores, |one| &one.cores);
+        let is_told = options.arguments().next().is_some();
+        let directory = setting.filter(|_| is_told).map(|one| one.directory.clone().into());
+        (Placement { cores: cores.clone(), ..planned.clone() }, directory)
     }
 
     /// Tells Open MPI that the rank has ended well. It never hears of a failure: podrun ends the
@@ -188,40 +202,4 @@ impl Ranks {
 
 fn agent_program() -> String {
     format!("/proc/{}/exe", process::id())
-}
-
-/// What `mpirun` calls the hosts, and their numbers of ranks. Our stand-in for `ssh` is all that
-/// uses those names. An address needs no resolver, but one with colons cannot be written there.
-fn mpi_hosts(assignment: &Assignment) -> Vec<(String, usize)> {
-    let others = assignment.network.iter().flat_map(|network| network.hosts.iter().skip(1));
-    let others = others.map(|host| match host.addresses[0].ip() {
-        IpAddr::V4(address) => (address.to_string(), host.instances.len()),
-        IpAddr::V6(_) => (format!("podrun-{}{NO_DOMAIN}", host.door), host.instances.len()),
-    });
-    std::iter::once(("localhost".into(), assignment.host.instances.len())).chain(others).collect()
-}
-
-fn mpirun_command(assignment: &Assignment, mpirun: &Path) -> Command {
-    let hosts: Vec<_> =
-        mpi_hosts(assignment).iter().map(|(name, ranks)| format!("{name}:{ranks}")).collect();
-    let mut command = Command::new(mpirun);
-    command.args(["--host", &hosts.join(","), "-n", &assignment.shape.num_instances.to_string()]);
-    // Whoever may run podrun may run its stand-ins.
-    command.args(["--map-by", "slot", "--bind-to", "none", "--allow-run-as-root"]);
-    command.args(["/bin/sh", "-c", &format!("exec \"${PROGRAM}\" internal mpi-rank")]);
-    // Version 4 reads the first of each pair, and version 5 the second. Each daemon checks that
-    // the first word of the agent is a program on its own host.
-    for (prefix, shell) in [("OMPI_MCA", "rsh"), ("PRTE_MCA", "ssh")] {
-        command
-            .env(format!("{prefix}_plm"), shell)
-            .env(format!("{prefix}_plm_{shell}_no_tree_spawn"), "1");
-        command.env(
-            format!("{prefix}_plm_{shell}_agent"),
-            format!("/usr/bin/env {} internal mpi-daemon", agent_program()),
-        );
-    }
-    // Stand-ins need no time to end.
-    command.env("OMPI_MCA_odls_base_sigkill_timeout", "0");
-    command.env("OMPI_MCA_orte_leave_session_attached", "1");
-    command
 }

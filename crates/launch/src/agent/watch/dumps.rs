@@ -19,6 +19,10 @@ use crate::signals;
 
 /// A real-time signal that no common runtime uses.
 const SIGNAL: i32 = 59;
+const MODULES: [(&str, &[u8]); 2] = [
+    ("sitecustomize.py", include_bytes!("sitecustomize.py")),
+    ("podrun_whole_files.py", include_bytes!("podrun_whole_files.py")),
+];
 const PATIENCE: Duration = Duration::from_millis(300);
 const POLL: Duration = Duration::from_millis(5);
 
@@ -33,7 +37,7 @@ impl Dumps {
     pub fn new() -> io::Result<Self> {
         let file = |name| memfd_create(name, MemfdFlags::CLOEXEC).map(File::from);
         let mut archive = file("podrun-python")?;
-        archive.write_all(&zip("sitecustomize.py", include_bytes!("sitecustomize.py")))?;
+        archive.write_all(&zip(&MODULES))?;
         Ok(Self { archive, answers: file("podrun-stacks")?, answered_bytes: HashMap::new() })
     }
 
@@ -84,18 +88,22 @@ fn parse(text: &str) -> Vec<Stack> {
     text.rsplit("\n\n").map(stack).filter(|stack| !stack.frames.is_empty()).collect()
 }
 
-/// An archive of one file, not compressed.
-fn zip(name: &str, content: &[u8]) -> Vec<u8> {
+/// An archive of `files`, not compressed.
+fn zip(files: &[(&str, &[u8])]) -> Vec<u8> {
     const FIRST_DAY: u32 = 0x21 << 16;
     let words =
         |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
-    let (len, name_len) = (content.len() as u32, name.len() as u32);
-    // From the version that is needed up to the length of the extra field, in both headers.
-    let facts =
-        [&[10, 0][..], &words(&[0, FIRST_DAY, crc32fast::hash(content), len, len, name_len])];
-    let (facts, name) = (facts.concat(), name.as_bytes());
-    let file = [b"PK\x03\x04", &facts[..], name, content].concat();
-    let index = [b"PK\x01\x02\x0a\x00", &facts[..], &[0; 14], name].concat();
-    let end = words(&[0, 0x0001_0001, index.len() as u32, file.len() as u32]);
-    [&file[..], &index, b"PK\x05\x06", &end, &[0; 2]].concat()
+    let (mut body, mut index) = (Vec::new(), Vec::new());
+    for (name, content) in files {
+        let (len, name_len) = (content.len() as u32, name.len() as u32);
+        // From the version that is needed up to the length of the extra field, in both headers.
+        let facts =
+            [&[10, 0][..], &words(&[0, FIRST_DAY, crc32fast::hash(content), len, len, name_len])];
+        let (facts, name, start) = (facts.concat(), name.as_bytes(), words(&[body.len() as u32]));
+        body.extend([b"PK\x03\x04", &facts[..], name, content].concat());
+        index.extend([b"PK\x01\x02\x0a\x00", &facts[..], &[0; 10], &start, name].concat());
+    }
+    let counts = files.len() as u32 * 0x0001_0001;
+    let end = words(&[0, counts, index.len() as u32, body.len() as u32]);
+    [&body[..], &index, b"PK\x05\x06", &end, &[0; 2]].concat()
 }

@@ -55,7 +55,8 @@ class _MpiWatch:
 
     @staticmethod
     def find_spec(name: str, *_: object, **__: object) -> None:
-        if name == "mpi4py.MPI" and "OMPI_COMM_WORLD_SIZE" in os.environ:
+        is_rank = "OMPI_COMM_WORLD_SIZE" in os.environ and "PODRUN_MPI_FLAG" not in os.environ
+        if name == "mpi4py.MPI" and is_rank:
             _abort_after_exceptions()
         elif name == "mpi4py.MPI":
             try:
@@ -94,6 +95,8 @@ class _JaxWatch:
             _tell_jax_the_interface()
 
 
+if "PODRUN_CACHE" in os.environ:
+    __import__("podrun_whole_files")
 sys.meta_path.insert(0, _JaxWatch)
 if "PODRUN_MPI_FLAG" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
     sys.meta_path.insert(0, _MpiWatch)

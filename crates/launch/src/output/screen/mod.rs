@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use podrun_layout::Instance;
 
+use super::Tags;
 use crate::protocol::{CHUNK_BYTES, Source};
 
 /// More than a chunk, so that the chunk that ends a long line never opens the next.
@@ -36,8 +37,9 @@ pub(crate) enum Piece {
 }
 
 pub(super) struct Style {
-    /// The width of the number in a tag, or `None` for no tags.
-    pub tag_digits: Option<usize>,
+    pub tags: Tags,
+    /// The width of the number in one of our own tags.
+    pub tag_digits: usize,
     /// The instance whose unfinished lines are shown.
     pub prompter: Instance,
     pub is_terminal: bool,
@@ -260,8 +262,16 @@ impl Screen {
         };
         self.out.extend_from_slice(separator);
         self.own_rows = self.own_rows.filter(|&(owner, _)| owner == source).or(Some((source, 0)));
-        if let Some(digits) = self.style.tag_digits.filter(|_| source != Source::LAUNCHER) {
-            write!(self.out, "[{:digits$}] ", source.instance.0).expect("a Vec takes anything");
+        let (instance, digits) = (source.instance.0, self.style.tag_digits);
+        match self.style.tags {
+            Tags::Numbers if source != Source::LAUNCHER => {
+                write!(self.out, "[{instance:digits$}] ")
+            }
+            Tags::OfOpenMpi if source != Source::LAUNCHER => {
+                write!(self.out, "[1,{instance}]<{}>:", source.stream.name())
+            }
+            _ => Ok(()),
         }
+        .expect("a Vec takes anything");
     }
 }

@@ -7,7 +7,8 @@ struct Stage(Screen, Duration);
 
 impl Stage {
     fn new(is_terminal: bool) -> Self {
-        let style = Style { tag_digits: Some(1), prompter: Instance(0), is_terminal };
+        let style =
+            Style { tags: Tags::Numbers, tag_digits: 1, prompter: Instance(0), is_terminal };
         Self(Screen::new(style), Duration::ZERO)
     }
 

@@ -1,0 +1,95 @@
+//! Lists and removes what the frameworks have put into a cache.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+use std::{fs, io};
+
+use walkdir::WalkDir;
+
+use crate::{Cache, INDUCTOR, JAX, TENSORFLOW, TRITON};
+
+const PARTS: [&str; 4] = [INDUCTOR, TRITON, JAX, TENSORFLOW];
+
+/// One compiler's files.
+pub struct Part {
+    /// The compiler.
+    pub name: &'static str,
+    /// Their number.
+    pub files: usize,
+    /// Their size.
+    pub bytes: u64,
+    /// `None` if there are none.
+    pub last_used: Option<SystemTime>,
+}
+
+/// What was removed.
+#[derive(Default)]
+pub struct Removed {
+    /// The number of files.
+    pub files: usize,
+    /// Their size.
+    pub bytes: u64,
+}
+
+struct Entry {
+    last_used: SystemTime,
+    bytes: u64,
+    path: PathBuf,
+}
+
+impl Cache {
+    /// What each compiler keeps here.
+    pub fn parts(&self) -> io::Result<Vec<Part>> {
+        let part = |name| {
+            let entries = self.entries(name)?;
+            let bytes = entries.iter().map(|entry| entry.bytes).sum();
+            let last_used = entries.iter().map(|entry| entry.last_used).max();
+            Ok(Part { name, files: entries.len(), bytes, last_used })
+        };
+        PARTS.into_iter().map(part).collect()
+    }
+
+    /// Removes the files that were used longest ago, until at most `max_bytes` are left. With 0
+    /// it removes all. The compilers make a missing file anew.
+    pub fn prune(&self, max_bytes: u64) -> io::Result<Removed> {
+        let mut removed = Removed::default();
+        let Some(_lock) = self.lock_out_jobs()? else { return Ok(removed) };
+        let mut entries = Vec::new();
+        PARTS.iter().try_for_each(|name| self.entries(name).map(|some| entries.extend(some)))?;
+        entries.sort_by_key(|entry| entry.last_used);
+        let total: u64 = entries.iter().map(|entry| entry.bytes).sum();
+        for entry in entries {
+            if max_bytes > 0 && total - removed.bytes <= max_bytes {
+                break;
+            }
+            fs::remove_file(&entry.path)?;
+            (removed.files, removed.bytes) = (removed.files + 1, removed.bytes + entry.bytes);
+        }
+        let all = PARTS.iter().flat_map(|name| self.walk(name).contents_first(true)).flatten();
+        // That fails for each folder that is not empty.
+        all.filter(|entry| entry.file_type().is_dir())
+            .for_each(|one| _ = fs::remove_dir(one.path()));
+        Ok(removed)
+    }
+
+    /// A link is a file of ours, and what it leads to is not.
+    fn walk(&self, part: &str) -> WalkDir {
+        WalkDir::new(self.folder().join(part)).follow_root_links(false)
+    }
+
+    fn entries(&self, part: &str) -> io::Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        for entry in self.walk(part) {
+            let found = entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path())));
+            match found.map_err(io::Error::from) {
+                Ok((file, path)) if !file.is_dir() => {
+                    let last_used = file.accessed()?.max(file.modified()?);
+                    entries.push(Entry { last_used, bytes: file.len(), path });
+                }
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(entries)
+    }
+}

@@ -1,0 +1,194 @@
+//! `podrun partition`: named sets of devices, and the pools that they come from.
+
+pub mod view;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use podrun_launch::{Outcome, speech};
+use podrun_layout::limits::REPLICAS;
+use podrun_partitions::{Change, Location, Partition, Partitions, Pool, Wish, check_name};
+
+use crate::hosts::Access;
+use crate::limits::positive_duration;
+use crate::stdout::print;
+use crate::usage::{self, refusal};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Args)]
+#[command(after_help = "PODRUN_STORE names the store: DIR, HOST:DIR or HOST:\n\n\
+    Example: podrun partition create mine --size 4")]
+pub struct Options {
+    /// How long a host may take to answer [default: 30]
+    #[arg(long, value_name = "SECS", global = true, value_parser = positive_duration)]
+    timeout: Option<Duration>,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Take devices that no partition has
+    Create {
+        #[arg(value_parser = check_name)]
+        name: String,
+        #[command(flatten)]
+        shape: Shape,
+        /// Have poprun leave out the reset before each job
+        #[arg(long)]
+        reconfigurable: bool,
+    },
+    /// List all partitions
+    List(Form),
+    /// Show one's devices, and ask its hosts whether a job runs on it
+    Show {
+        #[arg(value_parser = check_name)]
+        name: String,
+        #[command(flatten)]
+        form: Form,
+    },
+    /// Give one more devices or fewer, from its own hosts or allocation unless others are named
+    Resize {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        shape: Shape,
+    },
+    /// End your processes that dead jobs have left on one
+    Reset(Target),
+    /// Give one's devices back
+    Remove(Target),
+    /// Pools of hosts for partitions: create, list, remove
+    #[command(subcommand)]
+    Allocation(PoolAction),
+}
+
+#[derive(Subcommand)]
+enum PoolAction {
+    /// Name a pool of hosts; one called `default` takes the place of the store's host
+    Create {
+        #[arg(value_parser = check_name)]
+        name: String,
+        #[command(flatten)]
+        hosts: Names,
+    },
+    /// List all pools
+    List(Form),
+    /// Remove one from which no partition comes
+    Remove(Target),
+}
+
+#[derive(Args)]
+struct Form {
+    /// Give it as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+pub struct Target {
+    #[arg(value_parser = check_name)]
+    pub name: String,
+    /// Even if it is another user's; but for a reset, also if it is in use or a host is gone
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+struct Shape {
+    /// Its number of devices: GPUs, or on hosts without any, cores
+    #[arg(long, value_name = "N", value_parser = size, allow_negative_numbers = true)]
+    size: usize,
+    /// The pool to take them from, on as few hosts as can be [default: default]
+    #[arg(long, value_name = "NAME", value_parser = check_name, conflicts_with_all = ["hosts", "host_file"])]
+    allocation: Option<String>,
+    #[command(flatten)]
+    hosts: Names,
+}
+
+#[derive(Args)]
+struct Names {
+    /// Hosts, such as a,b[0-3]; a partition has an even share on each
+    #[arg(short = 'H', long = "host", value_name = "HOSTS")]
+    hosts: Vec<String>,
+    /// A file of hosts
+    #[arg(long, value_name = "FILE", conflicts_with = "hosts")]
+    host_file: Option<PathBuf>,
+}
+
+impl Names {
+    fn read(self) -> Result<Option<Vec<String>>, Outcome> {
+        let access = Access { hosts: self.hosts, host_file: self.host_file, ..Access::default() };
+        Ok(access.listed()?.map(|hosts| hosts.into_iter().map(|host| host.name).collect()))
+    }
+}
+
+impl Shape {
+    fn wish(self, usual: Pool) -> Result<Wish, Outcome> {
+        let pool = self.hosts.read()?.map(Pool::Hosts).or(self.allocation.map(Pool::Allocation));
+        Ok(Wish { size: self.size, pool: pool.unwrap_or(usual), instances: None })
+    }
+}
+
+pub fn size(text: &str) -> Result<usize, String> {
+    let size = usage::count(text).ok().filter(|size| (1..=REPLICAS).contains(size));
+    size.ok_or_else(|| format!("give a number from 1 to {REPLICAS}"))
+}
+
+/// The usual store, or that on `host`.
+pub fn store(host: Option<&str>) -> Result<Partitions, Outcome> {
+    let location = host.map_or_else(Location::usual, Location::on).map_err(refusal)?;
+    Ok(Partitions { location, patience: PATIENCE })
+}
+
+/// Says its warning.
+pub fn accept(Change { partition, warning }: Change) -> Partition {
+    warning.iter().for_each(|warning| speech::say(&format!("podrun: warning: {warning}\n")));
+    partition
+}
+
+pub fn partition(options: Options) -> Result<(), Outcome> {
+    let store = Partitions { patience: options.timeout.unwrap_or(PATIENCE), ..store(None)? };
+    match options.action {
+        Action::Create { name, shape, reconfigurable } => {
+            let change = store.create(&name, &shape.wish(Pool::default())?, reconfigurable)?;
+            print(&view::devices(&accept(change)))
+        }
+        Action::List(form) => print(&view::partitions(&store.list()?.partitions, form.json)),
+        Action::Show { name, form } => show(&store, &name, form.json),
+        Action::Resize { target, shape } => {
+            let present = store.get(&target.name)?;
+            let change = store.resize(&present, &shape.wish(present.pool())?, target.force)?;
+            print(&view::devices(&accept(change)))
+        }
+        Action::Reset(target) => reset(&store, &target),
+        Action::Remove(target) => store.remove(&store.get(&target.name)?, target.force),
+        Action::Allocation(PoolAction::Create { name, hosts }) => {
+            let hosts = hosts
+                .read()?
+                .ok_or_else(|| refusal("an allocation needs hosts; name them with -H"))?;
+            store.create_allocation(&name, &hosts)
+        }
+        Action::Allocation(PoolAction::List(form)) => {
+            print(&view::allocations(&store.list()?.allocations, form.json))
+        }
+        Action::Allocation(PoolAction::Remove(target)) => {
+            store.remove_allocation(&target.name, target.force)
+        }
+    }
+}
+
+/// What the store knows is shown even if a host does not answer.
+pub fn show(store: &Partitions, name: &str, as_json: bool) -> Result<(), Outcome> {
+    let partition = store.get(name)?;
+    let holder = store.holder(&partition);
+    print(&view::one(&partition, holder.as_ref().ok().map(Option::as_deref), as_json))?;
+    holder.map(drop)
+}
+
+pub fn reset(store: &Partitions, target: &Target) -> Result<(), Outcome> {
+    let ended = store.reset(&store.get(&target.name)?, target.force)?;
+    print(&format!("processes that dead jobs had left, now ended: {ended}"))
+}

@@ -1,0 +1,116 @@
+//! The file of `--export-config` and `--import-config`: a `name=value` line for each option.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, CommandFactory};
+use podrun_launch::Outcome;
+
+use super::options::Options;
+use crate::usage::{self, refusal};
+
+const VERSION_NAME: &str = "config-version";
+const VERSION: &str = "1";
+const MAX_BYTES: u64 = 1 << 20;
+/// They are about the file, and not about the job.
+const NOT_KEPT: [&str; 4] =
+    ["export-config", "import-config", "overwrite-config", "version-format"];
+const NAMING_HOSTS: [&str; 2] = ["host", "host-file"];
+
+fn kept_name(option: &Arg) -> Option<&str> {
+    option.get_long().filter(|name| option.get_action().takes_values() && !NOT_KEPT.contains(name))
+}
+
+pub fn export(path: &Path, matches: &ArgMatches, may_replace: bool) -> Result<(), Outcome> {
+    let mut text = format!("{VERSION_NAME}={VERSION}\n");
+    for option in Options::command().get_arguments() {
+        let id = option.get_id().as_str();
+        let is_given = matches.value_source(id) == Some(ValueSource::CommandLine);
+        let Some(name) = kept_name(option).filter(|_| is_given) else { continue };
+        for value in matches.get_raw(id).into_iter().flatten() {
+            let value =
+                value.to_str().filter(|value| !value.contains(['\n', '\r'])).ok_or_else(|| {
+                    refusal(format!(
+                        "--{name} is not one line of text, so no config can hold it; leave it out"
+                    ))
+                })?;
+            text += &format!(
+                "{name}={}\n",
+                if unquoted(value) == value { value.into() } else { quoted(value) }
+            );
+        }
+    }
+    let mut options = File::options();
+    let opened =
+        options.write(true).create(true).truncate(true).create_new(!may_replace).open(path);
+    opened.and_then(|mut file| file.write_all(text.as_bytes())).map_err(|error| {
+        match error.kind() {
+            io::ErrorKind::AlreadyExists => {
+                refusal(format!("{path:?} exists; add --overwrite-config=yes"))
+            }
+            _ => refusal(format!("cannot write {path:?}: {error}; choose another place")),
+        }
+    })
+}
+
+fn quoted(value: &str) -> String {
+    format!("'{}'", value.replace('\'', r"'\''"))
+}
+
+/// Without the blanks and quotes around it, and without a comment.
+fn unquoted(value: &str) -> String {
+    let value = value.trim();
+    if value.starts_with(['"', '\''])
+        && let Ok([word]) = shell_words::split(value).as_deref()
+    {
+        return word.clone();
+    }
+    let is_comment = |at: &usize| {
+        value[..*at].ends_with([' ', '\t']) && shell_words::split(&value[..*at]).is_ok()
+    };
+    let comment = value.match_indices('#').map(|(at, _)| at).take(64).find(is_comment);
+    value[..comment.unwrap_or(value.len())].trim_end().into()
+}
+
+/// The file's options, as arguments. With `has_hosts`, the command line names hosts of its own.
+pub fn import(path: &Path, has_hosts: bool) -> Result<Vec<OsString>, Outcome> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
+        Err(error) => {
+            return Err(refusal(format!("cannot read {path:?}: {error}; check the path")));
+        }
+        Ok(len) if len as u64 > MAX_BYTES => {
+            return Err(refusal(format!("{path:?} is over 1 MiB; name a file of options")));
+        }
+        Ok(_) => {}
+    }
+    let mut arguments = Vec::new();
+    for (line, number) in podrun_layout::text::decode(&bytes).lines().map(str::trim).zip(1..) {
+        if line.is_empty() || line.starts_with(['#', ';']) {
+            continue;
+        }
+        let placed = |why: &str| refusal(format!("{path:?}, line {number}: {why}"));
+        let (name, value) =
+            line.split_once('=').ok_or_else(|| placed("it has no `=`; write name=value"))?;
+        let name = name.trim().trim_start_matches('-').to_ascii_lowercase().replace('_', "-");
+        let value = unquoted(value);
+        match &*name {
+            VERSION_NAME if value == VERSION => continue,
+            VERSION_NAME => return Err(placed("the file is of a later poprun; use that one")),
+            "" | "help" => return Err(placed("it names no option; write name=value")),
+            name if NOT_KEPT.contains(&name) => {
+                return Err(placed(&format!("{name} belongs on the command line")));
+            }
+            name if has_hosts && NAMING_HOSTS.contains(&name) => continue,
+            _ => {}
+        }
+        let argument = [OsString::from(format!("--{name}={value}"))];
+        usage::matches(Options::command(), "poprun", &argument)
+            .map_err(|failure| placed(&failure.cause.unwrap_or_default()))?;
+        arguments.extend(argument);
+    }
+    Ok(arguments)
+}

@@ -1,0 +1,68 @@
+//! PopRun's log lines: `HH:MM:SS.mmm PID POPRUN [I] text`.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{env, process};
+
+use podrun_launch::{Outcome, speech};
+
+use crate::usage::refusal;
+
+/// Each level's name, its letter, and how our own lines of it begin. The least come first.
+const LEVELS: [(&str, char, &str); 5] = [
+    ("TRACE", 'T', "podrun: trace: "),
+    ("DEBUG", 'D', "podrun: debug: "),
+    ("INFO", 'I', "podrun: note: "),
+    ("WARN", 'W', "podrun: warning: "),
+    ("ERR", 'E', "podrun: error: "),
+];
+const INFO: usize = 2;
+
+static LEAST: AtomicUsize = AtomicUsize::new(INFO);
+static OF_LAST_LINE: AtomicUsize = AtomicUsize::new(INFO);
+
+pub fn start() {
+    speech::set_style(style);
+}
+
+/// Each `-v` is one level more than INFO. Without any, the variable decides.
+pub fn set_level(verbosity: usize) -> Result<(), Outcome> {
+    let given = env::var_os("POPRUN_LOG_LEVEL").unwrap_or_default();
+    let level = match &*given.to_string_lossy().trim().to_ascii_uppercase() {
+        "" => INFO,
+        "OFF" | "CRITICAL" => LEVELS.len(),
+        name => LEVELS.iter().position(|(known, ..)| name.starts_with(known)).ok_or_else(|| {
+            refusal(format!(
+                "POPRUN_LOG_LEVEL is {given:?}; set it to TRACE, DEBUG, INFO, WARN, ERR or OFF"
+            ))
+        })?,
+    };
+    LEAST.store(if verbosity > 0 { INFO.saturating_sub(verbosity) } else { level }, Relaxed);
+    Ok(())
+}
+
+/// For the report of a failure.
+pub fn show_all() {
+    LEAST.store(0, Relaxed);
+}
+
+pub fn info(text: &str) {
+    speech::say(&format!("podrun: note: {text}\n"));
+}
+
+pub fn debug(text: &str) {
+    speech::say(&format!("podrun: debug: {text}\n"));
+}
+
+fn style(line: &str) -> Option<String> {
+    let known = LEVELS
+        .iter()
+        .zip(0..)
+        .find_map(|((.., start), level)| Some((level, line.strip_prefix(start)?)));
+    let plain = || Some((INFO, line.strip_prefix("podrun: ")?));
+    let (level, text) = known.or_else(plain).unwrap_or((OF_LAST_LINE.load(Relaxed), line));
+    OF_LAST_LINE.store(level, Relaxed);
+    let (time, letter) = (chrono::Local::now().format("%H:%M:%S%.3f"), LEVELS[level].1);
+    (level >= LEAST.load(Relaxed) && !line.is_empty())
+        .then(|| format!("{time} {} POPRUN [{letter}] {text}", process::id()))
+}

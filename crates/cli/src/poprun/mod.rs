@@ -1,0 +1,243 @@
+//! `poprun`: turns a PopRun line into the launch that `podrun run` would make.
+
+mod config;
+mod log;
+mod mpi_arguments;
+mod options;
+mod partition;
+mod topology;
+
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::{CommandFactory, FromArgMatches, ValueEnum};
+use podrun_launch::{Demand, HostChoice, Hosts, Launch, Outcome, Program, Tags};
+use podrun_layout::{Binding, InstanceCount, Layout, Request};
+
+use self::mpi_arguments::Sorted;
+use self::options::{LayoutOptions, Options, Placement, VersionFormat};
+use self::partition::{Lease, Need};
+use crate::hosts::{Access, Engine};
+use crate::stdout::print;
+use crate::usage::{self, refusal};
+use crate::{cache, job, limits};
+
+pub fn main(words: &[OsString]) -> Result<Outcome, Outcome> {
+    log::start();
+    let outcome = run(words).unwrap_or_else(|refusal| refusal);
+    if outcome.code != 0 {
+        log::show_all();
+    }
+    Ok(outcome)
+}
+
+/// Also does what the options say of config files.
+fn parse(words: &[OsString]) -> Result<Options, Outcome> {
+    let parse = |words: &[OsString]| {
+        let matches = usage::matches(Options::command(), "poprun", words)?;
+        Ok::<_, Outcome>((Options::from_arg_matches(&matches).map_err(refusal)?, matches))
+    };
+    let (mut options, mut matches) = parse(words)?;
+    if let Some(path) = &options.files.import_config {
+        let has_hosts = options.hosts.host.is_some() || options.hosts.host_file.is_some();
+        (options, matches) = parse(&[&config::import(path, has_hosts)?, words].concat())?;
+    }
+    if let Some(path) = &options.files.export_config {
+        config::export(path, &matches, options.files.overwrite_config == Some(true))?;
+    }
+    Ok(options)
+}
+
+fn run(words: &[OsString]) -> Result<Outcome, Outcome> {
+    let options = parse(words)?;
+    let verbosity = usize::from(options.verbose) + 2 * usize::from(options.vv);
+    log::set_level(verbosity)?;
+    if options.version || options.version_format.is_some() {
+        return print(&version(options.version_format)).map(|()| Outcome::default());
+    }
+    let Some((name, arguments)) = options.command.split_first() else {
+        let why = "there is no program to run; name one, as in `poprun python3 train.py`";
+        return options.files.export_config.map(|_| Outcome::default()).ok_or_else(|| refusal(why));
+    };
+    let (layout, mut warnings) = (&options.layout, Vec::new());
+    let mpi = mpi_arguments::sort(&options.mpi, layout.num_instances, &mut warnings)?;
+    let request = request(layout, &mpi)?;
+    let shown = options.files.only_output_from_instance.clone();
+    shown
+        .iter()
+        .try_for_each(|list| list.check("--only-output-from-instance", layout.num_instances))?;
+    let mut program = Program {
+        name: name.clone(),
+        arguments: arguments.into(),
+        variables: mpi.variables.clone(),
+        own_variables: mpi.own_variables.clone(),
+        cache: cache::chosen(options.files.executable_cache_path.clone())?,
+        is_podrun: false,
+    };
+    tell_what_has_no_effect(&options);
+
+    let (demand, lease) = demand(&options, request, &mpi, &mut program)?;
+    let mut launch = job::launch_of(program, demand, limits::usual());
+    (launch.output.tags, launch.output.directory) = (Tags::OfOpenMpi, mpi.output_directory);
+    launch.output.shown = shown.map_or(launch.output.shown, |list| list.0);
+    let prints_topology = options.files.print_topology.unwrap_or(verbosity > 1);
+    let approve = Box::new(move |layout: &Layout| {
+        let _ = prints_topology.then(|| io::stderr().write_all(topology::table(layout).as_bytes()));
+        Ok(())
+    });
+    let outcome = podrun_launch::launch(Launch { warnings: Some(warnings), approve, ..launch });
+    drop(lease);
+    Ok(outcome)
+}
+
+fn request(layout: &LayoutOptions, mpi: &Sorted) -> Result<Request, Outcome> {
+    let spreads = layout.process_placement.map(|way| way == Placement::Spreadnuma);
+    let binding = match spreads.or(layout.numa_aware) {
+        Some(true) => Binding::CoresAndMemory,
+        None if !mpi.is_unbound => Binding::Cores,
+        _ => Binding::Nothing,
+    };
+    let request = Request {
+        replicas: Some(layout.num_replicas),
+        devices_per_replica: layout.ipus_per_replica,
+        shares_gpus: layout.share_gpus == Some(true),
+        binding,
+        ..Request::new(InstanceCount::Exactly(layout.num_instances))
+    };
+    // The limits come first, so that no numbers past them are suggested.
+    for alone in [
+        Request { replicas: None, ..request },
+        Request { instances: InstanceCount::Auto, ..request },
+    ] {
+        let in_our_words =
+            |error: podrun_layout::PlanError| error.to_string().replace("--devices-", "--ipus-");
+        alone.check().map_err(|error| refusal(in_our_words(error)))?;
+    }
+    topology::check_shares(1, layout.num_instances, layout.num_replicas).map(|()| request)
+}
+
+/// The hosts and the partition. `program` learns of them.
+fn demand(
+    options: &Options,
+    request: Request,
+    mpi: &Sorted,
+    program: &mut Program,
+) -> Result<(Demand, Option<Lease>), Outcome> {
+    let LayoutOptions { num_instances, num_replicas, ipus_per_replica, .. } = options.layout;
+    let engine = engine(program, mpi)?;
+    let has_hosts = options.hosts.host.is_some() || options.hosts.host_file.is_some();
+    // The variable may be meant for other lines, which name hosts.
+    let engine = engine.filter(|engine| has_hosts || !matches!(engine, Engine::Ssh));
+    let access = Access {
+        hosts: options.hosts.host.iter().cloned().collect(),
+        host_file: options.hosts.host_file.clone(),
+        engine,
+        copy_key: options.hosts.distribute_ssh_key == Some(true),
+        sync_venv: options.hosts.synchronise_python_venv == Some(true),
+        sync: false,
+    };
+    let listed = access.listed()?;
+    listed
+        .iter()
+        .try_for_each(|all| topology::check_shares(all.len(), num_instances, num_replicas))?;
+    let network = mpi.data_network.iter().chain(&mpi.control_network).next();
+    let subnets: Vec<_> = options.hosts.host_subnet.iter().chain(network).cloned().collect();
+    let open = |listed| {
+        access.open(HostChoice {
+            listed,
+            subnets: subnets.clone(),
+            mpi: mpi.rest.clone(),
+            ..HostChoice::default()
+        })
+    };
+    // The key must be on the hosts before they are asked for their devices.
+    let named = listed.clone().map(|all| open(Some(all))).transpose()?;
+
+    let is_offline = options.vipu.offline_mode == Some(true);
+    let hosts = listed.map(|all| all.into_iter().map(|host| host.name).collect());
+    let need = Need { instances: num_instances, devices: num_replicas * ipus_per_replica, hosts };
+    let lease =
+        (!is_offline && !Hosts::is_in_slurm()).then(|| Lease::take(options, &need)).transpose()?;
+    let partition = lease.as_ref().and_then(|lease| lease.partition.as_ref());
+    let mut hosts = named.map_or_else(|| open(partition.map(|one| one.listed_hosts(1))), Ok)?;
+    hosts.level_slots();
+    topology::check_shares(hosts.listed().len(), num_instances, num_replicas)?;
+
+    let mut ours = lease.iter().flat_map(Lease::variables).collect::<Vec<_>>();
+    ours.extend(is_offline.then(|| ("CUDA_VISIBLE_DEVICES".into(), String::new())));
+    // Version 4 reads the first, and version 5 the second.
+    for name in ["OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include"] {
+        let network = mpi.control_network.as_ref().filter(|_| hosts.listed().len() > 1);
+        ours.extend(network.map(|network| (name.into(), network.to_string())));
+    }
+    program
+        .variables
+        .splice(..0, ours.into_iter().map(|(name, value)| (name.into(), value.into())));
+    let names: Vec<_> = hosts.listed().iter().map(|host| &*host.name).collect();
+    let with = if matches!(engine, Some(Engine::Mpi)) { "with" } else { "without" };
+    log::debug(&format!(
+        "{num_instances} instances and {num_replicas} replicas on {}, {with} Open MPI",
+        names.join(",")
+    ));
+    let access = lease.as_ref().map(Lease::access).unwrap_or_default();
+    Ok((Demand { request, hosts, uses_gpus: !is_offline, access }, lease))
+}
+
+/// `None` leaves the choice among the others to podrun.
+fn engine(program: &Program, mpi: &Sorted) -> Result<Option<Engine>, Outcome> {
+    let chosen = env::var("PODRUN_ENGINE").ok().filter(|name| !name.is_empty());
+    let engine = match &chosen {
+        Some(name) => Some(Engine::from_str(name.trim(), true).map_err(|_| {
+            refusal(format!("PODRUN_ENGINE is {name:?}; set it to local, ssh, mpi or slurm"))
+        })?),
+        None => podrun_launch::has_open_mpi(Some(program)).then_some(Engine::Mpi),
+    };
+    match mpi.rest.arguments().next() {
+        Some(word) if !matches!(engine, Some(Engine::Mpi)) => {
+            let fix = if chosen.is_some() { "set PODRUN_ENGINE to mpi" } else { "install it" };
+            Err(refusal(format!(
+                "the MPI argument {word:?} needs Open MPI; {fix}, or leave the argument out"
+            )))
+        }
+        _ => Ok(engine),
+    }
+}
+
+fn tell_what_has_no_effect(Options { wiring, vipu, .. }: &Options) {
+    let given = [
+        ("--num-ilds", wiring.num_ilds.is_some()),
+        ("--sync-type", wiring.sync_type.is_some()),
+        ("--vipu-server-port", wiring.vipu_server_port.is_some()),
+    ];
+    let names: Vec<_> =
+        given.iter().filter(|(_, is_given)| *is_given).map(|(name, _)| *name).collect();
+    if !names.is_empty() {
+        log::info(&format!("IPU wiring has no effect here: {}", names.join(", ")));
+    }
+    match (&vipu.vipu_partition, vipu.offline_mode) {
+        (Some(name), Some(true)) => {
+            log::info(&format!("in offline mode, partition {name} is not used"))
+        }
+        (Some(name), _) if Hosts::is_in_slurm() => {
+            log::info(&format!("under Slurm, the allocation takes the place of partition {name}"));
+        }
+        _ => {}
+    }
+}
+
+fn version(form: Option<VersionFormat>) -> String {
+    let (version, system) = (env!("CARGO_PKG_VERSION"), format!("{}-linux", env::consts::ARCH));
+    match form.unwrap_or(VersionFormat::Text) {
+        VersionFormat::Text => format!("poprun {version}"),
+        VersionFormat::FullText => {
+            format!("poprun {version}\nprovided by: podrun {version}\nsystem: {system}")
+        }
+        VersionFormat::FullJson => {
+            format!(
+                "{:#}",
+                serde_json::json!({ "name": "poprun", "version": version, "provided_by": "podrun", "system": system })
+            )
+        }
+    }
+}

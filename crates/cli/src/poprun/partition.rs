@@ -1,0 +1,237 @@
+//! Finds, makes or resizes the partition that a `poprun` line names.
+
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use podrun_launch::{Access, Outcome};
+use podrun_partitions::{
+    Change, Part, Partition, Partitions, Pool, Wish, check_name, for_any_host,
+};
+
+use super::log;
+use super::options::{Options, VipuOptions, port};
+use crate::limits::positive_duration;
+use crate::partition::{self, store};
+use crate::usage::refusal;
+use crate::vipu;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+const PAUSE: Duration = Duration::from_secs(1);
+
+/// What the job needs.
+pub struct Need {
+    pub instances: usize,
+    pub devices: usize,
+    /// If the user has named them.
+    pub hosts: Option<Vec<String>>,
+}
+
+/// The store, and the job's partition if it has one. A partition that is ours goes with it.
+pub struct Lease {
+    store: Partitions,
+    pub partition: Option<Partition>,
+    is_to_be_removed: bool,
+    resets: Option<bool>,
+    port: u16,
+}
+
+fn of_variable<T, E: std::fmt::Display>(
+    name: &str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Option<T>, Outcome> {
+    let name = format!("IPUOF_VIPU_API_{name}");
+    let text = env::var(&name).ok().filter(|text| !text.is_empty());
+    text.map(|text| parse(&text).map_err(|fix| refusal(format!("{name} is {text:?}; {fix}"))))
+        .transpose()
+}
+
+impl Lease {
+    pub fn take(
+        Options { vipu: options, wiring, .. }: &Options,
+        need: &Need,
+    ) -> Result<Self, Outcome> {
+        let or = |given: &Option<String>, name, parse: fn(&str) -> Result<String, String>| {
+            given.clone().map_or_else(|| of_variable(name, parse), |given| Ok(Some(given)))
+        };
+        let host = or(&options.vipu_server_host, "HOST", |host| Ok(host.into()))?;
+        let name = or(&options.vipu_partition, "PARTITION_ID", check_name)?;
+        let patience = options.vipu_server_timeout.or(of_variable("TIMEOUT", positive_duration)?);
+        let mut lease = Self {
+            store: Partitions { patience: patience.unwrap_or(PATIENCE), ..store(host.as_deref())? },
+            partition: None,
+            is_to_be_removed: false,
+            resets: options.reset_partition,
+            port: wiring.vipu_server_port.or(of_variable("PORT", port)?).unwrap_or(vipu::PORT),
+        };
+        let mut attempts = 1..options.vipu_partition_attempts;
+        loop {
+            match lease.attempt(name.as_deref(), options, need) {
+                // Exit code 2 is for what another try cannot mend.
+                Err(failure) if failure.code != 2 && attempts.next().is_some() => {
+                    log::info(&format!("{}; trying again", failure.cause.unwrap_or_default()));
+                    thread::sleep(PAUSE);
+                }
+                result => return result.map(|()| lease),
+            }
+        }
+    }
+
+    fn attempt(
+        &mut self,
+        name: Option<&str>,
+        options: &VipuOptions,
+        need: &Need,
+    ) -> Result<(), Outcome> {
+        let listing = self.store.list()?;
+        let mut partition = match (name, &listing.partitions[..]) {
+            (Some(name), _) => match listing.partition(name) {
+                Ok(present) => present.clone(),
+                Err(_) => self.create(name, options, need)?,
+            },
+            (None, [only]) => only.clone(),
+            (None, _) => return Ok(()),
+        };
+        if let Some(misfit) = misfit(&partition, need) {
+            if options.update_partition != Some(true) {
+                return Err(refusal(format!(
+                    "partition {} does not fit: {misfit}; add --update-partition=yes, or name another",
+                    partition.name
+                )));
+            }
+            partition = self.resize(&partition, options, need)?;
+        }
+        // Instance 0 goes to the host that the user has named first.
+        let place = |part: &Part| {
+            need.hosts.iter().flatten().position(|host| for_any_host(host) == part.host)
+        };
+        partition.parts.sort_by_key(place);
+        log::debug(&format!("running on partition {}", partition.name));
+        self.partition = Some(partition);
+        Ok(())
+    }
+
+    fn create(
+        &mut self,
+        name: &str,
+        options: &VipuOptions,
+        need: &Need,
+    ) -> Result<Partition, Outcome> {
+        match self.store.create(name, &self.wish(options, need, Pool::default())?, false) {
+            Ok(change) => {
+                log::info(&format!("created partition {name}, with {} devices", need.devices));
+                self.is_to_be_removed = options.remove_partition != Some(false);
+                Ok(accept(change))
+            }
+            // Another run may just have made it.
+            Err(failure) if failure.code != 2 => self.store.get(name).map_err(|_| failure),
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    fn resize(
+        &self,
+        partition: &Partition,
+        options: &VipuOptions,
+        need: &Need,
+    ) -> Result<Partition, Outcome> {
+        let start = Instant::now();
+        while self.store.holder(partition)?.is_some() && start.elapsed() < self.store.patience {
+            thread::sleep(PAUSE);
+        }
+        let change =
+            self.store.resize(partition, &self.wish(options, need, partition.pool())?, false)?;
+        log::info(&format!("resized partition {} to {} devices", partition.name, need.devices));
+        Ok(accept(change))
+    }
+
+    fn wish(&self, options: &VipuOptions, need: &Need, usual: Pool) -> Result<Wish, Outcome> {
+        if let (Some(hosts), Some(name)) = (&need.hosts, &options.vipu_allocation) {
+            let listing = self.store.list()?;
+            let pool = &listing.allocation(name).map_err(refusal)?.hosts;
+            if let Some(stranger) = hosts.iter().find(|host| !pool.contains(&for_any_host(host))) {
+                let pool = pool.join(",");
+                return Err(refusal(format!(
+                    "host {stranger} is not in allocation {name}; choose from {pool}"
+                )));
+            }
+        }
+        let pool = need
+            .hosts
+            .clone()
+            .map(Pool::Hosts)
+            .or(options.vipu_allocation.clone().map(Pool::Allocation));
+        Ok(Wish {
+            size: need.devices,
+            pool: pool.unwrap_or(usual),
+            instances: Some(need.instances),
+        })
+    }
+
+    pub fn access(&self) -> Access {
+        let Some(partition) = &self.partition else { return self.store.keeping_off() };
+        Access {
+            partition: Some(partition.reservation()),
+            resets: self.resets.unwrap_or(!partition.is_reconfigurable),
+            patience: self.store.patience,
+            patience_option: Some("--vipu-server-timeout"),
+            others: None,
+        }
+    }
+
+    /// What PopRun tells instances of their partition.
+    pub fn variables(&self) -> Vec<(String, String)> {
+        let of_partition = |partition: &Partition| {
+            [
+                ("HOST", self.store.location.host().into()),
+                ("PORT", self.port.to_string()),
+                ("PARTITION_ID", partition.name.clone()),
+                ("TIMEOUT", self.store.patience.as_secs_f64().ceil().to_string()),
+            ]
+        };
+        let all = self.partition.iter().flat_map(of_partition);
+        all.map(|(name, value)| (format!("IPUOF_VIPU_API_{name}"), value)).collect()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Some(partition) = self.partition.as_ref().filter(|_| self.is_to_be_removed) else {
+            return;
+        };
+        // By force, so that no host is asked: the job may have ended because one was lost.
+        match self.store.remove(partition, true) {
+            Ok(()) => log::debug(&format!("removed partition {}", partition.name)),
+            Err(failure) => podrun_launch::speech::say(&format!(
+                "podrun: warning: partition {} was not removed: {}\n",
+                partition.name,
+                failure.cause.unwrap_or_default()
+            )),
+        }
+    }
+}
+
+/// The job will itself warn of a partition with more devices than cores.
+fn accept(mut change: Change) -> Partition {
+    let is_crowded = |part: &Part| (1..part.size).contains(&part.cores.len());
+    change.warning.take_if(|_| change.partition.parts.iter().any(is_crowded));
+    partition::accept(change)
+}
+
+fn misfit(partition: &Partition, need: &Need) -> Option<String> {
+    let (mut has, count) = (partition.hosts(), partition.parts.len());
+    has.sort_unstable();
+    let wanted = need.hosts.as_ref().map(|hosts| {
+        let mut names: Vec<_> = hosts.iter().map(|host| for_any_host(host)).collect();
+        names.sort_unstable();
+        names
+    });
+    if let Some(wanted) = wanted.filter(|wanted| *wanted != has) {
+        return Some(format!("it lies on {}, and the job on {}", has.join(","), wanted.join(",")));
+    }
+    if !need.instances.is_multiple_of(count) {
+        return Some(format!("its {count} hosts do not divide {} instances", need.instances));
+    }
+    let share = need.devices / count;
+    let small = partition.parts.iter().find(|part| part.size < share)?;
+    Some(format!("it has {} devices on host {}, and the job needs {share}", small.size, small.host))
+}

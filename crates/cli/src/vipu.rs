@@ -1,0 +1,159 @@
+//! `vipu`: the words of Graphcore's command, for podrun's partitions.
+
+use std::env;
+use std::ffi::OsString;
+
+use clap::{Args, Parser, Subcommand};
+use comfy_table::Table;
+use podrun_launch::{Outcome, speech};
+use podrun_partitions::{Allocation, Partition, Pool, Wish, check_name};
+
+use crate::partition::{self, Target, view};
+use crate::stdout::print;
+use crate::usage::{self, refusal};
+
+/// V-IPU's. Nothing listens on it.
+pub const PORT: u16 = 8090;
+
+/// Manages podrun's partitions with the words of Graphcore's V-IPU command.
+#[derive(Parser)]
+#[command(name = "vipu", version, arg_required_else_help = true)]
+#[command(after_help = "Example: vipu create partition pod4 --size 4")]
+struct Arguments {
+    /// The host that keeps the partitions, reached over ssh [default: VIPU_CLI_API_HOST, or localhost]
+    #[arg(short = 'H', long, value_name = "HOST", global = true)]
+    api_host: Option<String>,
+    /// Reach that host, and print its version and address
+    #[arg(long)]
+    server_version: bool,
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List partitions or allocations
+    #[command(subcommand)]
+    List(Listed),
+    /// Make a partition
+    #[command(subcommand)]
+    Create(Noun<New>),
+    /// Show a partition
+    #[command(subcommand)]
+    Get(Noun<Shown>),
+    /// End your processes that dead jobs have left on a partition
+    #[command(subcommand)]
+    Reset(Noun<Target>),
+    /// Give a partition's devices back
+    #[command(subcommand)]
+    Remove(Noun<Target>),
+}
+
+#[derive(Subcommand)]
+enum Listed {
+    #[command(alias = "partition")]
+    Partitions(Form),
+    #[command(alias = "allocation")]
+    Allocations(Form),
+}
+
+#[derive(Subcommand)]
+enum Noun<T: Args> {
+    Partition(T),
+}
+
+#[derive(Args)]
+struct Form {
+    /// Give it as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+struct Shown {
+    #[arg(value_parser = check_name)]
+    name: String,
+    #[command(flatten)]
+    form: Form,
+}
+
+#[derive(Args)]
+struct New {
+    #[arg(value_parser = check_name)]
+    name: String,
+    /// Its number of devices
+    #[arg(long, value_name = "N", value_parser = partition::size, allow_negative_numbers = true)]
+    size: usize,
+    /// The pool of hosts to take them from [default: default]
+    #[arg(long, alias = "cluster", value_name = "NAME", value_parser = check_name)]
+    allocation: Option<String>,
+    /// Have poprun leave out the reset before each job
+    #[arg(long)]
+    reconfigurable: bool,
+}
+
+pub fn main(words: &[OsString]) -> Result<Outcome, Outcome> {
+    speech::set_style(|line| {
+        Some(line.strip_prefix("podrun:").map_or(line.into(), |rest| format!("vipu:{rest}")))
+    });
+    let Arguments { api_host, server_version, action } = usage::parse("vipu", words)?;
+    let host =
+        api_host.or_else(|| env::var("VIPU_CLI_API_HOST").ok().filter(|host| !host.is_empty()));
+    let store = partition::store(host.as_deref())?;
+    if server_version {
+        // A store answers only a client of its own version.
+        store.list()?;
+        let host = host.as_deref().unwrap_or(store.location.host());
+        print(&format!("version: {}\nhost: {host}:{PORT}", env!("CARGO_PKG_VERSION")))?;
+    }
+    match action {
+        None if server_version => Ok(()),
+        None => Err(refusal("there is nothing to do; see `vipu --help`")),
+        Some(Action::List(Listed::Partitions(form))) => {
+            let all = store.list()?.partitions;
+            print(&if form.json { view::partitions(&all, true) } else { partitions(&all) })
+        }
+        Some(Action::List(Listed::Allocations(form))) => {
+            let all = store.list()?.allocations;
+            print(&if form.json { view::allocations(&all, true) } else { allocations(&all) })
+        }
+        Some(Action::Create(Noun::Partition(New { name, size, allocation, reconfigurable }))) => {
+            let pool = allocation.map(Pool::Allocation).unwrap_or_default();
+            let change =
+                store.create(&name, &Wish { size, pool, instances: None }, reconfigurable)?;
+            print(&view::devices(&partition::accept(change)))
+        }
+        Some(Action::Get(Noun::Partition(Shown { name, form }))) => {
+            partition::show(&store, &name, form.json)
+        }
+        Some(Action::Reset(Noun::Partition(target))) => partition::reset(&store, &target),
+        Some(Action::Remove(Noun::Partition(target))) => {
+            store.remove(&store.get(&target.name)?, target.force)
+        }
+    }
+    .map(|()| Outcome::default())
+}
+
+/// Scripts keep the rows that have `ACTIVE`, and take the third field for the name.
+fn partitions(all: &[Partition]) -> String {
+    let row = |one: &Partition| {
+        let (hosts, allocation) =
+            (one.hosts().join(","), one.allocation.clone().unwrap_or("-".into()));
+        let size = format!("{} {}", one.size(), view::kind(one));
+        vec![hosts, allocation, one.name.clone(), size, one.owner.clone(), "ACTIVE".into()]
+    };
+    fields(&["Hosts", "Allocation", "Partition", "Size", "Owner", "State"], all.iter().map(row))
+}
+
+fn allocations(all: &[Allocation]) -> String {
+    let row = |one: &Allocation| vec![one.name.clone(), one.hosts.join(","), one.owner.clone()];
+    fields(&["Allocation", "Hosts", "Owner"], all.iter().map(row))
+}
+
+/// With `|` between the columns, and none before the first.
+fn fields(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(comfy_table::presets::ASCII_NO_BORDERS).set_header(header).add_rows(rows);
+    let text = table.trim_fmt();
+    text.lines().filter(|line| line.contains('|')).collect::<Vec<_>>().join("\n")
+}

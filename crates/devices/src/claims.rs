@@ -1,0 +1,123 @@
+//! Host-wide claims on devices, between jobs of any user.
+//!
+//! A claim is the name of an abstract Unix socket that accepts no connections. It needs no file
+//! that all users can write, and the kernel frees it however its process ends. A second name says
+//! who holds it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
+use std::{env, fs, io};
+
+use podrun_layout::ranges;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, socket_with};
+use serde::{Deserialize, Serialize};
+
+/// Jobs with different values do not see each other's claims. It is for tests that run at once.
+const SCOPE: &str = "PODRUN_CLAIM_SCOPE";
+const CORES: &str = "cores=";
+/// A name has at most 107 bytes.
+const MAX_KEY_BYTES: usize = 56;
+const MAX_USER_BYTES: usize = 24;
+/// The kernel's limit for an affinity mask.
+const MAX_CORE: usize = 1024;
+
+/// What one job wants on one host.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Wanted {
+    /// The UUIDs of GPUs and the ids of partitions, each of which only one job can have.
+    pub exclusive: Vec<String>,
+    /// Other jobs avoid these if they can.
+    pub cores: Vec<usize>,
+}
+
+/// What jobs hold on one host.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Held {
+    holders: BTreeMap<String, String>,
+    /// The cores that they keep busy.
+    pub cores: BTreeSet<usize>,
+}
+
+impl Held {
+    /// As it is now.
+    pub fn look() -> Self {
+        let (mut held, prefix) = (Self::default(), format!(" @{}", prefix()));
+        let table = fs::read("/proc/net/unix").unwrap_or_default();
+        for line in String::from_utf8_lossy(&table).lines() {
+            let Some((_, name)) = line.split_once(&prefix) else { continue };
+            let [key, user, pid] = name.split('/').collect::<Vec<_>>()[..] else { continue };
+            match key.strip_prefix(CORES).and_then(ranges::parse) {
+                Some(runs) => held.cores.extend(
+                    runs.into_iter().flat_map(|run| run.take_while(|&core| core < MAX_CORE)),
+                ),
+                None => {
+                    let holder = format!("{} (process {})", plain(user), plain(pid));
+                    held.holders.insert(key.into(), holder);
+                }
+            }
+        }
+        held
+    }
+
+    /// Who has the GPU or the partition `name`.
+    pub fn holder(&self, name: &str) -> Option<&str> {
+        self.holders.get(&key(name)).map(String::as_str)
+    }
+}
+
+/// To drop them frees them.
+#[derive(Default)]
+pub struct Claims(Vec<OwnedFd>);
+
+impl Claims {
+    /// Takes all of `wanted` for the process `pid`, or else nothing, and returns what is held.
+    pub fn take(wanted: &Wanted, pid: u32) -> io::Result<Result<Self, Held>> {
+        let mut claims = Self::default();
+        for name in &wanted.exclusive {
+            if !claims.add(&key(name))? {
+                drop(claims);
+                let mut held = Held::look();
+                held.holders.entry(key(name)).or_insert_with(|| "another job".into());
+                return Ok(Err(held));
+            }
+        }
+        let mut user = plain(&crate::user_name());
+        user.truncate(MAX_USER_BYTES);
+        let runs: Vec<_> = wanted.cores.chunk_by(|a, b| a + 1 == *b).collect();
+        let of_cores =
+            runs.chunks(4).map(|some| format!("{CORES}{}", ranges::format(some.concat())));
+        for key in wanted.exclusive.iter().map(|name| key(name)).chain(of_cores) {
+            claims.add(&format!("{key}/{user}/{pid}"))?;
+        }
+        Ok(Ok(claims))
+    }
+
+    /// False if it is taken.
+    fn add(&mut self, name: &str) -> io::Result<bool> {
+        let socket =
+            socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        match bind(&socket, &SocketAddrUnix::new_abstract_name((prefix() + name).as_bytes())?) {
+            Err(Errno::ADDRINUSE) => return Ok(false),
+            bound => bound?,
+        }
+        self.0.push(socket);
+        Ok(true)
+    }
+}
+
+fn prefix() -> String {
+    let scope = env::var_os(SCOPE).unwrap_or_default();
+    format!("podrun-{:08x}/", crc32fast::hash(scope.as_encoded_bytes()))
+}
+
+/// Two long names differ at their ends.
+fn key(name: &str) -> String {
+    let name = plain(name);
+    name[name.len().saturating_sub(MAX_KEY_BYTES)..].into()
+}
+
+/// Any user can make up a name, and it must not reach a terminal as it is.
+fn plain(text: &str) -> String {
+    text.replace(|one: char| !(one.is_ascii_alphanumeric() || "-_.@".contains(one)), "_")
+}

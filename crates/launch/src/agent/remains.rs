@@ -1,0 +1,26 @@
+//! Ends what is left of jobs on a partition, whose launcher and agent were killed together.
+
+use std::iter::successors;
+
+use procfs::process::{Process, all_processes};
+use rustix::process::{Pid, PidfdFlags, Signal, geteuid, pidfd_open, pidfd_send_signal};
+
+/// Holds the partition's id, in every process of a job on it.
+pub(super) const MARK: &str = "PODRUN_PARTITION_ID";
+
+/// Call it only while the partition is claimed. Returns how many processes it has ended.
+pub(super) fn end(partition: &str) -> usize {
+    let parent = |process: &Process| Process::new(process.stat().ok()?.ppid).ok();
+    // We may ourselves have been started from a shell that a job has left.
+    let ours: Vec<_> = successors(Process::myself().ok(), parent).map(|one| one.pid).collect();
+    let end_if_marked = |process: Process| {
+        let is_candidate =
+            !ours.contains(&process.pid) && process.uid().ok()? == geteuid().as_raw();
+        is_candidate.then_some(())?;
+        // Opened first, so that the signal cannot reach another process with the same id.
+        let handle = pidfd_open(Pid::from_raw(process.pid)?, PidfdFlags::empty()).ok()?;
+        process.environ().ok()?.remove(std::ffi::OsStr::new(MARK)).filter(|id| id == partition)?;
+        pidfd_send_signal(handle, Signal::KILL).ok()
+    };
+    all_processes().into_iter().flatten().flatten().filter_map(end_if_marked).count()
+}

@@ -1,0 +1,164 @@
+//! Chooses a partition's devices. Pure.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use podrun_launch::inspection::HostState;
+use podrun_layout::{even_share, limits};
+use serde::{Deserialize, Serialize};
+
+use crate::{Part, Partition};
+
+/// A wish, with what its hosts have.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Options {
+    pub size: usize,
+    pub hosts: Vec<(String, HostState)>,
+    pub takes_all_hosts: bool,
+    pub instances: Option<usize>,
+}
+
+/// A host's devices that may be taken, the best first. Each says whether it is free.
+struct Candidate<'a> {
+    name: &'a str,
+    machine: &'a str,
+    gpus: Vec<(&'a str, bool)>,
+    cores: Vec<(usize, bool)>,
+    has_gpus: bool,
+}
+
+impl<'a> Candidate<'a> {
+    fn new((name, host): &'a (String, HostState), others: &[&Partition], before: &[Part]) -> Self {
+        let machine = &*host.inventory.name;
+        let parts = || others.iter().flat_map(|one| &one.parts);
+        let own = before.iter().find(|part| part.machine == machine);
+        let owned: HashSet<_> = parts().flat_map(|part| &part.gpus).collect();
+        let gpus = host.inventory.gpus.iter().filter(|gpu| !owned.contains(&gpu.uuid));
+        let mut gpus: Vec<_> =
+            gpus.map(|gpu| (&*gpu.uuid, host.held.holder(&gpu.uuid).is_none())).collect();
+        let is_own = |uuid: &str| own.is_some_and(|part| part.gpus.iter().any(|one| one == uuid));
+        gpus.sort_by_key(|&(uuid, is_free)| (!is_own(uuid), !is_free));
+
+        let here: Vec<_> = parts().filter(|part| part.machine == machine).collect();
+        let users = |id: &usize| {
+            here.iter().filter(|part| part.cores.contains(id)).count()
+                + usize::from(host.held.cores.contains(id))
+        };
+        let mut cores = host.inventory.cores.clone();
+        cores.sort_by_cached_key(|core| {
+            (users(&core.id), !own.is_some_and(|part| part.cores.contains(&core.id)), *core)
+        });
+        let cores = cores.iter().map(|core| (core.id, users(&core.id) == 0)).collect();
+        Self { name, machine, gpus, cores, has_gpus: !host.inventory.gpus.is_empty() }
+    }
+
+    /// The most devices that it can give.
+    fn room(&self) -> usize {
+        if self.has_gpus { self.gpus.len() } else { limits::DEVICES_PER_HOST }
+    }
+
+    /// Those that it can give without sharing.
+    fn free(&self) -> usize {
+        match self.has_gpus {
+            true => self.gpus.iter().filter(|(_, is_free)| *is_free).count(),
+            false => self.cores.iter().filter(|(_, is_free)| *is_free).count(),
+        }
+    }
+
+    fn part(&self, size: usize) -> Part {
+        let gpus = self.gpus.iter().take(size).map(|(uuid, _)| (*uuid).into()).collect();
+        let num_cores = if self.has_gpus { 0 } else { size };
+        let mut cores: Vec<_> = self.cores.iter().take(num_cores).map(|(id, _)| *id).collect();
+        cores.sort_unstable();
+        Part { host: self.name.into(), machine: self.machine.into(), size, gpus, cores }
+    }
+}
+
+/// The parts, and a warning if they are not all free. It keeps what it can of those `before`.
+pub(crate) fn choose(
+    options: &Options,
+    others: &[&Partition],
+    before: &[Part],
+) -> Result<(Vec<Part>, Option<String>), String> {
+    let mut hosts: Vec<_> =
+        options.hosts.iter().map(|one| Candidate::new(one, others, before)).collect();
+    let mut machines = HashSet::new();
+    if let Some(twin) = hosts.iter().find(|host| !machines.insert(host.machine)) {
+        return Err(format!(
+            "{} is named twice, once as {}; name it once",
+            twin.machine, twin.name
+        ));
+    }
+    if !options.takes_all_hosts {
+        let has_gpus = hosts.iter().any(|host| host.has_gpus);
+        hosts.retain(|host| host.has_gpus == has_gpus);
+        let was_used =
+            |host: &Candidate<'_>| before.iter().any(|part| part.machine == host.machine);
+        hosts.sort_by_key(|host| (Reverse(host.free().min(options.size)), !was_used(host)));
+    }
+    let size = options.size;
+    let least = if options.takes_all_hosts { hosts.len() } else { 1 };
+    let divides = |count: &usize| options.instances.is_none_or(|all| all.is_multiple_of(*count));
+    let counts = || (least..=hosts.len().min(size)).filter(divides);
+    let even = |count: usize, limit: fn(&Candidate<'_>) -> usize| {
+        let shares: Vec<_> = (0..count).map(|place| even_share(size, count, place).len()).collect();
+        shares.iter().zip(&hosts).all(|(&share, host)| share <= limit(host)).then_some(shares)
+    };
+    let uneven = |limit: fn(&Candidate<'_>) -> usize| {
+        let mut left = size;
+        let take = |host| {
+            let share = limit(host).min(left);
+            left -= share;
+            share
+        };
+        let shares: Vec<_> = hosts.iter().map(take).collect();
+        (left == 0 && !options.takes_all_hosts && options.instances.is_none()).then_some(shares)
+    };
+    let shares = counts()
+        .find_map(|count| even(count, |host| host.free()))
+        .or_else(|| uneven(|host| host.free()))
+        .or_else(|| counts().rev().find_map(|count| even(count, |host| host.room())))
+        .or_else(|| uneven(|host| host.room()))
+        .ok_or_else(|| shortage(options, &hosts, others))?;
+    let taken = || hosts.iter().zip(shares.iter().copied()).filter(|&(_, share)| share > 0);
+    let warning = taken().find(|&(host, share)| share > host.free()).map(|(host, share)| {
+        let (kind, result) = if host.has_gpus {
+            ("GPUs", "jobs still run on the rest")
+        } else {
+            ("cores", "cores are shared")
+        };
+        format!(
+            "the partition wants {share} {kind} on host {}, and {} are free, so {result}",
+            host.name,
+            host.free()
+        )
+    });
+    Ok((taken().map(|(host, share)| host.part(share)).collect(), warning))
+}
+
+fn shortage(options: &Options, hosts: &[Candidate<'_>], others: &[&Partition]) -> String {
+    let size = options.size;
+    if options.takes_all_hosts && size < hosts.len() {
+        return format!("{size} devices cannot lie on {} hosts; name fewer hosts", hosts.len());
+    }
+    let rooms: Vec<_> =
+        hosts.iter().map(|host| format!("{} on {}", host.room(), host.name)).collect();
+    let is_here = |part: &Part| {
+        !part.gpus.is_empty() && hosts.iter().any(|host| host.machine == part.machine)
+    };
+    let owners = others.iter().filter(|one| one.parts.iter().any(is_here));
+    let owners: Vec<_> = owners.map(|one| format!("{} ({})", one.name, one.owner)).collect();
+    let rest = match &owners[..] {
+        [] => "; ask for fewer".into(),
+        _ => format!(
+            ", and the rest is in {}; ask for fewer, or remove a partition",
+            owners.join(", ")
+        ),
+    };
+    let evenly =
+        if options.takes_all_hosts || options.instances.is_some() { " in even shares" } else { "" };
+    format!(
+        "there is no room for a partition of {size}{evenly}: there is for {}{rest}",
+        rooms.join(", ")
+    )
+}

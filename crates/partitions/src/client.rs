@@ -1,0 +1,175 @@
+//! What the commands call: asks the hosts, and then the store.
+
+use std::time::Duration;
+
+use podrun_launch::inspection::{HostState, inspect};
+use podrun_launch::{Access, Hosts, Outcome};
+
+use crate::choice::Options;
+use crate::requests::{self, Answer, DEFAULT_ALLOCATION, Request, Target};
+use crate::{Change, Listing, Location, Partition, Pool, Wish};
+
+/// A store, from any host.
+#[derive(Clone)]
+pub struct Partitions {
+    /// Where it is.
+    pub location: Location,
+    /// How long a host may take to answer.
+    pub patience: Duration,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self::Allocation(DEFAULT_ALLOCATION.into())
+    }
+}
+
+fn failure(why: impl ToString) -> Outcome {
+    Outcome::failure(1, why)
+}
+
+impl Partitions {
+    fn ask(&self, request: Request) -> Result<Answer, Outcome> {
+        let directory = self.location.directory.clone();
+        let Some(host) = &self.location.host else {
+            return requests::carry_out(directory, request).map_err(failure);
+        };
+        let answer: Result<Answer, String> =
+            podrun_launch::ask_over_ssh(host, "store", &(directory, request), self.patience)
+                .map_err(|why| {
+                    failure(format!("cannot reach the partitions on host {host}: {why}"))
+                })?;
+        answer.map_err(failure)
+    }
+
+    fn change(&self, request: Request) -> Result<Change, Outcome> {
+        match self.ask(request)? {
+            Answer::Change(change) => Ok(*change),
+            _ => Err(failure("the store has answered out of turn; use one version of podrun")),
+        }
+    }
+
+    /// All that it holds.
+    pub fn list(&self) -> Result<Listing, Outcome> {
+        match self.ask(Request::List)? {
+            Answer::Listing(listing) => Ok(listing),
+            _ => Err(failure("the store has answered out of turn; use one version of podrun")),
+        }
+    }
+
+    /// The one called `name`.
+    pub fn get(&self, name: &str) -> Result<Partition, Outcome> {
+        self.list()?.partition(name).cloned().map_err(|why| Outcome::failure(2, why))
+    }
+
+    /// For a job that names no partition. Slurm keeps its own jobs apart.
+    pub fn keeping_off(&self) -> Access {
+        let store = self.clone();
+        let read =
+            move || Ok(store.list()?.partitions.iter().map(Partition::reservation).collect());
+        let others = (!Hosts::is_in_slurm()).then(|| Box::new(read) as Box<_>);
+        Access { others, ..Access::default() }
+    }
+
+    /// Who runs a job on `partition`. It asks the hosts.
+    pub fn holder(&self, partition: &Partition) -> Result<Option<String>, Outcome> {
+        Ok(holder(partition, &inspect(&partition.hosts(), None, self.patience)?.hosts))
+    }
+
+    /// Makes the partition `name`.
+    pub fn create(
+        &self,
+        name: &str,
+        wish: &Wish,
+        is_reconfigurable: bool,
+    ) -> Result<Change, Outcome> {
+        let (allocation, options) = self.options(wish)?;
+        self.change(Request::Create { name: name.into(), allocation, is_reconfigurable, options })
+    }
+
+    /// Makes `partition` as `wish` says. It keeps what it can of its devices.
+    pub fn resize(
+        &self,
+        partition: &Partition,
+        wish: &Wish,
+        is_forced: bool,
+    ) -> Result<Change, Outcome> {
+        self.check_idle(partition, is_forced)?;
+        let (allocation, options) = self.options(wish)?;
+        self.change(Request::Resize { target: target(partition, is_forced), allocation, options })
+    }
+
+    /// Ends our own processes that dead jobs have left on `partition`, and returns their number.
+    pub fn reset(&self, partition: &Partition, is_forced: bool) -> Result<usize, Outcome> {
+        self.ask(Request::CheckOwner(target(partition, is_forced)))?;
+        let found = inspect(&partition.hosts(), Some(&partition.id), self.patience)?;
+        let holder = holder(partition, &found.hosts).unwrap_or_else(|| "someone".into());
+        found.ended.ok_or_else(|| in_use(partition, &holder))
+    }
+
+    /// Removes `partition`, unless a job runs on it.
+    pub fn remove(&self, partition: &Partition, is_forced: bool) -> Result<(), Outcome> {
+        self.check_idle(partition, is_forced)?;
+        self.ask(Request::Remove(target(partition, is_forced))).map(drop)
+    }
+
+    /// Makes the pool `name`.
+    pub fn create_allocation(&self, name: &str, hosts: &[String]) -> Result<(), Outcome> {
+        let hosts = hosts.iter().map(|host| for_any_host(host)).collect();
+        self.ask(Request::CreateAllocation { name: name.into(), hosts }).map(drop)
+    }
+
+    /// Removes the pool `name`, unless a partition comes from it.
+    pub fn remove_allocation(&self, name: &str, is_forced: bool) -> Result<(), Outcome> {
+        self.ask(Request::RemoveAllocation { name: name.into(), is_forced }).map(drop)
+    }
+
+    /// By force it asks no host, since one may be gone for good. A job keeps its GPUs' locks.
+    fn check_idle(&self, partition: &Partition, is_forced: bool) -> Result<(), Outcome> {
+        if is_forced {
+            return Ok(());
+        }
+        self.ask(Request::CheckOwner(target(partition, false)))?;
+        self.holder(partition)?.map_or(Ok(()), |holder| Err(in_use(partition, &holder)))
+    }
+
+    fn options(&self, wish: &Wish) -> Result<(Option<String>, Options), Outcome> {
+        let (allocation, names) = match &wish.pool {
+            Pool::Hosts(hosts) => (None, hosts.iter().map(|host| for_any_host(host)).collect()),
+            Pool::Allocation(name) => {
+                let found = self.list()?.allocation(name).cloned();
+                let found = found.map_err(|why| Outcome::failure(2, why))?;
+                // The store's host may call itself by a name that leads nowhere from here.
+                let by_store = self.location.host.clone().filter(|_| found.owner.is_empty());
+                (Some(name.clone()), by_store.map_or(found.hosts, |host| vec![host]))
+            }
+        };
+        let states = inspect(&names, None, self.patience)?.hosts;
+        let (hosts, takes_all_hosts) =
+            (names.into_iter().zip(states).collect(), allocation.is_none());
+        Ok((
+            allocation,
+            Options { size: wish.size, hosts, takes_all_hosts, instances: wish.instances },
+        ))
+    }
+}
+
+/// A host's name in the store. `localhost` would mean another host to the next user.
+pub fn for_any_host(name: &str) -> String {
+    if podrun_launch::is_here(name) { podrun_net::host_name() } else { name.into() }
+}
+
+fn target(partition: &Partition, is_forced: bool) -> Target {
+    Target { name: partition.name.clone(), id: partition.id.clone(), is_forced }
+}
+
+fn holder(partition: &Partition, hosts: &[HostState]) -> Option<String> {
+    let on_host = |host: &HostState| {
+        Some(format!("{} on host {}", host.held.holder(&partition.id)?, host.inventory.name))
+    };
+    hosts.iter().find_map(on_host)
+}
+
+fn in_use(partition: &Partition, holder: &str) -> Outcome {
+    failure(format!("{holder} has a job on partition {}; wait for it, or stop it", partition.name))
+}
