@@ -4,22 +4,24 @@ It needs the podrun package, Keras, TensorFlow, JAX and Optax, and two free core
 """
 
 import argparse
-import itertools
-import json
+import contextlib
+import functools
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 
 sys.path.append(str(Path(__file__).parent.parent / "examples" / "fashion_mnist"))
 
-MICRO_BATCH, BATCHES, SAMPLES_IN_A_TURN = 32, (32, 256), 2048
+MICRO_BATCH, BATCHES, SAMPLES_IN_A_TURN, ROUNDS = 32, (32, 256), 2048, 21
+SIDES = [("plain", 1), ("podrun", 1), ("podrun", 2)]
 FRAMEWORKS = {"Keras on TensorFlow": "tensorflow", "Keras on JAX": "jax", "JAX with Optax": ""}
 Turn: TypeAlias = Callable[[], object]
 
@@ -70,6 +72,8 @@ def jax_turn(data: Any, batch: int, with_podrun: bool) -> Turn:
             _, state = fused(*state, (data[0][own], data[1][own]), step)
         return jax.block_until_ready(state)
 
+    if not with_podrun:
+        return plain
     gradients_of = podrun.jax.value_and_grad(sums)
     sizes = {"global_batch_size": batch, "micro_batch_size": MICRO_BATCH}
     loader = podrun.jax.Loader(data, **sizes, shuffle=True)  # type: ignore[arg-type]
@@ -81,54 +85,70 @@ def jax_turn(data: Any, batch: int, with_podrun: bool) -> Turn:
             params, moments = update(params, moments, gradients)
         return jax.block_until_ready(params)
 
-    return exact if with_podrun else plain
+    return exact
 
 
-def measure(rounds: int, num_samples: int, batches: list[int], sides: list[bool]) -> None:
-    """Prints the milliseconds per step in each round, for each batch size and side."""
+def serve(num_samples: int, with_podrun: bool) -> None:
+    """For each batch size on stdin, takes a turn, and prints its milliseconds per step."""
+    if os.environ["PODRUN_NUM_REPLICAS"] == "1":
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    if not with_podrun:
+        # The examples import these, which would change the frameworks' settings.
+        sys.modules |= {name: ModuleType(name) for name in ("podrun.keras", "podrun.jax")}
     rng = np.random.default_rng(0)
     data = rng.random((num_samples, 1, 28, 28), "f"), rng.integers(10, size=num_samples)
     make = keras_turn if os.environ["KERAS_BACKEND"] else jax_turn
-    turns = {(batch, side): make(data, batch, side) for batch in batches for side in sides}
-    times: dict[str, list[float]] = {}
-    for number, ((batch, side), turn) in itertools.product(range(1 + rounds), turns.items()):
-        start = time.perf_counter()
+    turn_of = functools.cache(lambda batch: make(data, batch, with_podrun))
+    for batch in map(int, sys.stdin):
+        turn, start = turn_of(batch), time.perf_counter()
         turn()
-        if number:
-            millis = (time.perf_counter() - start) * 1000 * batch / num_samples
-            times.setdefault(f"{batch} {side}", []).append(millis)
-    print(json.dumps(times))
+        print((time.perf_counter() - start) * 1000 * batch / num_samples)
+
+
+def measure(back_end: str, options: argparse.Namespace) -> Iterator[tuple[int, list[list[float]]]]:
+    """For each batch size, the times of each side. Each has a process, and they take turns."""
+
+    def start(side: str, replicas: int) -> subprocess.Popen[str]:
+        launcher = ["podrun", "run", "--no-tags", "--stall-warning=0", f"-r{replicas}"]
+        # Or each would keep off the others' cores.
+        variables = os.environ | {
+            "KERAS_BACKEND": back_end,
+            "PODRUN_CLAIM_SCOPE": f"{side}{replicas}",
+        }
+        line, pipe = [*launcher, sys.executable, *sys.argv, f"--serve={side}"], subprocess.PIPE
+        return subprocess.Popen(line, stdin=pipe, stdout=pipe, text=True, env=variables)
+
+    def turn(side: subprocess.Popen[str], batch: int) -> float:
+        assert side.stdout
+        print(batch, file=side.stdin, flush=True)
+        return float(side.stdout.readline())
+
+    with contextlib.ExitStack() as stack:
+        sides = [stack.enter_context(start(*one)) for one in SIDES[: 2 if options.quick else None]]
+        for batch in BATCHES[: 1 if options.quick else None]:
+            rounds = [
+                [turn(side, batch) for side in sides]
+                for _ in range(2 if options.quick else 1 + ROUNDS)
+            ]
+            yield batch, [list(times) for times in zip(*rounds[1:], strict=True)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
-    parser.add_argument("--measure", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    rounds, num_samples = (1, BATCHES[0]) if options.quick else (15, SAMPLES_IN_A_TURN)
-    batches = list(BATCHES[: 1 if options.quick else None])
-    if options.measure == 1:
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        return measure(rounds, num_samples, batches, [False, True])
-    if options.measure == 2:
-        return measure(rounds, num_samples, batches[-1:], [True])
+    if options.serve:
+        return serve(BATCHES[0] if options.quick else SAMPLES_IN_A_TURN, options.serve == "podrun")
 
-    def run(back_end: str, replicas: int) -> Any:
-        launcher = ["podrun", "run", "--no-tags", f"-r{replicas}", f"-xKERAS_BACKEND={back_end}"]
-        program = [sys.executable, *sys.argv, f"--measure={replicas}"]
-        return json.loads(subprocess.check_output(launcher + program))
-
-    print("| framework | batch | its own, ms | podrun, ms | ratio | 2 replicas, ms |")
+    print("| framework | batch | ratio | its own, ms | podrun, ms | with 2 replicas, ms |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, back_end in list(FRAMEWORKS.items())[options.quick :]:
-        one, two = run(back_end, 1), {} if options.quick else run(back_end, 2)
-        for batch in batches:
-            theirs, ours = one[f"{batch} False"], one[f"{batch} True"]
-            ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
+        for batch, times in measure(back_end, options):
+            ratios = [ours / theirs for theirs, ours in zip(*times[:2], strict=True)]
             ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            columns = (theirs, ours, two.get(f"{batch} True"))
-            own, exact, both = (f"{statistics.median(ms):.1f}" if ms else "" for ms in columns)
-            print(f"| {name} | {batch} | {own} | {exact} | {ratio} | {both} |")
+            medians = " | ".join(f"{statistics.median(side):.1f}" for side in times)
+            print(f"| {name} | {batch} | {ratio} | {medians} |")
 
 
 if __name__ == "__main__":
