@@ -77,6 +77,29 @@ def test_a_job_keeps_to_its_partition_and_others_keep_off(gpus, shell, backgroun
     assert json.loads(shell("podrun partition show b --json").stdout)["state"] == "busy"
 
 
+def test_a_waiting_job_goes_by_the_partitions_as_they_are_afterwards(gpus, shell, background):
+    def after_a_wait(options, change, busy=""):
+        first = background(f"podrun run {options} {busy} {HOLD_GPUS}")
+        line = f"podrun run --no-tags {options} -r 1 -n 1 --wait printenv CUDA_VISIBLE_DEVICES 2>&1"
+        waiting = background(line)
+        assert waiting.first_line.startswith("podrun: waiting, since")
+        shell(f"podrun partition {change}")
+        first.kill()
+        return waiting.stdout.read().splitlines()[-1]
+
+    assert after_a_wait("", "create a --size 2", busy="-r 4") == "2"
+    assert after_a_wait("--partition a", "resize a --size 3 --force") == "0"
+    assert "lost devices" in after_a_wait("--partition a", "resize a --size 2 --force")
+    assert after_a_wait("--partition a", "remove a --force") == "0"
+
+
+def test_a_partition_of_cores_has_no_gpu_and_says_why(gpus, shell):
+    made = shell("NVML_INIT_ERROR=18 podrun partition create a --size 1")
+    assert "warning: the partition has cores on host" in made.stderr
+    assert shell("podrun run --partition a printenv CUDA_VISIBLE_DEVICES").stdout == "[0] \n"
+    assert "the other kind" in shell("podrun partition resize a --size 2").stderr
+
+
 def test_a_resize_keeps_its_devices_and_a_removal_frees_them(gpus, shell):
     shell("podrun partition create a --size 1; podrun partition create b --size 2")
     before = gpus_of(listed(shell)["b"])

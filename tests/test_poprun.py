@@ -253,6 +253,36 @@ def test_a_partition_is_made_kept_found_and_resized(quick, gpus, shell):
     assert tries.stderr.count("there is no room") == 2
     assert partitions(shell) == {"kept": 2}
     assert by_instance(shell(f"poprun --num-replicas 2 --share-gpus yes {shown}")) == [["kept 0,1"]]
+    sharing = "poprun --num-replicas 16 --share-gpus yes"
+    assert by_instance(shell(f"{sharing} {shown}")) == [["kept 0,1"]]
+    assert by_instance(shell(f"{sharing} --vipu-partition pod16 {shown}")) == [["pod16 2,3"]]
+
+
+def test_a_line_with_a_mistake_changes_nothing(quick, gpus, shell):
+    shell("vipu create partition a --size 1")
+    shell("poprun --update-partition yes --num-replicas 4 pyhton", code=127)
+    shell("poprun --vipu-partition b --remove-partition no pyhton", code=127)
+    shell("poprun --num-instances 2 --num-replicas 3 --export-config saved true", code=2)
+    assert "no allocation far" in shell("poprun --vipu-allocation far true", code=2).stderr
+    assert (
+        '"B=2" belongs to no' in shell("poprun --mpi-local-args '-x A=1 B=2' true", code=2).stderr
+    )
+    assert partitions(shell) == {"a": 1}
+    assert not Path("saved").exists()
+
+
+def test_options_without_effect_are_named(quick, shell):
+    log = shell(
+        "poprun --reset-partition yes --overwrite-config yes --numa-aware yes "
+        "--instance-mpi-local-args '0:--bind-to none' true"
+    ).stderr
+    for words in [
+        ": --reset-partition",
+        ": --overwrite-config",
+        ": --bind-to none\n",
+        "affect all",
+    ]:
+        assert words in log
 
 
 def test_a_busy_partition_is_waited_for(quick, shell, background):
@@ -300,6 +330,7 @@ def test_config_files(quick, shell):
     for text, words in [
         ("\nnum-replica-z=1", "line 2: .*'--num-replicas'"),
         ("config-version=2", "later"),
+        ("", "is empty"),
     ]:
         Path("typed").write_text(text)
         assert re.search(words, shell("poprun --import-config typed true", code=2).stderr)

@@ -94,7 +94,7 @@ def test_two_users_share_gpus_and_a_store(cluster, nvml):
     """
     host.run(f"{setting} podrun partition create theirs --size 1", root=True)
     assert (
-        "belongs to root; ask them, or add --force"
+        "belongs to root; ask them, or use `podrun partition` with --force"
         in host.run(f"{setting} podrun partition remove theirs", code=1).stderr
     )
     job = started(host.start(f"{setting} exec podrun run -r 2 sh -c 'echo up; sleep 999'"), 1)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 use podrun_launch::{
-    Access, Demand, HostChoice, Hosts, Launch, Limits, Outcome, OutputOptions, Program, Tags,
+    Demand, HostChoice, Hosts, Launch, Limits, Outcome, OutputOptions, Program, Tags,
 };
 use podrun_layout::{InstanceCount, Request};
 use podrun_partitions::check_name;
@@ -93,7 +93,7 @@ impl LayoutOptions {
             }
             let partition = store.get(name)?;
             listed = Some(partition.listed_hosts(request.devices_per_replica));
-            access = Access { partition: Some(partition.reservation()), ..Access::default() };
+            access = store.keeping_to(&partition);
         }
         (access.patience, access.patience_option) = (self.wait.unwrap_or_default(), Some("--wait"));
         let choice = HostChoice { listed, least: min_hosts, ..HostChoice::default() };

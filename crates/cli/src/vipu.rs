@@ -119,8 +119,11 @@ pub fn main(words: &[OsString]) -> Result<Outcome, Outcome> {
         }
         Some(Action::Create(Noun::Partition(New { name, size, allocation, reconfigurable }))) => {
             let pool = allocation.map(Pool::Allocation).unwrap_or_default();
-            let change =
-                store.create(&name, &Wish { size, pool, instances: None }, reconfigurable)?;
+            let change = store.create(
+                &name,
+                &Wish { size, pool, instances: None, shares_gpus: false },
+                reconfigurable,
+            )?;
             print(&view::devices(&partition::accept(change)))
         }
         Some(Action::Get(Noun::Partition(Shown { name, form }))) => {

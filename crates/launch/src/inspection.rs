@@ -11,7 +11,7 @@ use podrun_net::{Key, message};
 use serde::{Deserialize, Serialize};
 
 use crate::inbox::Inbox;
-use crate::protocol::Order;
+use crate::protocol::{Offer, Order};
 use crate::setup::{Setup, cannot_start};
 use crate::{Engine, HostChoice, Hosts, Kind, Outcome, Program, facts, is_here, roles};
 
@@ -22,6 +22,8 @@ pub struct HostState {
     pub inventory: Inventory,
     /// By running jobs.
     pub held: Held,
+    /// Why it may have GPUs that it does not offer.
+    pub warning: Option<String>,
 }
 
 /// What the hosts have said, in their order.
@@ -91,7 +93,10 @@ fn answer((names, reset, patience): &Question) -> Result<Inspection, Outcome> {
         ended = setup.order_claims(&mut agents, &mut offers, order)?;
         setup.order_claims(&mut agents, &mut offers, |_| Order::Look)?;
     }
-    let states =
-        offers.into_iter().map(|(_, one)| HostState { inventory: one.inventory, held: one.held });
+    let states = offers.into_iter().map(|(_, Offer { inventory, held, warning, .. })| HostState {
+        inventory,
+        held,
+        warning,
+    });
     Ok(Inspection { hosts: states.collect(), ended })
 }

@@ -16,6 +16,7 @@ pub(crate) struct Options {
     pub hosts: Vec<(String, HostState)>,
     pub takes_all_hosts: bool,
     pub instances: Option<usize>,
+    pub shares_gpus: bool,
 }
 
 /// A host's devices that may be taken, the best first. Each says whether it is free.
@@ -25,6 +26,7 @@ struct Candidate<'a> {
     gpus: Vec<(&'a str, bool)>,
     cores: Vec<(usize, bool)>,
     has_gpus: bool,
+    warning: Option<&'a str>,
 }
 
 impl<'a> Candidate<'a> {
@@ -49,7 +51,8 @@ impl<'a> Candidate<'a> {
             (users(&core.id), !own.is_some_and(|part| part.cores.contains(&core.id)), *core)
         });
         let cores = cores.iter().map(|core| (core.id, users(&core.id) == 0)).collect();
-        Self { name, machine, gpus, cores, has_gpus: !host.inventory.gpus.is_empty() }
+        let (has_gpus, warning) = (!host.inventory.gpus.is_empty(), host.warning.as_deref());
+        Self { name, machine, gpus, cores, has_gpus, warning }
     }
 
     /// The most devices that it can give.
@@ -63,6 +66,15 @@ impl<'a> Candidate<'a> {
             true => self.gpus.iter().filter(|(_, is_free)| *is_free).count(),
             false => self.cores.iter().filter(|(_, is_free)| *is_free).count(),
         }
+    }
+
+    /// That its devices may not be of the kind that the user expects.
+    fn surprise(&self, before: &[Part]) -> Option<String> {
+        let kind = if self.has_gpus { "GPUs" } else { "cores" };
+        let own = before.iter().find(|part| part.machine == self.machine);
+        let has_changed = own.is_some_and(|part| part.gpus.is_empty() == self.has_gpus);
+        let why = self.warning.or(has_changed.then_some("it had the other kind before"))?;
+        Some(format!("the partition has {kind} on host {}: {why}", self.name))
     }
 
     fn part(&self, size: usize) -> Part {
@@ -114,11 +126,17 @@ pub(crate) fn choose(
         let shares: Vec<_> = hosts.iter().map(take).collect();
         (left == 0 && !options.takes_all_hosts && options.instances.is_none()).then_some(shares)
     };
+    let all_there_is = |count: usize| {
+        let room = |host: &Candidate<'_>| host.room().min(size / count);
+        let shares: Vec<_> = hosts[..count].iter().map(room).collect();
+        (options.shares_gpus && !shares.contains(&0)).then_some(shares)
+    };
     let shares = counts()
         .find_map(|count| even(count, |host| host.free()))
         .or_else(|| uneven(|host| host.free()))
         .or_else(|| counts().rev().find_map(|count| even(count, |host| host.room())))
         .or_else(|| uneven(|host| host.room()))
+        .or_else(|| counts().rev().find_map(all_there_is))
         .ok_or_else(|| shortage(options, &hosts, others))?;
     let taken = || hosts.iter().zip(shares.iter().copied()).filter(|&(_, share)| share > 0);
     let warning = taken().find(|&(host, share)| share > host.free()).map(|(host, share)| {
@@ -128,11 +146,12 @@ pub(crate) fn choose(
             ("cores", "cores are shared")
         };
         format!(
-            "the partition wants {share} {kind} on host {}, and {} are free, so {result}",
+            "host {} has {} of the partition's {share} {kind} free, so {result}",
             host.name,
             host.free()
         )
     });
+    let warning = taken().find_map(|(host, _)| host.surprise(before)).or(warning);
     Ok((taken().map(|(host, share)| host.part(share)).collect(), warning))
 }
 
@@ -158,7 +177,7 @@ fn shortage(options: &Options, hosts: &[Candidate<'_>], others: &[&Partition]) -
     let evenly =
         if options.takes_all_hosts || options.instances.is_some() { " in even shares" } else { "" };
     format!(
-        "there is no room for a partition of {size}{evenly}: there is for {}{rest}",
+        "there is no room for a partition of {size}{evenly}, only for {}{rest}",
         rooms.join(", ")
     )
 }

@@ -67,8 +67,13 @@ impl Partitions {
         let store = self.clone();
         let read =
             move || Ok(store.list()?.partitions.iter().map(Partition::reservation).collect());
-        let others = (!Hosts::is_in_slurm()).then(|| Box::new(read) as Box<_>);
-        Access { others, ..Access::default() }
+        let reader = (!Hosts::is_in_slurm()).then(|| Box::new(read) as Box<_>);
+        Access { reader, ..Access::default() }
+    }
+
+    /// For a job on `partition`.
+    pub fn keeping_to(&self, partition: &Partition) -> Access {
+        Access { partition: Some(partition.reservation()), ..self.keeping_off() }
     }
 
     /// Who runs a job on `partition`. It asks the hosts.
@@ -147,10 +152,8 @@ impl Partitions {
         let states = inspect(&names, None, self.patience)?.hosts;
         let (hosts, takes_all_hosts) =
             (names.into_iter().zip(states).collect(), allocation.is_none());
-        Ok((
-            allocation,
-            Options { size: wish.size, hosts, takes_all_hosts, instances: wish.instances },
-        ))
+        let Wish { size, instances, shares_gpus, .. } = *wish;
+        Ok((allocation, Options { size, hosts, takes_all_hosts, instances, shares_gpus }))
     }
 }
 

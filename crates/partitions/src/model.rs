@@ -78,6 +78,8 @@ pub struct Wish {
     pub pool: Pool,
     /// If given, the number of hosts divides it, and all have as many devices.
     pub instances: Option<usize>,
+    /// Whether fewer GPUs will do, if there is no room for all.
+    pub shares_gpus: bool,
 }
 
 /// A partition as it has been made or resized.
@@ -85,7 +87,7 @@ pub struct Wish {
 pub struct Change {
     /// As it is now.
     pub partition: Partition,
-    /// That it shares its devices with others.
+    /// That it shares its devices with others, or that they are of an unexpected kind.
     pub warning: Option<String>,
 }
 
@@ -115,7 +117,7 @@ impl Partition {
     }
 
     /// What a launcher needs to know of it.
-    pub fn reservation(&self) -> Reservation {
+    pub(crate) fn reservation(&self) -> Reservation {
         let host = |Part { machine, gpus, cores, .. }: Part| ReservedHost { machine, gpus, cores };
         let hosts = self.parts.iter().cloned().map(host).collect();
         Reservation { name: self.name.clone(), id: self.id.clone(), hosts }

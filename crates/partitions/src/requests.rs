@@ -81,8 +81,8 @@ pub(crate) fn carry_out(directory: Option<String>, request: Request) -> Result<A
     answer(&directory, request).map_err(|error| match error.downcast::<Refusal>() {
         Ok(refusal) => refusal.0,
         Err(error) => format!(
-            "cannot use the partitions in {directory:?}: {error}; check that you may write there, \
-             or set PODRUN_STORE to another directory"
+            "cannot use the partitions in {directory:?}: {error}; check that you may write there \
+             and that the file is whole, or set PODRUN_STORE to another directory"
         ),
     })
 }
@@ -104,7 +104,9 @@ fn answer(directory: &Path, request: Request) -> database::Result<Answer> {
 fn change(database: &Database, listing: &Listing, request: Request) -> database::Result<Answer> {
     let user = podrun_devices::user_name();
     let check_owner = |kind: &str, name: &str, owner: &str, is_forced: bool| {
-        let why = format!("{kind} {name} belongs to {owner}; ask them, or add --force");
+        let why = format!(
+            "{kind} {name} belongs to {owner}; ask them, or use `podrun partition` with --force"
+        );
         (is_forced || owner == user).then_some(()).ok_or(Refusal(why))
     };
     let owned = |Target { name, id, is_forced }: Target| {

@@ -128,7 +128,12 @@ impl Names {
 impl Shape {
     fn wish(self, usual: Pool) -> Result<Wish, Outcome> {
         let pool = self.hosts.read()?.map(Pool::Hosts).or(self.allocation.map(Pool::Allocation));
-        Ok(Wish { size: self.size, pool: pool.unwrap_or(usual), instances: None })
+        Ok(Wish {
+            size: self.size,
+            pool: pool.unwrap_or(usual),
+            instances: None,
+            shares_gpus: false,
+        })
     }
 }
 

@@ -15,9 +15,16 @@ use crate::usage::{self, refusal};
 const VERSION_NAME: &str = "config-version";
 const VERSION: &str = "1";
 const MAX_BYTES: u64 = 1 << 20;
-/// They are about the file, and not about the job.
-const NOT_KEPT: [&str; 4] =
-    ["export-config", "import-config", "overwrite-config", "version-format"];
+/// They are about the file or the launcher, and not about the job.
+const NOT_KEPT: [&str; 7] = [
+    "export-config",
+    "import-config",
+    "overwrite-config",
+    "version",
+    "version-format",
+    "verbose",
+    "vv",
+];
 const NAMING_HOSTS: [&str; 2] = ["host", "host-file"];
 
 fn kept_name(option: &Arg) -> Option<&str> {
@@ -85,6 +92,7 @@ pub fn import(path: &Path, has_hosts: bool) -> Result<Vec<OsString>, Outcome> {
         Ok(len) if len as u64 > MAX_BYTES => {
             return Err(refusal(format!("{path:?} is over 1 MiB; name a file of options")));
         }
+        Ok(0) => return Err(refusal(format!("{path:?} is empty; export it again"))),
         Ok(_) => {}
     }
     let mut arguments = Vec::new();

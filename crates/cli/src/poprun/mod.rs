@@ -6,12 +6,14 @@ mod mpi_arguments;
 mod options;
 mod partition;
 mod topology;
+mod unused;
 
 use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
-use clap::{CommandFactory, FromArgMatches, ValueEnum};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, ValueEnum};
 use podrun_launch::{Demand, HostChoice, Hosts, Launch, Outcome, Program, Tags};
 use podrun_layout::{Binding, InstanceCount, Layout, Request};
 
@@ -32,8 +34,8 @@ pub fn main(words: &[OsString]) -> Result<Outcome, Outcome> {
     Ok(outcome)
 }
 
-/// Also does what the options say of config files.
-fn parse(words: &[OsString]) -> Result<Options, Outcome> {
+/// With those of the config file that they name.
+fn parse(words: &[OsString]) -> Result<(Options, ArgMatches), Outcome> {
     let parse = |words: &[OsString]| {
         let matches = usage::matches(Options::command(), "poprun", words)?;
         Ok::<_, Outcome>((Options::from_arg_matches(&matches).map_err(refusal)?, matches))
@@ -43,14 +45,13 @@ fn parse(words: &[OsString]) -> Result<Options, Outcome> {
         let has_hosts = options.hosts.host.is_some() || options.hosts.host_file.is_some();
         (options, matches) = parse(&[&config::import(path, has_hosts)?, words].concat())?;
     }
-    if let Some(path) = &options.files.export_config {
-        config::export(path, &matches, options.files.overwrite_config == Some(true))?;
-    }
-    Ok(options)
+    Ok((options, matches))
 }
 
 fn run(words: &[OsString]) -> Result<Outcome, Outcome> {
-    let options = parse(words)?;
+    let (options, matches) = parse(words)?;
+    let may_replace = options.files.overwrite_config == Some(true);
+    let export = |path: &PathBuf| config::export(path, &matches, may_replace);
     let verbosity = usize::from(options.verbose) + 2 * usize::from(options.vv);
     log::set_level(verbosity)?;
     if options.version || options.version_format.is_some() {
@@ -58,7 +59,8 @@ fn run(words: &[OsString]) -> Result<Outcome, Outcome> {
     }
     let Some((name, arguments)) = options.command.split_first() else {
         let why = "there is no program to run; name one, as in `poprun python3 train.py`";
-        return options.files.export_config.map(|_| Outcome::default()).ok_or_else(|| refusal(why));
+        let path = options.files.export_config.as_ref().ok_or_else(|| refusal(why))?;
+        return export(path).map(|()| Outcome::default());
     };
     let (layout, mut warnings) = (&options.layout, Vec::new());
     let mpi = mpi_arguments::sort(&options.mpi, layout.num_instances, &mut warnings)?;
@@ -75,7 +77,8 @@ fn run(words: &[OsString]) -> Result<Outcome, Outcome> {
         cache: cache::chosen(options.files.executable_cache_path.clone())?,
         is_podrun: false,
     };
-    tell_what_has_no_effect(&options);
+    options.files.export_config.iter().try_for_each(export)?;
+    unused::tell(&options, &mpi);
 
     let (demand, lease) = demand(&options, request, &mpi, &mut program)?;
     let mut launch = job::launch_of(program, demand, limits::usual());
@@ -156,10 +159,14 @@ fn demand(
 
     let is_offline = options.vipu.offline_mode == Some(true);
     let hosts = listed.map(|all| all.into_iter().map(|host| host.name).collect());
-    let need = Need { instances: num_instances, devices: num_replicas * ipus_per_replica, hosts };
+    let (devices, shares_gpus) = (num_replicas * ipus_per_replica, request.shares_gpus);
+    let need = Need { program, shares_gpus, instances: num_instances, devices, hosts };
     let lease =
         (!is_offline && !Hosts::is_in_slurm()).then(|| Lease::take(options, &need)).transpose()?;
     let partition = lease.as_ref().and_then(|lease| lease.partition.as_ref());
+    if partition.is_none() {
+        unused::tell_without_partition(&options.vipu);
+    }
     let mut hosts = named.map_or_else(|| open(partition.map(|one| one.listed_hosts(1))), Ok)?;
     hosts.level_slots();
     topology::check_shares(hosts.listed().len(), num_instances, num_replicas)?;
@@ -201,28 +208,6 @@ fn engine(program: &Program, mpi: &Sorted) -> Result<Option<Engine>, Outcome> {
             )))
         }
         _ => Ok(engine),
-    }
-}
-
-fn tell_what_has_no_effect(Options { wiring, vipu, .. }: &Options) {
-    let given = [
-        ("--num-ilds", wiring.num_ilds.is_some()),
-        ("--sync-type", wiring.sync_type.is_some()),
-        ("--vipu-server-port", wiring.vipu_server_port.is_some()),
-    ];
-    let names: Vec<_> =
-        given.iter().filter(|(_, is_given)| *is_given).map(|(name, _)| *name).collect();
-    if !names.is_empty() {
-        log::info(&format!("IPU wiring has no effect here: {}", names.join(", ")));
-    }
-    match (&vipu.vipu_partition, vipu.offline_mode) {
-        (Some(name), Some(true)) => {
-            log::info(&format!("in offline mode, partition {name} is not used"))
-        }
-        (Some(name), _) if Hosts::is_in_slurm() => {
-            log::info(&format!("under Slurm, the allocation takes the place of partition {name}"));
-        }
-        _ => {}
     }
 }
 

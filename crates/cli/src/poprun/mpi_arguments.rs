@@ -59,7 +59,11 @@ pub fn sort(
                 "{OPTION} is {text:?}; write I:ARGS, with an instance I from 0 to {last}"
             )));
         };
+        let before = sorted.of_whole_job();
         let rest = sorted.take(OPTION, text.as_ref(), Some(Instance(number)), warnings)?;
+        if sorted.of_whole_job() != before {
+            warnings.push(format!("{OPTION}: --bind-to none and --output-filename affect all"));
+        }
         sorted.rest.own.push((Instance(number), rest));
     }
     sorted.rest.minds_root = given.allow_run_as_root == Some(false) && !sorted.allows_root;
@@ -68,6 +72,10 @@ pub fn sort(
 }
 
 impl Sorted {
+    fn of_whole_job(&self) -> (bool, Option<PathBuf>) {
+        (self.is_unbound, self.output_directory.clone())
+    }
+
     /// Returns the words of `text` that only Open MPI understands.
     fn take(
         &mut self,
@@ -83,7 +91,14 @@ impl Sorted {
         let split =
             split.map_err(|why| refusal(format!("{option}: {why}; write it as for a shell")))?;
         let (mut words, mut rest) = (split.into_iter(), Vec::new());
+        // We do not know how many values `mpirun`'s other options take.
+        let mut may_be_value = false;
         while let Some(word) = words.next() {
+            if !std::mem::take(&mut may_be_value) && !word.starts_with('-') {
+                return Err(refusal(format!(
+                    "{option}: {word:?} belongs to no option; put one before it, such as -x"
+                )));
+            }
             // `mpirun` takes one dash or two.
             let bare = word.strip_prefix('-').map_or("", |bare| bare.trim_start_matches('-'));
             let (name, mut joined) =
@@ -127,7 +142,10 @@ impl Sorted {
                     Some((_, fix)) => {
                         return Err(refusal(format!("{option} cannot have {word}; {fix}")));
                     }
-                    None => rest.push(word.into()),
+                    None => {
+                        rest.push(word.into());
+                        may_be_value = true;
+                    }
                 },
             }
         }

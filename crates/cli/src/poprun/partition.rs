@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use podrun_launch::{Access, Outcome};
+use podrun_launch::{Access, Outcome, Program, is_here};
 use podrun_partitions::{
     Change, Part, Partition, Partitions, Pool, Wish, check_name, for_any_host,
 };
@@ -19,7 +19,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// What the job needs.
-pub struct Need {
+pub struct Need<'a> {
+    pub program: &'a Program,
+    pub shares_gpus: bool,
     pub instances: usize,
     pub devices: usize,
     /// If the user has named them.
@@ -48,7 +50,7 @@ fn of_variable<T, E: std::fmt::Display>(
 impl Lease {
     pub fn take(
         Options { vipu: options, wiring, .. }: &Options,
-        need: &Need,
+        need: &Need<'_>,
     ) -> Result<Self, Outcome> {
         let or = |given: &Option<String>, name, parse: fn(&str) -> Result<String, String>| {
             given.clone().map_or_else(|| of_variable(name, parse), |given| Ok(Some(given)))
@@ -66,8 +68,8 @@ impl Lease {
         let mut attempts = 1..options.vipu_partition_attempts;
         loop {
             match lease.attempt(name.as_deref(), options, need) {
-                // Exit code 2 is for what another try cannot mend.
-                Err(failure) if failure.code != 2 && attempts.next().is_some() => {
+                // Other exit codes are for what another try cannot mend.
+                Err(failure) if failure.code == 1 && attempts.next().is_some() => {
                     log::info(&format!("{}; trying again", failure.cause.unwrap_or_default()));
                     thread::sleep(PAUSE);
                 }
@@ -80,9 +82,12 @@ impl Lease {
         &mut self,
         name: Option<&str>,
         options: &VipuOptions,
-        need: &Need,
+        need: &Need<'_>,
     ) -> Result<(), Outcome> {
         let listing = self.store.list()?;
+        if let Some(allocation) = &options.vipu_allocation {
+            listing.allocation(allocation).map_err(refusal)?;
+        }
         let mut partition = match (name, &listing.partitions[..]) {
             (Some(name), _) => match listing.partition(name) {
                 Ok(present) => present.clone(),
@@ -94,7 +99,8 @@ impl Lease {
         if let Some(misfit) = misfit(&partition, need) {
             if options.update_partition != Some(true) {
                 return Err(refusal(format!(
-                    "partition {} does not fit: {misfit}; add --update-partition=yes, or name another",
+                    "partition {} does not fit: {misfit}; add --update-partition=yes, name \
+                     another with --vipu-partition, or remove it",
                     partition.name
                 )));
             }
@@ -114,11 +120,14 @@ impl Lease {
         &mut self,
         name: &str,
         options: &VipuOptions,
-        need: &Need,
+        need: &Need<'_>,
     ) -> Result<Partition, Outcome> {
         match self.store.create(name, &self.wish(options, need, Pool::default())?, false) {
             Ok(change) => {
-                log::info(&format!("created partition {name}, with {} devices", need.devices));
+                log::info(&format!(
+                    "created partition {name}, of size {}",
+                    change.partition.size()
+                ));
                 self.is_to_be_removed = options.remove_partition != Some(false);
                 Ok(accept(change))
             }
@@ -132,7 +141,7 @@ impl Lease {
         &self,
         partition: &Partition,
         options: &VipuOptions,
-        need: &Need,
+        need: &Need<'_>,
     ) -> Result<Partition, Outcome> {
         let start = Instant::now();
         while self.store.holder(partition)?.is_some() && start.elapsed() < self.store.patience {
@@ -140,13 +149,13 @@ impl Lease {
         }
         let change =
             self.store.resize(partition, &self.wish(options, need, partition.pool())?, false)?;
-        log::info(&format!("resized partition {} to {} devices", partition.name, need.devices));
+        log::info(&format!("resized partition {} to {}", partition.name, change.partition.size()));
         Ok(accept(change))
     }
 
-    fn wish(&self, options: &VipuOptions, need: &Need, usual: Pool) -> Result<Wish, Outcome> {
+    fn wish(&self, options: &VipuOptions, need: &Need<'_>, usual: Pool) -> Result<Wish, Outcome> {
+        let listing = self.store.list()?;
         if let (Some(hosts), Some(name)) = (&need.hosts, &options.vipu_allocation) {
-            let listing = self.store.list()?;
             let pool = &listing.allocation(name).map_err(refusal)?.hosts;
             if let Some(stranger) = hosts.iter().find(|host| !pool.contains(&for_any_host(host))) {
                 let pool = pool.join(",");
@@ -160,21 +169,28 @@ impl Lease {
             .clone()
             .map(Pool::Hosts)
             .or(options.vipu_allocation.clone().map(Pool::Allocation));
-        Ok(Wish {
-            size: need.devices,
-            pool: pool.unwrap_or(usual),
-            instances: Some(need.instances),
-        })
+        let pool = pool.unwrap_or(usual);
+        // A mistyped program must change nothing. Whether other hosts have it, only they know.
+        let runs_here = match &pool {
+            Pool::Hosts(hosts) => hosts.iter().any(|host| is_here(host)),
+            Pool::Allocation(name) => {
+                listing.allocation(name).map_err(refusal)?.hosts.iter().all(|host| is_here(host))
+            }
+        };
+        if runs_here {
+            need.program.locate()?;
+        }
+        let Need { devices: size, instances, shares_gpus, .. } = *need;
+        Ok(Wish { size, pool, instances: Some(instances), shares_gpus })
     }
 
     pub fn access(&self) -> Access {
         let Some(partition) = &self.partition else { return self.store.keeping_off() };
         Access {
-            partition: Some(partition.reservation()),
             resets: self.resets.unwrap_or(!partition.is_reconfigurable),
             patience: self.store.patience,
             patience_option: Some("--vipu-server-timeout"),
-            others: None,
+            ..self.store.keeping_to(partition)
         }
     }
 
@@ -217,7 +233,7 @@ fn accept(mut change: Change) -> Partition {
     partition::accept(change)
 }
 
-fn misfit(partition: &Partition, need: &Need) -> Option<String> {
+fn misfit(partition: &Partition, need: &Need<'_>) -> Option<String> {
     let (mut has, count) = (partition.hosts(), partition.parts.len());
     has.sort_unstable();
     let wanted = need.hosts.as_ref().map(|hosts| {
@@ -232,6 +248,7 @@ fn misfit(partition: &Partition, need: &Need) -> Option<String> {
         return Some(format!("its {count} hosts do not divide {} instances", need.instances));
     }
     let share = need.devices / count;
-    let small = partition.parts.iter().find(|part| part.size < share)?;
-    Some(format!("it has {} devices on host {}, and the job needs {share}", small.size, small.host))
+    let may_be_small = |part: &Part| need.shares_gpus && !part.gpus.is_empty();
+    let small = partition.parts.iter().find(|part| part.size < share && !may_be_small(part))?;
+    Some(format!("the job needs {share} devices on host {}, and it has {}", small.host, small.size))
 }

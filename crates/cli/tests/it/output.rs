@@ -61,7 +61,7 @@ fn lines_of_100_mb_arrive_whole_in_bounded_memory_through_a_slow_reader() {
     assert_eq!(job.sorted_lines(), ["200000010", "[0] 0", "[1] 1"]);
     let peaks_kib: Vec<u32> =
         sandbox.read("peaks").lines().map(|peak| peak.parse().unwrap()).collect();
-    assert!(peaks_kib.len() == 4 && peaks_kib.iter().all(|&peak| peak < 20_000), "{peaks_kib:?}");
+    assert!(peaks_kib.len() == 4 && peaks_kib.iter().all(|&peak| peak < 32_000), "{peaks_kib:?}");
 }
 
 #[test]

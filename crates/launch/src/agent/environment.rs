@@ -73,6 +73,9 @@ pub(super) fn variables(
         fixed.push(("JAX_LOCAL_DEVICE_IDS", own.join(",")));
         // So that CUDA numbers the GPUs as NVML did.
         defaults.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
+    } else if assignment.partition.is_some() {
+        // Any GPUs of the host are not the partition's.
+        fixed.push(("CUDA_VISIBLE_DEVICES", String::new()));
     }
 
     defaults.retain(|(name, _)| env::var_os(name).is_none_or(|value| value.is_empty()));

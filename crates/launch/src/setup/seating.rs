@@ -39,8 +39,8 @@ pub struct Access {
     pub partition: Option<Reservation>,
     /// Whether to end what dead jobs have left on that first.
     pub resets: bool,
-    /// Without one, it keeps off those that this reads.
-    pub others: Option<Box<Reservations>>,
+    /// Reads the partitions as they are now. The job keeps off all but its own.
+    pub reader: Option<Box<Reservations>>,
     /// How long it waits for busy devices.
     pub patience: Duration,
     /// The option that sets that.
@@ -54,6 +54,8 @@ pub(super) struct Stock<'a> {
     /// What it calls itself.
     pub machine: &'a str,
     pub held: &'a Held,
+    /// The one that it has been kept to.
+    pub partition: Option<&'a str>,
 }
 
 pub(super) struct Seating {
@@ -68,9 +70,22 @@ pub(super) enum Obstacle {
     Busy(String),
 }
 
-impl Stock<'_> {
+impl Reservation {
+    /// Whether it still has all the devices that it had `before`.
+    pub(super) fn covers(&self, before: &Self) -> bool {
+        before.hosts.iter().all(|old| {
+            self.hosts.iter().filter(|new| new.machine == old.machine).any(|new| {
+                old.gpus.iter().all(|gpu| new.gpus.contains(gpu))
+                    && old.cores.iter().all(|core| new.cores.contains(core))
+            })
+        })
+    }
+}
+
+impl<'a> Stock<'a> {
     /// Leaves it only the devices that `partition` has here.
-    pub fn keep_to(&mut self, partition: &str, own: &ReservedHost) -> Result<(), Obstacle> {
+    pub fn keep_to(&mut self, partition: &'a str, own: &ReservedHost) -> Result<(), Obstacle> {
+        self.partition = Some(partition);
         let Inventory { name, gpus, cores, usable_cores, .. } = &mut self.inventory;
         if let Some(absent) = own.gpus.iter().find(|&uuid| gpus.iter().all(|one| one.uuid != *uuid))
         {
@@ -143,7 +158,16 @@ pub(super) fn seat(
     stocks: &[Stock<'_>],
     others: &[Reservation],
 ) -> Result<Seating, Obstacle> {
-    let lasting = |error: PlanError| Obstacle::Lasting(error.to_string());
+    let partition = stocks.iter().find_map(|stock| stock.partition);
+    let lasting = |error: PlanError| {
+        Obstacle::Lasting(match (error, partition) {
+            (PlanError::TooFewGpus { host, needed, .. }, Some(name)) => format!(
+                "the job needs {needed} GPUs on host {host}, and partition {name} has fewer there; \
+                 ask for fewer, add --share-gpus, or resize the partition"
+            ),
+            (error, _) => error.to_string(),
+        })
+    };
     let mut hosts: Vec<_> = stocks.iter().map(|stock| stock.inventory.clone()).collect();
     let request = match plan(&request, &hosts) {
         // Cores can be shared, but the hosts that are left may have too little of the rest.

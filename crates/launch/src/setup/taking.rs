@@ -29,10 +29,19 @@ impl Setup<'_> {
         warnings: &mut Vec<String>,
     ) -> Result<Seating, Outcome> {
         let (start, mut collisions, mut has_told) = (Instant::now(), 0, false);
-        let (mut others, mut last_reading) = (reservations(access, offers, warnings)?, start);
+        // A job's own partition has just been read, and no other had its GPUs then.
+        let mut others = match access.partition {
+            Some(_) => Vec::new(),
+            None => reservations(access, offers, warnings)?,
+        };
+        let (mut last_reading, mut has_waited_since) = (start, false);
         loop {
             let pause = match self.plan(request, access, offers, &others) {
                 Ok((seating, _)) if !claims => return Ok(seating),
+                Ok(_) if has_waited_since => {
+                    (others, has_waited_since) = (reservations(access, offers, warnings)?, false);
+                    continue;
+                }
                 Ok((seating, wanted)) => {
                     let reset = access.partition.as_ref().filter(|_| access.resets);
                     let order = |place: usize| {
@@ -52,14 +61,15 @@ impl Setup<'_> {
                     if !std::mem::replace(&mut has_told, true) {
                         speech::say(&format!("podrun: waiting, since {why}\n"));
                     }
-                    collisions = 0;
+                    (collisions, has_waited_since) = (0, true);
                     WAITING_PERIOD
                 }
-                Err(Obstacle::Busy(why)) => return Err(busy(&why, access)),
+                Err(Obstacle::Busy(why)) => return Err(busy(&why, access, &others)),
                 Err(Obstacle::Lasting(why)) => return Err(Outcome::failure(2, why)),
             };
             if collisions > MAX_COLLISIONS {
-                return Err(busy("another program holds the lock of a GPU or partition", access));
+                let why = "another program holds the lock of a GPU or partition";
+                return Err(busy(why, access, &[]));
             }
             // Two jobs that each hold a part would otherwise wait for each other.
             self.order_claims(agents, offers, |_| Order::Look)?;
@@ -83,7 +93,7 @@ impl Setup<'_> {
             let (listed, machine) = (&self.hosts.list[*index], &*inventory.name);
             let inventory =
                 Inventory { name: listed.name.clone(), slots: listed.slots, ..inventory.clone() };
-            let mut stock = Stock { inventory, machine, held };
+            let mut stock = Stock { inventory, machine, held, partition: None };
             if let Some(Reservation { name, id, hosts }) = &access.partition {
                 if let Some(holder) = held.holder(id) {
                     let host = &listed.name;
@@ -131,26 +141,37 @@ impl Setup<'_> {
     }
 }
 
-/// Cores are never a reason to refuse, so a job on them goes on without the store.
+/// Those to keep off. Cores are never a reason to refuse, so a job on them goes on without the store.
 fn reservations(
     access: &Access,
     offers: &[(usize, Offer)],
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Reservation>, Outcome> {
-    match access.others.as_ref().map_or(Ok(Vec::new()), |read| read()) {
+    let mut all = match access.reader.as_ref().map_or(Ok(Vec::new()), |read| read()) {
         Err(failure) if offers.iter().all(|(_, offer)| offer.inventory.gpus.is_empty()) => {
             warnings.extend(failure.cause);
-            Ok(Vec::new())
+            Vec::new()
         }
-        read => read,
+        read => read?,
+    };
+    let Some(own) = &access.partition else { return Ok(all) };
+    // One that is gone was made for the job before ours. Its GPUs serve until another has them.
+    if all.extract_if(.., |one| one.id == own.id).any(|now| !now.covers(own)) {
+        let why =
+            format!("partition {} lost devices while the job waited; start it again", own.name);
+        return Err(Outcome::failure(1, why));
     }
+    all.iter_mut().flat_map(|one| &mut one.hosts).for_each(|host| host.cores.clear());
+    Ok(all)
 }
 
-fn busy(why: &str, access: &Access) -> Outcome {
+fn busy(why: &str, access: &Access, others: &[Reservation]) -> Outcome {
+    let has_gpus = others.iter().flat_map(|one| &one.hosts).any(|host| !host.gpus.is_empty());
+    let first = if has_gpus && access.partition.is_none() { "name a partition, " } else { "" };
     let fix = match (access.patience_option, access.patience.is_zero()) {
         (Some(option), true) => format!("add {option}, or try again later"),
         (Some(option), false) => format!("raise {option}, or try again later"),
         (None, _) => "try again later".into(),
     };
-    Outcome::failure(1, format!("{why}; {fix}"))
+    Outcome::failure(1, format!("{why}; {first}{fix}"))
 }
