@@ -25,12 +25,16 @@ REPLACED = {
     "-H node0,node1": "-H localhost",
     "python bench/hosts.py": "python bench/hosts.py --help",
 }
+# Blocks with one of these are long runs even so.
+LONG = re.compile(r"python3? bench/|cargo bench|podrun verify")
 
 
 def blocks(language):
     pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
     return [
-        pytest.param(block, id=f"{page.name}-{number}")
+        pytest.param(
+            block, id=f"{page.name}-{number}", marks=[pytest.mark.long] * bool(LONG.search(block))
+        )
         for page in PAGES
         if page.name != "hosts.md"
         for number, block in enumerate(pattern.findall(page.read_text()), start=1)

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 CANDLE = "examples/candle/target/debug/podrun-candle-example"
 
 
@@ -23,6 +25,7 @@ def test_a_torchrun_script_trains_as_under_torchrun_and_on_our_back_end(
     assert shell(f"{ours} {ported} --data {few_images}").stdout == theirs
 
 
+@pytest.mark.long
 def test_the_exact_example_gives_the_same_weights_on_any_layout(shell, few_images):
     program = f"python examples/fashion_mnist/exact.py --epochs 1 --data {few_images}"
     alone = shell(program).stdout
@@ -30,6 +33,7 @@ def test_the_exact_example_gives_the_same_weights_on_any_layout(shell, few_image
     assert shell(f"podrun run --no-tags -r 2 {program} --seed 1").stdout != alone
 
 
+@pytest.mark.long
 def test_distilgpt2_is_tuned_to_the_same_weights_on_any_layout(shell, tmp_path):
     text = "/usr/share/common-licenses/GPL-3"
     program = f"python examples/distilgpt2/finetune.py --steps 2 --max-tokens 12 {text}"

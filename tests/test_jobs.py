@@ -21,7 +21,7 @@ import pytest
         ("disagreement", "-n 2"),
         ("checkpoints", "-n 2"),
         ("jax", "-n 2 -r 4"),
-        ("keras", "-n 2 -r 3 -x KERAS_BACKEND=tensorflow"),
+        pytest.param("keras", "-n 2 -r 3 -x KERAS_BACKEND=tensorflow", marks=pytest.mark.long),
         ("keras", "-n 2 -r 3 -x KERAS_BACKEND=jax -x JAX_DISABLE_MOST_OPTIMIZATIONS=1"),
         ("popdist", None),
         ("popdist", "-n 3 -r 4 --devices-per-replica 2"),

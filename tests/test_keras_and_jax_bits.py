@@ -16,7 +16,9 @@ OF_KERAS = ["arrays 5", "tf_data 9", "py_dataset 10"]
     ("back_end", "name", "kills"),
     [
         ("tensorflow", "keras", OF_KERAS),
-        ("jax", "keras", ["arrays 7", "repeated 6", "py_dataset 6"]),
+        pytest.param(
+            "jax", "keras", ["arrays 7", "repeated 6", "py_dataset 6"], marks=pytest.mark.long
+        ),
         ("", "jax", ["arrays 5", "samples 8", "stream 9"]),
     ],
 )

@@ -7,6 +7,8 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import podrun
 
 JOB = """
@@ -38,6 +40,7 @@ def test_from_a_built_wheel(shell, tmp_path):
     check_installation(shell, tmp_path, wheel)
 
 
+@pytest.mark.long
 def test_from_git(shell, tmp_path, monkeypatch):
     """The repository is made of the files as they are now, committed or not."""
     source = tmp_path / "source"

@@ -34,7 +34,7 @@ def test_weight_42_reaches_every_replica(instances, replicas, shell, script):
     assert untagged(done.stdout).split() == ["weight=42.0"] * replicas
 
 
-@pytest.mark.parametrize("back_end", ["tensorflow", "jax"])
+@pytest.mark.parametrize("back_end", ["tensorflow", pytest.param("jax", marks=pytest.mark.long)])
 def test_keras_gives_the_same_answer_on_every_layout(back_end, shell, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", back_end)
     program = "python tests/programs/popdist_keras.py"
@@ -43,7 +43,8 @@ def test_keras_gives_the_same_answer_on_every_layout(back_end, shell, monkeypatc
     lines = shell(f"{program} 4 1; {program} 1 4").stdout + untagged(launched.stdout)
     results = [json.loads(line) for line in lines.splitlines()]
     weights = [weight for result in results for weight in result["weights"]]
-    assert [f"{weight:.7f}" for weight in weights] == ["0.3111111"] * 6
+    # The order of the sum can move the gradient by one float32 step, which is 6e-8.
+    assert weights == pytest.approx([0.3111111] * 6, abs=1e-7)
 
     first, second = (np.mean(half**2) for half in np.split(np.linspace(0, 1, 32), 2))
     average = (first + (1 - 2 * first) ** 2 * second) / 2

@@ -15,6 +15,7 @@ def test_the_commands_work(block, slurm):
     assert all("weights=" in file.read_text() for file in slurm.login.path("").glob("slurm-*.out"))
 
 
+@pytest.mark.long
 def test_the_benchmark_runs(cluster, shell):
     table = shell("python bench/hosts.py --quick").stdout
     assert all(f"| {row} |" in table for row in ["podrun, MPI", "Gloo", "1 | 16"])

@@ -52,6 +52,7 @@ def test_the_demo_gives_the_hash_of_one_machine(layout, run):
     assert run(f"{DEMO} {layout}").stdout == on_one_machine(DEMO)
 
 
+@pytest.mark.long
 def test_pytorch_gives_the_hash_of_one_machine(version, run):
     layout = {"4": "-H node0,node1 -r 3", "5": "-H node[0-2] -r 4"}[version]
     done = run(f"podrun run --no-tags --engine mpi {layout} {TORCH}")

@@ -64,6 +64,7 @@ def test_the_demo_is_one_job_with_the_hash_of_one_machine(line, slurm):
     assert slurm.login.run(line).stdout == on_one_machine(DEMO)
 
 
+@pytest.mark.long
 def test_pytorch_gives_the_hash_of_one_machine(slurm):
     job = submit(slurm, "-N2", f"podrun run --no-tags -r 3 {TORCH}")
     assert finish(slurm, job) == on_one_machine(TORCH)

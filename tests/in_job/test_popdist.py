@@ -83,5 +83,5 @@ def test_the_whole_job_is_back_after_an_exception():
 )
 def test_the_ipu_helpers_name_what_to_use(name):
     module, helper = name.split(".")
-    with pytest.raises(NotImplementedError, match=f"popdist.{name} configures an IPU.*with podrun"):
+    with pytest.raises(NotImplementedError, match=rf"{name} configures an IPU.* podrun\.\w"):
         getattr(importlib.import_module(f"popdist.{module}"), helper)(None, ipus_per_replica=1)

@@ -1,4 +1,4 @@
-"""The examples, on all of Fashion-MNIST. `scripts/train` runs these."""
+"""The examples, on all of Fashion-MNIST."""
 
 import re
 
@@ -15,6 +15,7 @@ import pytest
         ("with_keras", "jax"),
     ],
 )
+@pytest.mark.long
 def test_an_example_learns(name, back_end, shell, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", back_end)
     done = shell(f"podrun run -n 2 python examples/fashion_mnist/{name}.py")
