@@ -267,6 +267,7 @@ def test_a_line_with_a_mistake_changes_nothing(quick, gpus, shell):
     assert (
         '"B=2" belongs to no' in shell("poprun --mpi-local-args '-x A=1 B=2' true", code=2).stderr
     )
+    assert "needs Open MPI" in shell("poprun --mpi-global-args '--prtemca a b' true", code=2).stderr
     assert partitions(shell) == {"a": 1}
     assert not Path("saved").exists()
 

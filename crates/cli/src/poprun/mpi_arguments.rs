@@ -91,7 +91,7 @@ impl Sorted {
         let split =
             split.map_err(|why| refusal(format!("{option}: {why}; write it as for a shell")))?;
         let (mut words, mut rest) = (split.into_iter(), Vec::new());
-        // We do not know how many values `mpirun`'s other options take.
+        // An option that we do not know may take one value.
         let mut may_be_value = false;
         while let Some(word) = words.next() {
             if !std::mem::take(&mut may_be_value) && !word.starts_with('-') {
@@ -124,7 +124,7 @@ impl Sorted {
                     target if target == "none" => self.is_unbound = true,
                     target => rest.extend(["--bind-to".into(), target.into()]),
                 },
-                "mca" | "gmca" => {
+                _ if name.ends_with("mca") => {
                     let (parameter, setting) = (value()?, value()?);
                     let network = match &*parameter {
                         "btl_tcp_if_include" => &mut self.data_network,

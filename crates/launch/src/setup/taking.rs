@@ -141,7 +141,7 @@ impl Setup<'_> {
     }
 }
 
-/// Those to keep off. Cores are never a reason to refuse, so a job on them goes on without the store.
+/// Those to keep off. Cores are no reason to refuse, so a job on them goes on without the store.
 fn reservations(
     access: &Access,
     offers: &[(usize, Offer)],
