@@ -5,7 +5,7 @@ use std::{env, thread};
 
 use podrun_launch::{Access, Outcome, Program, is_here};
 use podrun_partitions::{
-    Change, Part, Partition, Partitions, Pool, Wish, check_name, for_any_host,
+    Change, Listing, Part, Partition, Partitions, Pool, Wish, check_name, for_any_host,
 };
 
 use super::log;
@@ -91,7 +91,9 @@ impl Lease {
         let mut partition = match (name, &listing.partitions[..]) {
             (Some(name), _) => match listing.partition(name) {
                 Ok(present) => present.clone(),
-                Err(_) => self.create(name, options, need)?,
+                Err(_) => {
+                    self.create(name, &wish(&listing, options, need, Pool::default())?, options)?
+                }
             },
             (None, [only]) => only.clone(),
             (None, _) => return Ok(()),
@@ -104,7 +106,7 @@ impl Lease {
                     partition.name
                 )));
             }
-            partition = self.resize(&partition, options, need)?;
+            partition = self.resize(&partition, &listing, options, need)?;
         }
         // Instance 0 goes to the host that the user has named first.
         let place = |part: &Part| {
@@ -119,10 +121,10 @@ impl Lease {
     fn create(
         &mut self,
         name: &str,
+        wish: &Wish,
         options: &VipuOptions,
-        need: &Need<'_>,
     ) -> Result<Partition, Outcome> {
-        match self.store.create(name, &self.wish(options, need, Pool::default())?, false) {
+        match self.store.create(name, wish, false) {
             Ok(change) => {
                 log::info(&format!(
                     "created partition {name}, of size {}",
@@ -140,6 +142,7 @@ impl Lease {
     fn resize(
         &self,
         partition: &Partition,
+        listing: &Listing,
         options: &VipuOptions,
         need: &Need<'_>,
     ) -> Result<Partition, Outcome> {
@@ -147,41 +150,13 @@ impl Lease {
         while self.store.holder(partition)?.is_some() && start.elapsed() < self.store.patience {
             thread::sleep(PAUSE);
         }
-        let change =
-            self.store.resize(partition, &self.wish(options, need, partition.pool())?, false)?;
+        let change = self.store.resize(
+            partition,
+            &wish(listing, options, need, partition.pool())?,
+            false,
+        )?;
         log::info(&format!("resized partition {} to {}", partition.name, change.partition.size()));
         Ok(accept(change))
-    }
-
-    fn wish(&self, options: &VipuOptions, need: &Need<'_>, usual: Pool) -> Result<Wish, Outcome> {
-        let listing = self.store.list()?;
-        if let (Some(hosts), Some(name)) = (&need.hosts, &options.vipu_allocation) {
-            let pool = &listing.allocation(name).map_err(refusal)?.hosts;
-            if let Some(stranger) = hosts.iter().find(|host| !pool.contains(&for_any_host(host))) {
-                let pool = pool.join(",");
-                return Err(refusal(format!(
-                    "host {stranger} is not in allocation {name}; choose from {pool}"
-                )));
-            }
-        }
-        let pool = need
-            .hosts
-            .clone()
-            .map(Pool::Hosts)
-            .or(options.vipu_allocation.clone().map(Pool::Allocation));
-        let pool = pool.unwrap_or(usual);
-        // A mistyped program must change nothing. Whether other hosts have it, only they know.
-        let runs_here = match &pool {
-            Pool::Hosts(hosts) => hosts.iter().any(|host| is_here(host)),
-            Pool::Allocation(name) => {
-                listing.allocation(name).map_err(refusal)?.hosts.iter().all(|host| is_here(host))
-            }
-        };
-        if runs_here {
-            need.program.locate()?;
-        }
-        let Need { devices: size, instances, shares_gpus, .. } = *need;
-        Ok(Wish { size, pool, instances: Some(instances), shares_gpus })
     }
 
     pub fn access(&self) -> Access {
@@ -224,6 +199,41 @@ impl Drop for Lease {
             )),
         }
     }
+}
+
+fn wish(
+    listing: &Listing,
+    options: &VipuOptions,
+    need: &Need<'_>,
+    usual: Pool,
+) -> Result<Wish, Outcome> {
+    if let (Some(hosts), Some(name)) = (&need.hosts, &options.vipu_allocation) {
+        let pool = &listing.allocation(name).map_err(refusal)?.hosts;
+        if let Some(stranger) = hosts.iter().find(|host| !pool.contains(&for_any_host(host))) {
+            let pool = pool.join(",");
+            return Err(refusal(format!(
+                "host {stranger} is not in allocation {name}; choose from {pool}"
+            )));
+        }
+    }
+    let pool = need
+        .hosts
+        .clone()
+        .map(Pool::Hosts)
+        .or(options.vipu_allocation.clone().map(Pool::Allocation));
+    let pool = pool.unwrap_or(usual);
+    // A mistyped program must change nothing. Whether other hosts have it, only they know.
+    let runs_here = match &pool {
+        Pool::Hosts(hosts) => hosts.iter().any(|host| is_here(host)),
+        Pool::Allocation(name) => {
+            listing.allocation(name).map_err(refusal)?.hosts.iter().all(|host| is_here(host))
+        }
+    };
+    if runs_here {
+        need.program.locate()?;
+    }
+    let Need { devices: size, instances, shares_gpus, .. } = *need;
+    Ok(Wish { size, pool, instances: Some(instances), shares_gpus })
 }
 
 /// The job will itself warn of a partition with more devices than cores.
