@@ -8,7 +8,6 @@ is by Hugging Face, under the Apache 2.0 licence.
 """
 
 import argparse
-import hashlib
 import re
 import sys
 from collections.abc import Iterator
@@ -92,11 +91,8 @@ def main() -> None:
     after = replicas.evaluate(loss, held_out)
 
     if job.instance == 0:
-        digest = hashlib.sha256()
-        for weights in model.state_dict().values():
-            digest.update(weights.cpu().numpy().tobytes())
         print(f"held-out loss: before={before:.4f} after={after:.4f}")
-        print(f"weights={digest.hexdigest()[:16]}")
+        print(f"weights={podrun.torch.weights_hash(model)}")
         if options.output:
             model.save_pretrained(options.output)
             tokenizer.save_pretrained(options.output)

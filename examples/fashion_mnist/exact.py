@@ -5,7 +5,6 @@ podrun run -n 3 -r 4 python exact.py
 """
 
 import argparse
-import hashlib
 from pathlib import Path
 
 import torch
@@ -67,8 +66,7 @@ def main() -> None:
         model.eval()
         accuracy = replicas.evaluate(sums, held_out)["accuracy"]
         if job.instance == 0:
-            weights = b"".join(one.cpu().numpy().tobytes() for one in model.state_dict().values())
-            digest = hashlib.sha256(weights).hexdigest()[:16]
+            digest = podrun.torch.weights_hash(model)
             print(f"epoch={epoch + 1} accuracy={accuracy:.4f} weights={digest}")
 
 

@@ -6,7 +6,9 @@
 `podrun.torch` trains PyTorch models. Nothing here imports a framework.
 """
 
+from podrun._arguments import ArgumentParser
 from podrun._checkpoints import Checkpoints
+from podrun._log import Log
 from podrun._native import (
     CheckpointError,
     Error,
@@ -19,11 +21,13 @@ from podrun._native import (
 )
 
 __all__ = [
+    "ArgumentParser",
     "CheckpointError",
     "Checkpoints",
     "Error",
     "Group",
     "Job",
+    "Log",
     "MismatchError",
     "PeerLostError",
     "__version__",

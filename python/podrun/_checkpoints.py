@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Mapping, MutableMapping
 from datetime import timedelta
+from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
@@ -29,9 +30,11 @@ class Checkpoints:
         state: Names for objects with `state_dict` and `load_state_dict` (a model, an optimizer, a
             scheduler, a `Loader`), for dictionaries of your own values or pytrees, and for arrays.
             Each is restored in place. The global random generators are saved too.
-        every: Steps, or a time, from one save to the next.
-        keep: How many of the newest to keep.
+        every: Steps, or a time, from one save to the next. `Fraction(len(loader), 3)` is three
+            saves in an epoch.
+        keep: How many of the newest to keep. None keeps all.
         all_instances: Whether each instance writes a copy, and not only instance 0.
+        start_from: Another run's directory, to resume from while `directory` has no checkpoint.
     """
 
     def __init__(
@@ -39,26 +42,34 @@ class Checkpoints:
         directory: str | os.PathLike[str],
         state: Mapping[str, Any],
         *,
-        every: int | timedelta = timedelta(minutes=10),
-        keep: int = 3,
+        every: int | Fraction | timedelta = timedelta(minutes=10),
+        keep: int | None = 3,
         all_instances: bool = False,
+        start_from: str | os.PathLike[str] | None = None,
     ) -> None:
-        if not (isinstance(every, timedelta) or _is_count(every)) or not _is_count(keep):
+        steps = every.as_integer_ratio() if isinstance(every, Fraction) else (every, 1)
+        period: Any = every if isinstance(every, timedelta) else steps
+        keep = sys.maxsize if keep is None else keep
+        if not (isinstance(every, timedelta) or all(map(_is_count, steps))) or not _is_count(keep):
             raise ValueError(
-                f"{every=} and {keep=} must be whole numbers from 1; every may be a timedelta"
+                f"{every=} and {keep=} must be whole numbers from 1; every may be a timedelta "
+                "or a Fraction"
             )
         self._job, self._state, self._pid = _native.init(), state, os.getpid()
         # What cannot be saved is refused now, and not after hours.
         self._snapshot()
+        other = None if start_from is None else os.fspath(start_from)
         self._native, saved = _native.Checkpoints.open(
-            self._job, os.fspath(directory), every, keep, all_instances, self._settings()
+            self._job, os.fspath(directory), other, period, keep, all_instances, self._settings()
         )
         self._step = self._native.step()
         self._handlers: dict[int, Any] = {}
         atexit.register(self._close_at_exit)
         try:
             if saved:
-                self._restore(_state.decode(*saved))
+                tree = _state.decode(*saved)
+                _restore(state, tree)
+                set_generators(tree[_GENERATORS])
         except BaseException:
             self.close()
             raise
@@ -66,6 +77,26 @@ class Checkpoints:
             usual = (signal.SIG_DFL, signal.default_int_handler)
             free = [number for number in _SIGNALS if signal.getsignal(number) in usual]
             self._handlers = {number: signal.signal(number, self._on_signal) for number in free}
+
+    @staticmethod
+    def steps(directory: str | os.PathLike[str]) -> list[int]:
+        """The steps that are saved in `directory`, in ascending order."""
+        return _native.Checkpoints.steps(_native.init(), os.fspath(directory))
+
+    @staticmethod
+    def load(
+        directory: str | os.PathLike[str], state: Mapping[str, Any], step: int | None = None
+    ) -> int | None:
+        """Restores `state`, which may be a part of what was saved, and writes nothing.
+
+        It takes `step`, or else the newest. Returns that step, or None if there is no such
+        checkpoint that is whole.
+        """
+        found = _native.Checkpoints.load(_native.init(), os.fspath(directory), step)
+        if found is None:
+            return None
+        _restore(state, _state.decode(*found[1]))
+        return found[0]
 
     @property
     def step(self) -> int:
@@ -139,30 +170,30 @@ class Checkpoints:
         tree = {name: _content(name, holder) for name, holder in self._state.items()}
         return _state.encode({**tree, _GENERATORS: generators()})
 
-    def _restore(self, saved: dict[str, Any]) -> None:
-        for name, holder in self._state.items():
-            if name not in saved:
-                raise _native.CheckpointError(
-                    f"the checkpoint has no {name!r}; if it is of another program, choose another "
-                    "directory"
-                )
-            if hasattr(holder, "load_state_dict"):
-                holder.load_state_dict(saved[name])
-            elif isinstance(holder, np.random.Generator):
-                holder.bit_generator.state = saved[name]
-            elif isinstance(holder, MutableMapping):
-                entries = {
-                    key: _pytrees.restored(f"{name}.{key}", value, holder.get(key))
-                    for key, value in saved[name].items()
-                }
-                holder.clear()
-                holder.update(entries)
-            elif _form(holder) == _form(saved[name]):
-                (holder.detach() if hasattr(holder, "detach") else holder)[...] = saved[name]
-            else:
-                forms = f"{_form(saved[name])}, not {_form(holder)}"
-                raise _native.CheckpointError(f"the checkpoint's {name!r} is {forms}")
-        set_generators(saved[_GENERATORS])
+
+def _restore(state: Mapping[str, Any], saved: dict[str, Any]) -> None:
+    for name, holder in state.items():
+        if name not in saved:
+            raise _native.CheckpointError(
+                f"the checkpoint has no {name!r}; if it is of another program, choose another "
+                "directory"
+            )
+        if hasattr(holder, "load_state_dict"):
+            holder.load_state_dict(saved[name])
+        elif isinstance(holder, np.random.Generator):
+            holder.bit_generator.state = saved[name]
+        elif isinstance(holder, MutableMapping):
+            entries = {
+                key: _pytrees.restored(f"{name}.{key}", value, holder.get(key))
+                for key, value in saved[name].items()
+            }
+            holder.clear()
+            holder.update(entries)
+        elif _form(holder) == _form(saved[name]):
+            (holder.detach() if hasattr(holder, "detach") else holder)[...] = saved[name]
+        else:
+            forms = f"{_form(saved[name])}, not {_form(holder)}"
+            raise _native.CheckpointError(f"the checkpoint's {name!r} is {forms}")
 
 
 def _form(array: Any) -> str:

@@ -24,9 +24,11 @@ __all__ = [
     "init",
     "local_place",
     "meet",
+    "mlperf_line",
     "narrow",
     "num_calls",
     "readers",
+    "replica_memory",
     "report_software",
     "request_stop",
     "seed",
@@ -94,6 +96,9 @@ class Job(Group):
     def replicas(self) -> range:
         """The replicas that this instance runs."""
     @property
+    def devices_per_replica(self) -> int:
+        """GPUs, or shares of the cores, that each replica has."""
+    @property
     def threads_per_replica(self) -> int:
         """Compute threads of each replica: 1, unless the user chose."""
     def report(self, **metrics: float) -> None:
@@ -112,6 +117,8 @@ def meet(
 ) -> Group | None: ...
 def narrow(group: Group, to: Group) -> Group: ...
 def local_place(job: Job) -> tuple[int, int]: ...
+def replica_memory(job: Job) -> int: ...
+def mlperf_line(job: Job, key: str, details: str) -> str | None: ...
 def count_step(job: Job) -> None: ...
 def count_loading(job: Job, nanos: int) -> None: ...
 def report_software(job: Job, name: str, version: str) -> None: ...
@@ -128,11 +135,18 @@ class Checkpoints:
     def open(
         job: Job,
         directory: str,
-        every: int | timedelta,
+        start_from: str | None,
+        every: tuple[int, int] | timedelta,
         keep: int,
         is_on_all_instances: bool,
         settings: dict[str, str],
     ) -> tuple[Checkpoints, tuple[str, Tensors] | None]: ...
+    @staticmethod
+    def steps(job: Job, directory: str) -> list[int]: ...
+    @staticmethod
+    def load(
+        job: Job, directory: str, step: int | None
+    ) -> tuple[int, tuple[str, Tensors]] | None: ...
     def step(self) -> int: ...
     def after_step(
         self, prepare: Callable[[], None], snapshot: Callable[[], tuple[str, Tensors]]

@@ -1,8 +1,9 @@
-//! Finds the cores and GPUs that this process may use on this host, and claims them.
+//! Finds the cores, GPUs and memory that this process may use on this host, and claims them.
 
 pub mod claims;
 mod cores;
 mod gpus;
+pub mod memory;
 mod visible;
 
 use std::path::Path;

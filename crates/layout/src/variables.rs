@@ -10,6 +10,8 @@ pub const NUM_REPLICAS: &str = "PODRUN_NUM_REPLICAS";
 pub const DEVICES_PER_REPLICA: &str = "PODRUN_DEVICES_PER_REPLICA";
 /// Compute threads of each replica.
 pub const THREADS_PER_REPLICA: &str = "PODRUN_THREADS_PER_REPLICA";
+/// The most bytes of memory that the instance may take, if the user has set a limit.
+pub const MEMORY_LIMIT: &str = "PODRUN_MEMORY_LIMIT";
 /// Where the host's instances meet, and the job's key. Its form is private.
 pub const RENDEZVOUS: &str = "PODRUN_RENDEZVOUS";
 /// Under another launcher, what the instances prove to each other.

@@ -111,6 +111,11 @@ impl Job {
         self.shape.replicas_of(self.instance).map(Replica)
     }
 
+    /// GPUs, or shares of the cores, that each replica has.
+    pub fn devices_per_replica(&self) -> usize {
+        self.shape.devices_per_replica
+    }
+
     /// How many threads a replica's own kernels should use. It is 1 unless the user chose, and
     /// never follows the layout, because most kernels sum in another order with another thread
     /// count.

@@ -35,6 +35,7 @@ mod environment;
 mod exact_sum;
 mod job;
 mod metric;
+mod mlperf;
 mod replicas;
 mod shuffle;
 mod strings;
@@ -51,9 +52,16 @@ pub use podrun_layout::{Instance, Replica};
 /// For podrun's own adapters. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::checkpoint::{Tensor, after_prepared_step, leave_signals_alone, tensors_of};
+    pub use crate::checkpoint::{
+        Tensor, after_prepared_step, leave_signals_alone, load, saved_steps, tensors_of,
+    };
     pub use crate::metric::Metrics;
     pub use crate::shuffle::{Stream, derive};
+
+    /// MLPerf's log.
+    pub mod mlperf {
+        pub use crate::mlperf::{MARK, line};
+    }
 
     /// Collectives on byte strings whose lengths differ.
     pub mod strings {

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use podrun::internal::{Tensor, after_prepared_step, leave_signals_alone, tensors_of};
+use podrun::internal::{
+    Tensor, after_prepared_step, leave_signals_alone, load, saved_steps, tensors_of,
+};
 use podrun::{CheckpointOptions, Error, Every, State};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
@@ -38,25 +40,44 @@ impl From<Error> for Failure {
 
 #[pymethods]
 impl Checkpoints {
-    /// `every` is in steps, or a time. Also returns the newest state.
+    /// `every` is a time, or steps as a fraction. Also returns the newest state.
     #[staticmethod]
     fn open<'py>(
         job: &Job,
         directory: PathBuf,
+        start_from: Option<PathBuf>,
         every: &Bound<'py, PyAny>,
         keep: usize,
         is_on_all_instances: bool,
         settings: HashMap<String, String>,
     ) -> PyResult<(Self, Option<Snapshot<Bound<'py, PyByteArray>>>)> {
         let (py, time) = (every.py(), every.extract::<Duration>().map(Every::Time));
-        let every = time.or_else(|_| every.extract().map(Every::Steps))?;
+        let in_steps = |(steps, saves)| Every::Fraction { steps, saves };
+        let every = time.or_else(|_| every.extract().map(in_steps))?;
         let options = leave_signals_alone(CheckpointOptions::default()).every(every).keep(keep);
+        let options = start_from.into_iter().fold(options, CheckpointOptions::start_from);
         let options = options.on_all_instances(is_on_all_instances);
         let options = settings.iter().fold(options, |all, (name, value)| all.setting(name, value));
         let open = || podrun::Checkpoints::open(&job.0, directory, options);
         let (checkpoints, state) = waiting::collective(py, None, open)?;
         let snapshot = state.map(|state| to_python(py, state)).transpose().map_err(exception)?;
         Ok((Self(Mutex::new(Some(checkpoints))), snapshot))
+    }
+
+    #[staticmethod]
+    fn steps(py: Python<'_>, job: &Job, directory: PathBuf) -> PyResult<Vec<u64>> {
+        waiting::collective(py, None, || saved_steps(&job.0, &directory))
+    }
+
+    #[staticmethod]
+    fn load<'py>(
+        py: Python<'py>,
+        job: &Job,
+        directory: PathBuf,
+        step: Option<u64>,
+    ) -> PyResult<Option<(u64, Snapshot<Bound<'py, PyByteArray>>)>> {
+        let found = waiting::collective(py, None, || load(&job.0, &directory, step))?;
+        found.map(|(step, state)| Ok((step, to_python(py, state)?))).transpose().map_err(exception)
     }
 
     fn step(&self, py: Python<'_>) -> PyResult<u64> {

@@ -1,9 +1,11 @@
 //! This process's one job.
 
+use std::env;
 use std::sync::Arc;
 use std::time::Duration;
 
 use podrun_collective::{Report, gauges};
+use podrun_layout::variables;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -44,6 +46,12 @@ impl Job {
         range(py, first..first + self.0.replicas().len())
     }
 
+    /// GPUs, or shares of the cores, that each replica has.
+    #[getter]
+    fn devices_per_replica(&self) -> usize {
+        self.0.devices_per_replica()
+    }
+
     /// Compute threads of each replica: 1, unless the user chose.
     #[getter]
     fn threads_per_replica(&self) -> usize {
@@ -75,6 +83,27 @@ impl Job {
 #[pyfunction]
 pub fn local_place(job: &Job) -> (usize, usize) {
     podrun::internal::local_place(&job.0)
+}
+
+/// A replica's share, in bytes, of its instance's limit or else of the host's memory.
+#[pyfunction]
+pub fn replica_memory(job: &Job) -> u64 {
+    let limit = env::var(variables::MEMORY_LIMIT).ok().and_then(|bytes| bytes.parse().ok());
+    let of_host = || podrun_devices::memory::usable_bytes() / local_place(job).1 as u64;
+    limit.unwrap_or_else(of_host) / job.0.replicas().len() as u64
+}
+
+/// `details` is the JSON of a value and its metadata.
+#[pyfunction]
+pub fn mlperf_line(
+    py: Python<'_>,
+    job: &Job,
+    key: &str,
+    details: &str,
+) -> PyResult<Option<String>> {
+    let (value, metadata) = serde_json::from_str(details)
+        .map_err(|error| PyValueError::new_err(format!("cannot log {key}: {error}")))?;
+    waiting::collective(py, None, || podrun::internal::mlperf::line(&job.0, key, value, metadata))
 }
 
 #[pyfunction]

@@ -25,7 +25,8 @@ mod _native {
     use crate::group::{Group, meet, narrow};
     #[pymodule_export]
     use crate::job::{
-        Job, count_loading, count_step, init, local_place, report_software, request_stop,
+        Job, count_loading, count_step, init, local_place, mlperf_line, replica_memory,
+        report_software, request_stop,
     };
     #[pymodule_export]
     use crate::metric::Metrics;

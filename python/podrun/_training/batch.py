@@ -1,7 +1,7 @@
 """What a loader hands to the replicas."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NoReturn, Self
 
@@ -14,10 +14,14 @@ class MicroBatch:
     index: int
     seed: int
     data: Any
+    num_samples: int = 0
+    """Only PyTorch's loader counts them."""
 
     @classmethod
-    def at(cls, seed: int, epoch: int, step: int, index: int, data: Any) -> Self:
-        return cls(index, _native.seed(seed, "computing", (epoch, step, index)), data)
+    def at(
+        cls, seed: int, epoch: int, step: int, index: int, data: Any, num_samples: int = 0
+    ) -> Self:
+        return cls(index, _native.seed(seed, "computing", (epoch, step, index)), data, num_samples)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -38,7 +42,7 @@ class Batch:
         """Each use draws anew, as a GAN's two steps on one batch expect."""
         use = next(self._uses)
         return {
-            index: MicroBatch(index, _native.seed(one.seed, "computing", (use,)), one.data)
+            index: replace(one, seed=_native.seed(one.seed, "computing", (use,)))
             for index, one in self._micro_batches.items()
         }
 

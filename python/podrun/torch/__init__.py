@@ -18,7 +18,8 @@ from podrun.torch import _backend
 from podrun.torch._loader import Loader
 from podrun.torch._replicas import Replicas
 from podrun.torch._setup import init
+from podrun.torch._tools import half_precision, weights_hash
 
-__all__ = ["Batch", "Loader", "Replicas", "init"]
+__all__ = ["Batch", "Loader", "Replicas", "half_precision", "init", "weights_hash"]
 
 _backend.register()

@@ -37,8 +37,8 @@ def _gpus_by_place(job: podrun.Job) -> list[str]:
     return [f"cuda:{index % torch.cuda.device_count()}" for index in own]
 
 
-def place(job: podrun.Job, model: torch.nn.Module) -> list[torch.device]:
-    """One device for each replica of this instance. A model on a GPU moves to the first."""
+def place(job: podrun.Job, model: torch.nn.Module) -> list[list[torch.device]]:
+    """The devices of each replica of this instance. A model on a GPU moves to the first."""
     found = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
     if len(found) > 1 or any(device.type not in ("cpu", *TRANSPORTS) for device in found):
         raise ValueError(
@@ -50,8 +50,9 @@ def place(job: podrun.Job, model: torch.nn.Module) -> list[torch.device]:
         names = _gpus_by_place(job)
     own = [torch.device(name) for name in names if name.startswith(f"{present.type}:")]
     if present.type not in TRANSPORTS or not own:
-        return [present] * len(job.replicas)
+        return [[present] * job.devices_per_replica] * len(job.replicas)
     if present.type == "cuda":
         torch.cuda.set_device(own[0])
         model.to(own[0])
-    return own[:: len(own) // len(job.replicas)]
+    each = len(own) // len(job.replicas)
+    return [own[first : first + each] for first in range(0, len(own), each)]

@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Dataset, DistributedSampler, Subset,
 
 import podrun
 from podrun import _native
-from podrun._training.batch import Batch, own_share
+from podrun._training.batch import Batch, MicroBatch, own_share
 from podrun.torch import _randomness
 from podrun.torch._reading import Relay, Settings
 from podrun.torch._start import as_bytes
@@ -28,11 +28,13 @@ class _MicroBatches(Dataset[Any]):
     def __init__(self, dataset: Any, settings: Settings) -> None:
         self.dataset, self.settings = dataset, settings
 
-    def __getitem__(self, request: _Request) -> Any:
+    def __getitem__(self, request: _Request) -> tuple[Any, int]:
         self.settings.seed_loading(*request.position)
         if fetch_all := getattr(self.dataset, "__getitems__", None):
-            return self.settings.collate(fetch_all(request.samples))
-        return self.settings.collate([self.dataset[sample] for sample in request.samples])
+            samples = fetch_all(request.samples)
+        else:
+            samples = [self.dataset[sample] for sample in request.samples]
+        return self.settings.collate(samples), len(request.samples)
 
 
 def _checksum(data: object) -> int:
@@ -102,7 +104,7 @@ class Indexed:
             num_samples, num_micro_batches = self._order.size(step)
             with _randomness.preserved():
                 own = {
-                    index: settings.micro_batch(epoch, step, index, next(loaded))
+                    index: MicroBatch.at(settings.seed, epoch, step, index, *next(loaded))
                     for index in own_share(self._job, num_micro_batches)
                 }
             yield Batch(num_samples, epoch, step, num_micro_batches, most, own)

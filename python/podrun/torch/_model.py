@@ -1,7 +1,7 @@
 """A model's tensors, sorted by what a step does with them, and copies of it for other replicas."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -64,20 +64,39 @@ class Survey:
             if buffer is not None and id(buffer) not in statistics
         }
 
-    def copy(self, device: torch.device) -> Replica:
-        """New modules with statistics of their own. On the same device, all else is shared."""
-        original = self.original
-        made = {id(one): one.to(device, copy=True) for one in original.statistics}
+    def copies(
+        self, count: int, device: torch.device, elsewhere: Mapping[int, torch.device]
+    ) -> list[Replica]:
+        """New modules with statistics of their own. On one device, all other tensors are shared.
 
-        def counterpart(tensor: Tensor) -> Tensor:
-            if id(tensor) not in made and device != original.device:
-                moved = tensor.detach().to(device, copy=True)
+        They are on `device`, but for those whose `id` is in `elsewhere`.
+        """
+        moved: dict[int, Tensor] = {}
+
+        def shared(tensor: Tensor) -> Tensor:
+            home = elsewhere.get(id(tensor), device)
+            if id(tensor) not in moved and home != self.original.device:
+                new = tensor.detach().to(home, copy=True)
                 is_parameter = isinstance(tensor, nn.Parameter)
-                made[id(tensor)] = (
-                    nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
-                )
-            return made.get(id(tensor), tensor)
+                moved[id(tensor)] = nn.Parameter(new, tensor.requires_grad) if is_parameter else new
+            return moved.get(id(tensor), tensor)
 
+        def own_statistics() -> dict[int, Tensor]:
+            statistics = {id(one): one for one in self.original.statistics}
+            return {
+                key: one.to(elsewhere.get(key, device), copy=True)
+                for key, one in statistics.items()
+            }
+
+        return [self._copy(device, own_statistics(), shared) for _ in range(count)]
+
+    def _copy(
+        self, device: torch.device, own: dict[int, Tensor], shared: Callable[[Tensor], Tensor]
+    ) -> Replica:
+        def counterpart(tensor: Tensor) -> Tensor:
+            return own[id(tensor)] if id(tensor) in own else shared(tensor)
+
+        original = self.original
         twins = self.twins(counterpart)
         _part_scratch_space(twins.values())
         model = twins[original.model]

@@ -30,3 +30,13 @@ def preserved(devices: Iterable[torch.device] = ()) -> Iterator[None]:
     finally:
         for generator, state in zip(of_torch, states, strict=True):
             generator.set_state(state)
+
+
+@contextmanager
+def handed_on(old: torch.device, new: torch.device) -> Iterator[None]:
+    """Around a move to another GPU, whose draws go on where those of the last one ended."""
+    state = torch.cuda.get_rng_state(old) if old.type == "cuda" else None
+    yield
+    if state is not None:
+        torch.cuda.set_device(new)
+        torch.cuda.set_rng_state(state, new)

@@ -8,7 +8,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from podrun import _native
-from podrun._training.batch import MicroBatch
 from podrun.torch import _randomness
 
 _T = TypeVar("_T")
@@ -27,9 +26,6 @@ class Settings:
 
     def seed_loading(self, epoch: int, step: int, index: int) -> None:
         _randomness.seed_all(_native.seed(self.seed, "loading", (epoch, step, index)))
-
-    def micro_batch(self, epoch: int, step: int, index: int, data: Any) -> MicroBatch:
-        return MicroBatch.at(self.seed, epoch, step, index, data)
 
     def data_loader(self, items: Dataset[Any], **more: Any) -> DataLoader[Any]:
         """One that yields `items` as they are, and draws nothing from the global generator."""

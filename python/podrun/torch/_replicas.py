@@ -2,22 +2,25 @@
 
 import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, Literal, SupportsFloat, TypeAlias, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from podrun import _native
 from podrun._training import notes
-from podrun._training.batch import Batch, MicroBatch
+from podrun._training.batch import Batch
 from podrun._training.stepper import is_exact
-from podrun._training.tally import REPORT_SECS, Outcome, Tally, parse, report
-from podrun.torch import _devices, _gradients, _start
+from podrun._training.tally import REPORT_SECS, Tally, report
+from podrun.torch import _devices, _gradients, _micro_steps, _randomness, _start
+from podrun.torch._budget import Budget, check_proportion
 from podrun.torch._device_sums import DeviceSums
-from podrun.torch._model import Replica, Survey
-from podrun.torch._runner import Runner
+from podrun.torch._model import Survey, statistics_of
+from podrun.torch._pieces import Pieces
+from podrun.torch._pipeline import Pipeline
+from podrun.torch._runner import Runner, Task, Work, identity
 from podrun.torch._setup import init
 from podrun.torch._statistics import Statistics
 from podrun.torch._sums import HostSums, Sums
@@ -40,6 +43,10 @@ class Replicas(Generic[_Model]):
             repeat only with the same number of replicas.
         concurrent: With False, an instance's replicas run in turn. That is for a function
             that writes to something outside the model.
+        cut_after: Names of layers, as in `named_modules`, that each end a stage of a pipeline. A
+            replica's devices run the stages at once.
+        available_memory_proportion: The share of a device's memory that activations may take.
+            `backward` computes them again, and `evaluate` works in pieces, to stay within it.
     """
 
     def __init__(
@@ -48,18 +55,29 @@ class Replicas(Generic[_Model]):
         *,
         accumulation: Literal["exact", "plain"] = "exact",
         concurrent: bool = True,
+        cut_after: Sequence[str] = (),
+        available_memory_proportion: float | None = None,
     ) -> None:
         self._is_exact = is_exact(accumulation)
         _start.check_usable(model)
         self._job, self._model = init(), model
-        self._devices = _devices.place(self._job, model)
+        check_proportion(proportion := available_memory_proportion)
+        pipeline = Pipeline(model, cut_after, self._job.devices_per_replica)
+        if cut_after and not concurrent:
+            raise ValueError("a pipeline's stages run at once; drop cut_after or concurrent=False")
+        devices = _devices.place(self._job, model)
+        self._devices = [own[0] for own in devices]
+        self._budget = None
+        if proportion is not None:
+            self._budget = Budget(self._job, self._devices[0], proportion, pipeline.num_lanes)
+        self._pieces: dict[object, Pieces] = {}
         _start.check_alike(self._job, model)
         notes.agree(self._job, "the accumulation", accumulation)
         _start.broadcast_weights(self._job, model)
         _gradients.managed_models.add(model)
         self._weight_check = WeightCheck(self._job, list(model.parameters()))
         self._next_report = 0.0
-        self._runner = Runner(self._job, self._devices, concurrent)
+        self._runner = Runner(self._job, devices, pipeline, concurrent)
         self._sums: Sums | None = None
         self._sums_shape: object = None
         self._max_micro_batches = 0
@@ -94,21 +112,20 @@ class Replicas(Generic[_Model]):
         scale = torch.ones((), device=self._devices[0])
         scale = scaler.scale(scale) if scaler else scale
 
-        def work(replica: Replica, index: int, micro_batch: MicroBatch | None) -> None:
-            gradients: list[Tensor | None] = [None] * len(parameters)
-            if micro_batch is None:
-                return sums.contribute(index, [*gradients, None])
-            outcome = _call(function, replica, micro_batch)
-            if (loss := _gradients.loss_of(outcome)) is not None:
-                if is_first_step and index == 0:
-                    _gradients.warn_of_strangers(loss, replica.parameters)
-                gradients = _gradients.differentiate(loss, replica.parameters, scale)
-            sums.contribute(index, [*gradients, statistics.take_changes(replica.statistics, dtype)])
+        def compute(task: Task) -> list[Tensor | None]:
+            is_first = is_first_step and task.micro_batch.index == 0
+            outcome, gradients = _micro_steps.train(
+                function, task, statistics, scale, self._budget, is_first
+            )
             tally.add(outcome)
+            return [*gradients, statistics.take_changes(task.replica.statistics, dtype)]
+
+        def hand_in(index: int, values: list[Tensor | None] | None) -> None:
+            sums.contribute(index, values or [None] * (len(parameters) + 1))
 
         try:
             sums.begin(batch._num_micro_batches)
-            self._runner.run(survey, function, batch, work)
+            self._runner.run(survey, function, batch, Work(compute, hand_in))
             *has_gradient, has_statistics = sums.finish()
             trained = zlib.crc32(bytes(survey.is_trained))
             notes.agree(self._job, "their step", f"{batch!r} (frozen parameters: {trained:08x})")
@@ -146,17 +163,23 @@ class Replicas(Generic[_Model]):
         statistics, num_samples = Statistics(survey.original.statistics), 0
         is_training = any(module.training for module in survey.modules.values())
 
-        def work(replica: Replica, index: int, micro_batch: MicroBatch | None) -> None:
-            if micro_batch is not None:
-                tally.add(_call(function, replica, micro_batch))
-                if is_training:
-                    statistics.take_changes(replica.statistics, torch.float32)
+        pieces = self._pieces_for(function, survey)
+
+        def compute(task: Task) -> None:
+            for data in pieces.of(task.micro_batch) if pieces else [task.micro_batch.data]:
+                tally.add(_micro_steps.call(function, task.replica, data))
+            if is_training:
+                statistics.take_changes(task.replica.statistics, torch.float32)
 
         for batch in [batches] if isinstance(batches, Batch) else batches:
             _check_arguments(function, batch)
             try:
                 with torch.no_grad():
-                    self._runner.run(survey, function, batch, work)
+                    if pieces:
+                        probe = partial(_micro_steps.call_on_copy, function, survey.original)
+                        with _randomness.preserved(self._devices):
+                            pieces.measure(batch._micro_batches.values(), probe)
+                    self._runner.run(survey, function, batch, Work(compute))
             finally:
                 statistics.restore()
             tally.settle()
@@ -165,6 +188,17 @@ class Replicas(Generic[_Model]):
         means = tally.totals(self._job).means
         report(self._job, means, "eval_")
         return means  # type: ignore[no-any-return]
+
+    def _pieces_for(self, function: object, survey: Survey) -> Pieces | None:
+        if self._budget is None:
+            return None
+        if any(module.training and statistics_of(module) for module in survey.modules.values()):
+            notes.warn(
+                "batch norm in training mode needs whole micro-batches, so the evaluation may pass "
+                "the available memory; call `model.eval()` first"
+            )
+            return None
+        return self._pieces.setdefault(identity(function), Pieces(self._budget))
 
     def _sums_for(
         self, parameters: list[Tensor], statistics: Statistics, dtype: torch.dtype, batch: Batch
@@ -198,12 +232,3 @@ def _check_arguments(function: object, batch: object) -> None:
         raise TypeError(
             f"the batch is a {type(batch).__name__}; take batches from a podrun.torch.Loader"
         )
-
-
-def _call(function: Callable[..., object], replica: Replica, micro_batch: MicroBatch) -> Outcome:
-    def move(leaf: Any) -> Any:
-        return leaf.to(replica.device) if hasattr(leaf, "to") else leaf
-
-    data = micro_batch.data
-    is_on_device = replica.device.type in _devices.TRANSPORTS
-    return parse(function(replica.model, tree_map(move, data) if is_on_device else data))

@@ -1,13 +1,16 @@
-"""Runs an instance's micro-batches: its replicas at once, on a thread each, or else in turn.
+"""Runs an instance's micro-batches: its replicas and their stages at once, or else in turn.
 
 Both ways give the same bits.
 """
 
 import functools
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeAlias
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -19,25 +22,47 @@ from podrun.torch import _obstacles, _randomness, _thread_generators
 from podrun.torch._model import Replica, Survey
 from podrun.torch._modes import Modes
 from podrun.torch._obstacles import Findings
+from podrun.torch._pipeline import Lane, Pipeline
 from podrun.torch._setup import pin_compilation
 
-Work: TypeAlias = Callable[[Replica, int, MicroBatch | None], None]
-"""Does one micro-batch, given by number. It is None if a stream had nothing left for it."""
 _Queue: TypeAlias = list[tuple[int, MicroBatch | None]]
+"""A replica's micro-batches by number. One is None if a stream had nothing left for it."""
 _THREADS_HINT = (
-    "podrun: this ran beside another replica's thread; "
+    "podrun: this ran beside another micro-batch's thread; "
     "if they may share state, try Replicas(model, concurrent=False)"
 )
 
 
+@dataclass(frozen=True)
+class Task:
+    replica: Replica
+    micro_batch: MicroBatch
+    afresh: Callable[[], AbstractContextManager[None]]
+    """Inside it, the modes and the generators are as they were when the task began."""
+
+
+class Work(NamedTuple):
+    compute: Callable[[Task], Any]
+    hand_in: Callable[[int, Any], None] = lambda index, result: None
+    """Gets each replica's results in order, and None for a micro-batch that is empty."""
+
+
 class Runner:
-    def __init__(self, job: podrun.Job, devices: list[torch.device], is_concurrent: bool) -> None:
-        self._job, self._devices = job, devices
-        self._is_concurrent = is_concurrent and len(devices) > 1
+    def __init__(
+        self,
+        job: podrun.Job,
+        devices: list[list[torch.device]],
+        pipeline: Pipeline,
+        may_be_concurrent: bool,
+    ) -> None:
+        self._job, self._pipeline = job, pipeline
+        self._devices = [own[: pipeline.num_lanes] for own in devices]
+        self._all_devices = [device for own in self._devices for device in own]
+        self._is_concurrent = may_be_concurrent and len(self._all_devices) > 1
         self._findings: dict[object, Findings] = {}
         """For each function that has had its trial."""
         self._pool = ThreadPoolExecutor(
-            len(devices), "replica", torch.set_num_threads, (job.threads_per_replica,)
+            len(self._all_devices), "replica", torch.set_num_threads, (job.threads_per_replica,)
         )
 
     def run(self, survey: Survey, function: object, batch: Batch, work: Work) -> None:
@@ -45,21 +70,23 @@ class Runner:
         shares = _native.Schedule(self._job, batch._num_micro_batches).shares()
         own = batch._for_one_use()
         queues = [[(index, own.get(index)) for index in share] for share in shares]
-        key = (_identity(function), survey.original.model.training)
-        obstacle = _obstacles.in_plain_sight(survey, function, self._devices)
+        key = (identity(function), survey.original.model.training)
+        obstacle = _obstacles.in_plain_sight(survey, function, self._all_devices)
         buffers = _obstacles.buffer_versions(survey)
-        with _randomness.preserved(self._devices), Modes().on(self._devices[0]):
+        with _randomness.preserved(self._all_devices):
             if key not in self._findings:
                 self._trial(key, survey, queues, work, self._is_concurrent and not obstacle)
             findings = self._findings.get(key, Findings())
             obstacle = findings.mark_outsiders() or obstacle or findings.obstacle
-            if self._is_concurrent and not obstacle and any(queues[1:]):
+            is_cut = self._pipeline.num_lanes > 1
+            if self._is_concurrent and not obstacle and any(queues if is_cut else queues[1:]):
                 if found := self._at_once(survey, queues, work):
                     findings.obstacle = found
                     notes.warn(f"{found}, so one step's result depends on the threads' timing")
             else:
                 if self._is_concurrent and obstacle:
-                    notes.note(f"an instance's replicas run in turn, because {obstacle}")
+                    parts = "replicas and stages" if is_cut else "replicas"
+                    notes.note(f"an instance's {parts} run in turn, because {obstacle}")
                 for index, micro_batch in (task for queue in queues for task in queue):
                     _alone(work, index, micro_batch, survey.original)
                     findings.restore_outsiders()
@@ -79,28 +106,15 @@ class Runner:
     def _at_once(self, survey: Survey, queues: list[_Queue], work: Work) -> str | None:
         _thread_generators.install()
         modes, has_failed = Modes(), threading.Event()
-
-        def serve(replica: Replica, queue: _Queue) -> None:
-            try:
-                for index, micro_batch in queue:
-                    if has_failed.is_set():
-                        return
-                    seed = micro_batch.seed if micro_batch else 0
-                    _randomness.seed_device(replica.device, seed)
-                    with modes.on(replica.device), _thread_generators.own_generator(seed):
-                        work(replica, index, micro_batch)
-            except BaseException as error:
-                has_failed.set()
-                if isinstance(error, RuntimeError):
-                    error.add_note(_THREADS_HINT)
-                raise
-
         before, of_torch = generators.states(), torch.default_generator.get_state()
-        others = zip(self._devices[1:], queues[1:], strict=True)
-        copies = [(survey.copy(device), queue) for device, queue in others if queue]
-        futures = [self._pool.submit(serve, *copy) for copy in copies]
+        servings = []
+        for devices, queue in zip(self._devices, queues, strict=True):
+            share = _Share(queue, work, modes, has_failed)
+            lanes = self._pipeline.lanes(survey, devices, len(queue), is_first=queue is queues[0])
+            servings += [functools.partial(share.serve, lane) for lane in lanes]
+        futures = [self._pool.submit(serve) for serve in servings[1:]]
         try:
-            serve(survey.original, queues[0])
+            servings[0]()
             for future in futures:
                 future.result()
         finally:
@@ -111,14 +125,80 @@ class Runner:
         return _obstacles.shared_draws(before)
 
 
+class _Share:
+    """One replica's micro-batches. Its lanes take them in order, and hand them in in order."""
+
+    def __init__(self, queue: _Queue, work: Work, modes: Modes, has_failed: threading.Event):
+        self._work, self._modes, self._has_failed = work, modes, has_failed
+        self._waiting = deque(queue)
+        self._changed = threading.Condition()
+        self._turn = queue[0][0] if queue else 0
+
+    def serve(self, lane: Lane) -> None:
+        try:
+            while taken := self._take():
+                self._hand_in(taken[0], self._compute(lane, taken[1]))
+        except BaseException as error:
+            self._has_failed.set()
+            with self._changed:
+                self._changed.notify_all()
+            if isinstance(error, RuntimeError):
+                error.add_note(_THREADS_HINT)
+            raise
+
+    def _take(self) -> tuple[int, MicroBatch | None] | None:
+        with self._changed:
+            has_more = self._waiting and not self._has_failed.is_set()
+            return self._waiting.popleft() if has_more else None
+
+    def _compute(self, lane: Lane, micro_batch: MicroBatch | None) -> Any:
+        if micro_batch is None:
+            return None
+
+        @contextmanager
+        def afresh() -> Iterator[None]:
+            with (
+                self._modes.on(lane.replica.device),
+                _thread_generators.own_generator(micro_batch.seed),
+                lane.carrying(micro_batch.index, micro_batch.seed),
+            ):
+                yield
+
+        with afresh():
+            return self._work.compute(Task(lane.replica, micro_batch, afresh))
+
+    def _hand_in(self, index: int, result: Any) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._turn == index or self._has_failed.is_set())
+        if not self._has_failed.is_set():
+            self._work.hand_in(index, result)
+        with self._changed:
+            self._turn = index + 1
+            self._changed.notify_all()
+
+
 def _alone(work: Work, index: int, micro_batch: MicroBatch | None, replica: Replica) -> None:
-    if micro_batch:
+    if micro_batch is None:
+        return work.hand_in(index, None)
+    modes = Modes()
+
+    @contextmanager
+    def begun() -> Iterator[None]:
         _randomness.seed_all(micro_batch.seed)
         _randomness.seed_device(replica.device, micro_batch.seed)
-    work(replica, index, micro_batch)
+        with modes.on(replica.device):
+            yield
+
+    @contextmanager
+    def afresh() -> Iterator[None]:
+        with _randomness.preserved([replica.device]), begun():
+            yield
+
+    with begun():
+        work.hand_in(index, work.compute(Task(replica, micro_batch, afresh)))
 
 
-def _identity(function: Any) -> object:
+def identity(function: Any) -> object:
     """The same for a lambda or a partial that is made anew in each step."""
     while isinstance(function, functools.partial):
         function = function.func

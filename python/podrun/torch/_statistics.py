@@ -4,6 +4,9 @@ Every micro-batch starts from the step's values. Its changes are summed along th
 gradient, and their mean is applied: one update in each step, as with the whole batch at once.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -18,14 +21,27 @@ class Statistics:
         """Returns a replica's changes as one flat tensor, and undoes them."""
         if not buffers:
             return None
-        starts = [start.to(buffers[0].device) for start in self._starts]
+        starts = self._starts_beside(buffers)
         changes = torch._foreach_sub(buffers, starts)
-        torch._foreach_copy_(buffers, starts)
-        return torch.cat([change.view(-1) for change in changes]).to(dtype)
+        _copy(buffers, starts)
+        return torch.cat([change.view(-1).to(buffers[0].device) for change in changes]).to(dtype)
+
+    @contextmanager
+    def rewound(self, buffers: list[Tensor]) -> Iterator[None]:
+        """For a forward pass that is made again: it sees the step's values, and leaves no trace."""
+        # By `data`, since the backward pass that is under way checks these tensors' versions.
+        unseen, present = [one.data for one in buffers], [one.clone() for one in buffers]
+        _copy(unseen, self._starts_beside(buffers))
+        try:
+            yield
+        finally:
+            _copy(unseen, present)
+
+    def _starts_beside(self, buffers: list[Tensor]) -> list[Tensor]:
+        return [start.to(one.device) for start, one in zip(self._starts, buffers, strict=True)]
 
     def restore(self) -> None:
-        if self._buffers:
-            torch._foreach_copy_(self._buffers, self._starts)
+        _copy(self._buffers, self._starts)
 
     def apply(self, mean_change: Tensor) -> None:
         changes = mean_change.split([buffer.numel() for buffer in self._buffers])
@@ -33,3 +49,8 @@ class Statistics:
             # The count of batches goes up if any micro-batch passed through the layer.
             whole = change if buffer.is_floating_point() else change.ceil()
             buffer.add_(whole.view(buffer.shape).to(buffer.dtype))
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)

@@ -19,7 +19,7 @@ from torch.utils.data import IterableDataset
 import podrun
 from podrun import _native
 from podrun._training import notes
-from podrun._training.batch import Batch, own_share
+from podrun._training.batch import Batch, MicroBatch, own_share
 from podrun.torch import _randomness
 from podrun.torch._reading import Settings
 from podrun.torch._start import as_bytes
@@ -137,8 +137,8 @@ class Streamed:
             if step < first_step:
                 continue
             own = {
-                index: settings.micro_batch(epoch, step, index, data)
-                for index, _, _, data in pieces
+                index: MicroBatch.at(settings.seed, epoch, step, index, data, size)
+                for index, size, _, data in pieces
                 if index in self._share
             }
             most = settings.max_micro_batches

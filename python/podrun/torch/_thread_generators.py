@@ -60,8 +60,10 @@ def _intercept(library: torch.library.Library, schema: Any, position: int) -> No
 
 @contextmanager
 def own_generator(seed: int) -> Iterator[None]:
+    outer = dict(vars(_thread))
     _thread.generator = torch.Generator().manual_seed(seed)
     try:
         yield
     finally:
         del _thread.generator
+        vars(_thread).update(outer)

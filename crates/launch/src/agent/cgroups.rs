@@ -5,21 +5,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::{io, process};
 
+use podrun_devices::memory::own_cgroup;
 use podrun_layout::Instance;
 use procfs::process::Process;
 
 const PREFIX: &str = "podrun-";
-
-/// The folder of this process's memory cgroup, and whether that is of v2.
-fn own() -> Option<(PathBuf, bool)> {
-    let groups = Process::myself().ok()?.cgroups().ok()?.0;
-    let v1 = groups.iter().find(|group| group.controllers.iter().any(|name| name == "memory"));
-    let (root, group) = match v1 {
-        Some(group) => ("/sys/fs/cgroup/memory", group),
-        None => ("/sys/fs/cgroup", groups.iter().find(|group| group.hierarchy == 0)?),
-    };
-    Some((Path::new(root).join(group.pathname.trim_start_matches('/')), v1.is_none()))
-}
 
 fn kills_in(file: &Path) -> Option<u64> {
     let text = fs::read_to_string(file).ok()?;
@@ -39,7 +29,7 @@ pub(super) struct Kills {
 
 impl Kills {
     pub fn new() -> Self {
-        let mut kills = Self { folder: own().map(|(folder, _)| folder), marks: [0; 2] };
+        let mut kills = Self { folder: own_cgroup().map(|(folder, _)| folder), marks: [0; 2] };
         kills.marks = [kills.count(); 2];
         kills
     }
@@ -65,7 +55,7 @@ pub(super) struct Limits(Vec<(Instance, PathBuf)>);
 impl Limits {
     /// `None` where we may not.
     pub fn new(instances: impl Iterator<Item = Instance>, bytes: u64) -> Option<Self> {
-        let (parent, is_v2) = own()?;
+        let (parent, is_v2) = own_cgroup()?;
         remove_those_of_dead_agents(&parent);
         let [limit, swap] = match is_v2 {
             true => [("memory.max", bytes), ("memory.swap.max", 0)],

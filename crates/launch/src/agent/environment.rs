@@ -40,6 +40,8 @@ pub(super) fn variables(
     fixed.extend(numbers(assignment, placement).map(|(name, value)| (name, value.to_string())));
     fixed.extend(assignment.partition.clone().map(|id| (super::remains::MARK, id)));
     fixed.extend(assignment.shares_gpus.then(|| ("PODRUN_SHARES_GPUS", "1".into())));
+    let limit = assignment.memory_limit_bytes;
+    fixed.extend(limit.map(|bytes| (variables::MEMORY_LIMIT, bytes.to_string())));
     let local_instance = placement.instance.0 - host.instance_numbers().start;
     if assignment.mpi.is_imitated {
         let numbers = [

@@ -51,21 +51,22 @@ impl Checkpoints {
         directory: impl AsRef<Path>,
         options: CheckpointOptions,
     ) -> Result<(Self, Option<State>)> {
-        if options.keep == 0 || options.every == Every::Steps(0) {
+        if options.keep == 0 || !options.every.is_valid() {
             let why = "checkpoints must be kept, and saved, in numbers of at least 1";
             return Err(Error::InvalidArgument(why.into()));
         }
+        let start_from = options.start_from.as_deref().filter(|&other| other != directory.as_ref());
         let directory = located(directory.as_ref())?;
         let is_first = job.instance() == Instance(0);
         let (copy, locks) = claim(job, &directory, options.is_on_all_instances)?;
         let fingerprint = options.fingerprint(job);
-        let found = resume::find(job, &directory, &fingerprint)?;
+        let found = resume::resume(job, &directory, start_from, &fingerprint)?;
         let folder = copy.or(is_first.then_some(directory)).map(|path| {
             let here = found.damaged.iter().filter(|(_, damaged)| damaged.parent() == Some(&path));
             let damaged = here.map(|&(step, _)| step).collect();
             Folder { path, keep: options.keep, fingerprint, damaged }
         });
-        let (step, state) = found.resumed.map_or((0, None), |(step, state)| (step, Some(state)));
+        let (step, state) = found.whole.map_or((0, None), |one| (one.step, Some(one.state)));
         let mut checkpoints = Self {
             job: job.share(),
             every: options.every,
@@ -207,11 +208,19 @@ pub fn after_prepared_step<E: From<Error>>(
     checkpoints.step += 1;
     let step = checkpoints.step;
     gauges(&checkpoints.job).set_step(step, step - checkpoints.first_step);
-    let is_due = match checkpoints.every {
-        Every::Steps(steps) => step.is_multiple_of(steps),
-        Every::Time(time) => checkpoints.last_save.elapsed() >= time,
-    };
+    let is_due = checkpoints.every.is_due(step, checkpoints.last_save.elapsed());
     checkpoints.agree(is_due, prepare, state)
+}
+
+/// The steps that any instance sees in `directory`, in ascending order. A collective call.
+pub fn saved_steps(job: &Job, directory: &Path) -> Result<Vec<u64>> {
+    resume::steps(job, &for_reading(directory)?)
+}
+
+/// The state of `step`, or the newest whole one, without taking `directory`. A collective call.
+pub fn load(job: &Job, directory: &Path, step: Option<u64>) -> Result<Option<(u64, State)>> {
+    let found = resume::find(job, &for_reading(directory)?, step)?;
+    Ok(found.whole.map(|one| (one.step, one.state)))
 }
 
 impl Drop for Checkpoints {
@@ -271,6 +280,11 @@ fn located(directory: &Path) -> Result<PathBuf> {
         }
         _ => given,
     })
+}
+
+/// Under `podrun verify`, a program still reads what other runs have saved.
+fn for_reading(directory: &Path) -> Result<PathBuf> {
+    Ok(Some(located(directory)?).filter(|moved| moved.exists()).unwrap_or(directory.into()))
 }
 
 fn fail_together(job: &Job, own: Option<String>) -> Result<()> {

@@ -1,5 +1,6 @@
 //! How often to save, what to keep, and what a resume checks.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::format::Fingerprint;
@@ -14,8 +15,34 @@ const TREE_VERSION: u32 = 1;
 pub enum Every {
     /// After each step whose number this divides.
     Steps(u64),
+    /// Evenly, `saves` times in every `steps` steps: three times in an epoch, say.
+    Fraction {
+        /// The numerator.
+        steps: u64,
+        /// The denominator.
+        saves: u64,
+    },
     /// After the first step that ends this long after the last save.
     Time(Duration),
+}
+
+impl Every {
+    pub(super) fn is_valid(self) -> bool {
+        !matches!(
+            self,
+            Self::Steps(0) | Self::Fraction { steps: 0, .. } | Self::Fraction { saves: 0, .. }
+        )
+    }
+
+    pub(super) fn is_due(self, step: u64, since_last_save: Duration) -> bool {
+        match self {
+            Self::Steps(steps) => step.is_multiple_of(steps),
+            Self::Fraction { steps, saves } => {
+                u128::from(step) * u128::from(saves) % u128::from(steps) < u128::from(saves)
+            }
+            Self::Time(time) => since_last_save >= time,
+        }
+    }
 }
 
 /// The settings of [`Checkpoints`](super::Checkpoints).
@@ -26,6 +53,7 @@ pub struct CheckpointOptions {
     pub(super) keep: usize,
     pub(super) is_on_all_instances: bool,
     pub(super) catches_signals: bool,
+    pub(super) start_from: Option<PathBuf>,
     fingerprint: Fingerprint,
 }
 
@@ -37,6 +65,7 @@ impl Default for CheckpointOptions {
             keep: 3,
             is_on_all_instances: false,
             catches_signals: true,
+            start_from: None,
             fingerprint: Fingerprint::new(),
         }
     }
@@ -56,6 +85,11 @@ impl CheckpointOptions {
     /// Whether each instance N writes a whole copy, in the folder `rankN`.
     pub fn on_all_instances(self, is_on_all_instances: bool) -> Self {
         Self { is_on_all_instances, ..self }
+    }
+
+    /// Another run's directory, to resume from while this one's has no checkpoint. It is only read.
+    pub fn start_from(self, directory: impl Into<PathBuf>) -> Self {
+        Self { start_from: Some(directory.into()), ..self }
     }
 
     /// Something that the bits depend on, such as a library's version. A resume warns if it

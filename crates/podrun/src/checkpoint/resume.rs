@@ -1,5 +1,6 @@
 //! Finds the newest whole checkpoint that any instance can see, and hands it to all.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -25,13 +26,56 @@ struct Candidate {
 
 #[derive(Default)]
 pub struct Found {
-    pub resumed: Option<(u64, State)>,
+    pub whole: Option<Whole>,
     /// Those that this instance can see.
     pub damaged: Vec<(u64, PathBuf)>,
 }
 
-pub fn find(job: &Job, directory: &Path, fingerprint: &Fingerprint) -> Result<Found> {
-    let own = candidates(directory);
+pub struct Whole {
+    pub step: u64,
+    pub state: State,
+    name: String,
+    fingerprint: Fingerprint,
+}
+
+fn say(job: &Job, text: &str) {
+    if job.instance() == Instance(0) {
+        eprintln!("podrun: {text}");
+    }
+}
+
+/// The newest in `directory`, or else in `start_from`. Tells the user which.
+pub fn resume(
+    job: &Job,
+    directory: &Path,
+    start_from: Option<&Path>,
+    fingerprint: &Fingerprint,
+) -> Result<Found> {
+    let mut found = find(job, directory, None)?;
+    if let Some(other) = start_from.filter(|_| found.whole.is_none()) {
+        found.whole = find(job, other, None)?.whole;
+        if found.whole.is_none() {
+            say(job, &format!("note: {} has no checkpoint to start from", other.display()));
+        }
+    }
+    if let Some(whole) = &found.whole {
+        say(job, &format!("resuming after step {}, from {}", whole.step, whole.name));
+        if let Some(changes) = differences(&whole.fingerprint, fingerprint) {
+            say(job, &format!("warning: the bits may differ from an unbroken run's: {changes}"));
+        }
+    }
+    Ok(found)
+}
+
+pub fn steps(job: &Job, directory: &Path) -> Result<Vec<u64>> {
+    let own: Vec<_> = candidates(directory).iter().map(|(one, _)| one.step).collect();
+    Ok(gather(job, &own)?.into_iter().flatten().collect::<BTreeSet<_>>().into_iter().collect())
+}
+
+/// The newest whole one, of those with `step` if that is given.
+pub fn find(job: &Job, directory: &Path, step: Option<u64>) -> Result<Found> {
+    let mut own = candidates(directory);
+    own.retain(|(one, _)| step.is_none_or(|step| step == one.step));
     let seen =
         gather(job, &own.iter().map(|(candidate, _)| candidate).cloned().collect::<Vec<_>>())?;
     let of_instance =
@@ -41,29 +85,28 @@ pub fn find(job: &Job, directory: &Path, fingerprint: &Fingerprint) -> Result<Fo
     all.sort_by(|a, b| b.0.cmp(&a.0).then(a.1.cmp(&b.1)));
     all.dedup_by(|a, b| a.0 == b.0);
 
-    let warn = |text: String| (job.instance() == Instance(0)).then(|| eprintln!("podrun: {text}"));
     let mut found = Found::default();
     for (candidate, holder) in all {
         let path = own.iter().find(|(one, _)| *one == candidate).map(|(_, path)| path);
         let (name, files) = fetch(job, Instance(holder), path)?;
         match files.and_then(|[manifest, tensors]| format::read(&manifest, &tensors)) {
             Ok((manifest, state)) => {
-                warn(format!("resuming after step {}, from {name}", manifest.step));
-                if let Some(changes) = differences(&manifest.fingerprint, fingerprint) {
-                    warn(format!("warning: the bits may differ from an unbroken run's: {changes}"));
-                }
-                return Ok(Found { resumed: Some((manifest.step, state)), ..found });
+                let (step, fingerprint) = (manifest.step, manifest.fingerprint);
+                return Ok(Found {
+                    whole: Some(Whole { step, state, name, fingerprint }),
+                    ..found
+                });
             }
             Err(Flaw::Newer(why)) => {
                 return Err(Error::Checkpoint(format!("cannot load {name}: {why}")));
             }
             Err(Flaw::Damaged(why)) => {
-                warn(format!("warning: {name} is damaged, and is passed over: {why}"));
+                say(job, &format!("warning: {name} is damaged, and is passed over: {why}"));
                 found.damaged.push((candidate.step, path.cloned().unwrap_or_default()));
             }
         }
     }
-    if found.damaged.is_empty() {
+    if found.damaged.is_empty() || step.is_some() {
         return Ok(found);
     }
     Err(Error::Checkpoint(format!(

@@ -1,0 +1,104 @@
+"""Reads one config from a YAML file of them. Values stay text, to be parsed as a flag's are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from podrun._optional import require
+
+MAX_FILE_BYTES = 1 << 20
+_BASE = "base"
+_NULL = "tag:yaml.org,2002:null"
+
+
+class ConfigError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    value: str | list[str] | None
+    place: str
+
+    def refuse(self, why: str) -> NoReturn:
+        raise ConfigError(f"{self.place}: {why}")
+
+
+def entries(path: Path, name: str) -> list[Entry]:
+    """Those of the config's bases come first."""
+    configs = _mapping(path, _document(path), "the file must map names to configs")
+    known = ", ".join(key.value for key, _ in configs.values()) or "none"
+    if _normal(name) not in configs:
+        raise ConfigError(f"there is no config {name!r} in {path}; it has: {known}")
+    chain, layers = {_normal(name)}, []
+    while True:
+        fields = _mapping(path, configs[_normal(name)][1], f"{name} must map options to values")
+        own = {key: _entry(path, key, *nodes) for key, nodes in fields.items()}
+        base = own.pop(_BASE, None)
+        layers.append(own)
+        if base is None:
+            return [entry for layer in reversed(layers) for entry in layer.values()]
+        name = str(base.value)
+        if _normal(name) not in configs:
+            base.refuse(f"there is no config {name!r} to be the base; the file has: {known}")
+        if _normal(name) in chain:
+            base.refuse(f"{name} is its own base")
+        chain.add(_normal(name))
+
+
+def _normal(name: str) -> str:
+    return name.strip().lower().lstrip("-").replace("-", "_")
+
+
+def _document(path: Path) -> Any:
+    require("yaml", "reading a config", "PyYAML")
+    import yaml
+
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is over {MAX_FILE_BYTES} bytes; is it a file of configs?")
+        # Composing runs no constructor, and does not expand aliases.
+        return yaml.compose(content, yaml.SafeLoader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except RecursionError:
+        raise ConfigError(
+            f"{path} is nested too deeply; a config has only values and lists"
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        fix = "use spaces, and not tabs" if "'\\t'" in str(error.problem) else "that is not YAML"
+        raise ConfigError(f"{path}:{line}: {error.problem}; {fix}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path}: {str(error).splitlines()[0]}; save it as UTF-8") from None
+
+
+def _place(path: Path, node: Any) -> str:
+    return f"{path}:{node.start_mark.line + 1}"
+
+
+def _mapping(path: Path, node: Any, rule: str) -> dict[str, tuple[Any, Any]]:
+    """The nodes of each key and its value."""
+    if node is None or node.tag == _NULL:
+        return {}
+    if node.id != "mapping" or any(key.id != "scalar" for key, _ in node.value):
+        raise ConfigError(f"{_place(path, node)}: {rule}, as `name: value` does")
+    pairs: dict[str, tuple[Any, Any]] = {}
+    for key, value in node.value:
+        if key.value == "<<":
+            raise ConfigError(f"{_place(path, key)}: write `{_BASE}: NAME` to build on a config")
+        if pairs.setdefault(_normal(key.value), (key, value))[0] is not key:
+            raise ConfigError(f"{_place(path, key)}: {key.value} stands twice; keep one")
+    return pairs
+
+
+def _entry(path: Path, name: str, key: Any, node: Any) -> Entry:
+    place = _place(path, key)
+    if node.id == "scalar":
+        return Entry(name, None if node.tag == _NULL else node.value, place)
+    if node.id != "sequence" or any(item.id != "scalar" for item in node.value):
+        raise ConfigError(f"{place}: {key.value} must be one value, or a list of them")
+    return Entry(name, [item.value for item in node.value], place)

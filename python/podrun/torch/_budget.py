@@ -1,0 +1,40 @@
+"""How much memory the activations of one micro-batch may take."""
+
+import math
+from numbers import Real
+
+import torch
+
+import podrun
+from podrun import _native
+from podrun._training import notes
+
+
+def check_proportion(proportion: object) -> None:
+    if proportion is not None and not (isinstance(proportion, Real) and 0 < float(proportion) <= 1):
+        raise ValueError(
+            f"the available memory proportion is {proportion!r}; give a number above 0, up to 1"
+        )
+
+
+class Budget:
+    def __init__(
+        self, job: podrun.Job, device: torch.device, proportion: float, num_lanes: int
+    ) -> None:
+        if device.type == "cuda":
+            memory = torch.cuda.get_device_properties(device).total_memory
+        else:
+            memory = _native.replica_memory(job)
+        self._proportion, self._has_warned = proportion, False
+        self.bytes = max(1, int(proportion * memory / num_lanes))
+        """On each device. A pipeline has that many micro-batches on their way."""
+
+    def check(self, least_bytes: int) -> None:
+        """Tells the user if a micro-batch could not be made to fit."""
+        if least_bytes > self.bytes and not self._has_warned:
+            self._has_warned = True
+            needed = math.ceil(100 * self._proportion * least_bytes / self.bytes) / 100
+            notes.warn(
+                f"activations take about {needed} of the memory at the least, and so more than the "
+                f"available proportion of {self._proportion}; make the micro-batches smaller"
+            )

@@ -1,0 +1,64 @@
+"""What is computed for one micro-batch, in training and in evaluation."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from podrun._training.tally import Outcome, parse
+from podrun.torch import _devices, _gradients
+from podrun.torch._budget import Budget
+from podrun.torch._model import Replica
+from podrun.torch._recomputation import Recomputation, storages_of
+from podrun.torch._runner import Task
+from podrun.torch._statistics import Statistics
+
+
+def call(function: Callable[..., object], replica: Replica, data: Any) -> Outcome:
+    def move(leaf: Any) -> Any:
+        return leaf.to(replica.device) if hasattr(leaf, "to") else leaf
+
+    is_on_device = replica.device.type in _devices.TRANSPORTS
+    return parse(function(replica.model, tree_map(move, data) if is_on_device else data))
+
+
+def call_on_copy(function: Callable[..., object], replica: Replica, data: Any) -> Outcome:
+    """For data that will be used again: the function may change it in place."""
+
+    def copied(leaf: Any) -> Any:
+        return leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
+
+    return call(function, replica, tree_map(copied, data))
+
+
+def train(
+    function: Callable[..., object],
+    task: Task,
+    statistics: Statistics,
+    scale: Tensor,
+    budget: Budget | None,
+    is_first: bool,
+) -> tuple[Outcome, list[Tensor | None]]:
+    """The function's outcome, and the gradients of its loss."""
+    replica, data = task.replica, task.micro_batch.data
+
+    @contextmanager
+    def afresh() -> Iterator[None]:
+        with statistics.rewound(replica.statistics), task.afresh():
+            yield
+
+    recomputation = budget and Recomputation(
+        lambda: call_on_copy(function, replica, data), afresh, budget, storages_of(replica.model)
+    )
+    outcome = recomputation.forward() if recomputation else call(function, replica, data)
+    if (loss := _gradients.loss_of(outcome)) is None:
+        return outcome, [None] * len(replica.parameters)
+    if is_first:
+        _gradients.warn_of_strangers(loss, replica.parameters)
+    gradients = _gradients.differentiate(loss, replica.parameters, scale)
+    if recomputation:
+        recomputation.finish()
+    return outcome, gradients

@@ -1,0 +1,32 @@
+"""What most training programs need beside their loop."""
+
+import hashlib
+
+import torch
+from torch import nn
+
+from podrun.torch._start import as_bytes
+
+# Instructions for bfloat16, on x86 and on Arm.
+_BFLOAT16 = ("avx512_bf16", "amx_bf16", "bf16")
+
+
+def half_precision(device: torch.device | str) -> torch.dtype | None:
+    """The 16-bit type for `torch.autocast` on `device`, or None if it has no hardware for one.
+
+    Emulation would be many times slower than `float32`. With `float16`, use a `GradScaler`.
+    """
+    device = torch.device(device)
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None
+    return torch.bfloat16 if any(map(torch.cpu.get_capabilities().get, _BFLOAT16)) else None
+
+
+def weights_hash(model: nn.Module) -> str:
+    """16 hexadecimal digits that change with any bit of the parameters and the buffers."""
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        if isinstance(tensor, torch.Tensor):
+            digest.update(as_bytes(tensor.to_dense()).numpy().data)
+    return digest.hexdigest()[:16]
