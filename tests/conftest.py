@@ -50,13 +50,13 @@ def script(tmp_path):
 def shell():
     """Runs shell lines, and checks the exit code."""
 
-    def run(lines, code=0):
+    def run(lines, code=0, secs=HANG_SECS):
         done = subprocess.run(
             ["bash", "-e", "-o", "pipefail", "-c", lines],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=HANG_SECS,
+            timeout=secs,
         )
         assert done.returncode == code, done.stdout + done.stderr
         return done

@@ -84,7 +84,12 @@ def parser() -> podrun.ArgumentParser:
     add("--compile", type=bool, help="torch.compile each block")
     add("--pipeline-cuts", nargs="*", default=[], metavar="LAYER", help="layers that end a stage")
     add("--pipeline-validation-model", type=bool, help="validate in stages too")
-    add("--available-memory-proportion", type=SHARE, default=0.6, help="for activations")
+    add(
+        "--available-memory-proportion",
+        type=number(float, 1e-6, 1),
+        default=0.6,
+        help="for activations",
+    )
 
     add = flags.add_argument_group("validation and checkpoints").add_argument
     add("--training", type=bool, default=True, help="False validates the saved checkpoints")

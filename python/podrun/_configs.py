@@ -1,5 +1,6 @@
 """Reads one config from a YAML file of them. Values stay text, to be parsed as a flag's are."""
 
+import codecs
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -61,7 +62,7 @@ def _document(path: Path) -> Any:
         if len(content) > MAX_FILE_BYTES:
             raise ConfigError(f"{path} is over {MAX_FILE_BYTES} bytes; is it a file of configs?")
         # Composing runs no constructor, and does not expand aliases.
-        return yaml.compose(content, yaml.SafeLoader)
+        return yaml.compose(_text(content), yaml.SafeLoader)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except RecursionError:
@@ -70,10 +71,16 @@ def _document(path: Path) -> Any:
         ) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "use spaces, and not tabs" if "'\\t'" in str(error.problem) else "that is not YAML"
-        raise ConfigError(f"{path}:{line}: {error.problem}; {fix}") from None
-    except yaml.YAMLError as error:
+        raise ConfigError(f"{path}:{line}: {error.problem}; that is not YAML") from None
+    except (yaml.YAMLError, UnicodeError) as error:
         raise ConfigError(f"{path}: {str(error).splitlines()[0]}; save it as UTF-8") from None
+
+
+def _text(content: bytes) -> str:
+    """YAML forbids tabs, which editors write, and has no place for a no-break space."""
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if is_wide else "utf-8-sig")
+    return text.expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _place(path: Path, node: Any) -> str:

@@ -7,6 +7,7 @@ import signal
 import threading
 from collections import Counter
 from datetime import timedelta
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -125,3 +126,40 @@ def test_a_directory_that_does_not_fit_is_an_error_on_all(directory):
     ]:
         with pytest.raises(podrun.CheckpointError, match=message):
             podrun.Checkpoints(path, state)
+
+
+def saved_run(directory, steps, **options):
+    own = {"step": 0}
+    with podrun.Checkpoints(directory, {"own": own, "more": {}}, **options) as checkpoints:
+        while own["step"] < steps:
+            own["step"] += 1
+            checkpoints.after_step()
+    return own
+
+
+def test_a_fraction_spreads_the_saves_evenly(directory):
+    saved_run(directory, 20, every=Fraction(10, 3), keep=None)
+    assert podrun.Checkpoints.steps(directory) == [4, 7, 10, 14, 17, 20]
+    with pytest.raises(ValueError, match="from 1"):
+        saved_run(directory, 1, every=Fraction(0))
+
+
+def test_any_saved_step_can_be_loaded_in_part(directory):
+    assert podrun.Checkpoints.steps(directory / "absent") == []
+    assert podrun.Checkpoints.load(directory / "absent", {}) is None
+    assert not (directory / "absent").exists()
+    saved_run(directory, 3, every=1)
+    own = {}
+    assert (podrun.Checkpoints.load(directory, {"own": own}, 2), own) == (2, {"step": 2})
+    assert (podrun.Checkpoints.load(directory, {"own": own}), own) == (3, {"step": 3})
+    assert podrun.Checkpoints.load(directory, {"own": own}, 7) is None
+
+
+def test_a_run_starts_from_another_until_it_has_checkpoints_of_its_own(directory):
+    first, second = directory / "first", directory / "second"
+    saved_run(first, 3, every=3)
+    assert saved_run(second, 0, start_from=first) == {"step": 3}
+    saved_run(second, 5, start_from=first)
+    assert saved_run(second, 0, start_from=first) == {"step": 5}
+    assert podrun.Checkpoints.steps(first) == [3]
+    assert saved_run(directory / "third", 0, start_from=directory / "absent") == {"step": 0}

@@ -43,8 +43,28 @@ def announce(job: podrun.Job, *frameworks: ModuleType) -> None:
 @functools.cache
 def keep_freed_memory() -> None:
     """Or glibc gives each micro-batch's activations back, and the next one faults them in again."""
+    _tune_allocator(own_mapping_from=32 << 20, most_kept=1 << 30, step=64 << 20)
+
+
+@functools.cache
+def give_freed_memory_back() -> None:
+    """Where memory is short. The holes between tensors in the heap can take as much as they do."""
+    if glibc := _tune_allocator(own_mapping_from=1 << 20, most_kept=16 << 20, step=4 << 20):
+        glibc.malloc_trim(0)
+
+
+def _tune_allocator(own_mapping_from: int, most_kept: int, step: int) -> ctypes.CDLL | None:
     is_chosen = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if not is_chosen and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_TRIM_THRESHOLD, 1 << 30)
-        mallopt(_TOP_PAD, 64 << 20)
+    glibc = ctypes.CDLL(None)
+    if is_chosen or not hasattr(glibc, "malloc_trim"):
+        return None
+    glibc.mallopt(_MMAP_THRESHOLD, own_mapping_from)
+    glibc.mallopt(_TRIM_THRESHOLD, most_kept)
+    glibc.mallopt(_TOP_PAD, step)
+    return glibc
+
+
+def ask_for_huge_pages() -> None:
+    """Large tensors then take far fewer page faults. PyTorch looks at its first allocation."""
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

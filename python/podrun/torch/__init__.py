@@ -13,6 +13,7 @@
 To import this also registers the `torch.distributed` back end "podrun".
 """
 
+from podrun._training import process as _process
 from podrun._training.batch import Batch
 from podrun.torch import _backend
 from podrun.torch._loader import Loader
@@ -23,3 +24,4 @@ from podrun.torch._tools import half_precision, weights_hash
 __all__ = ["Batch", "Loader", "Replicas", "half_precision", "init", "weights_hash"]
 
 _backend.register()
+_process.ask_for_huge_pages()

@@ -7,7 +7,7 @@ import torch
 
 import podrun
 from podrun import _native
-from podrun._training import notes
+from podrun._training import notes, process
 
 
 def check_proportion(proportion: object) -> None:
@@ -25,9 +25,15 @@ class Budget:
             memory = torch.cuda.get_device_properties(device).total_memory
         else:
             memory = _native.replica_memory(job)
+        self._is_of_host = device.type == "cpu"
         self._proportion, self._has_warned = proportion, False
         self.bytes = max(1, int(proportion * memory / num_lanes))
         """On each device. A pipeline has that many micro-batches on their way."""
+
+    def expect(self, num_bytes: int) -> None:
+        """Makes the allocator frugal, once activations come near the budget."""
+        if self._is_of_host and 2 * num_bytes > self.bytes:
+            process.give_freed_memory_back()
 
     def check(self, least_bytes: int) -> None:
         """Tells the user if a micro-batch could not be made to fit."""

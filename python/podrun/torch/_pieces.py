@@ -47,6 +47,7 @@ class Pieces:
     def of(self, micro_batch: MicroBatch) -> list[Any]:
         """As few as fit, and of even sizes."""
         size, each = micro_batch.num_samples, self._sample_bytes.get(_sample_shape(micro_batch), 1)
+        self._budget.expect(size * each)
         num_pieces = math.ceil(size / max(1, self._budget.bytes // each))
         if num_pieces == 1 or _sample_shape(micro_batch) is None:
             return [micro_batch.data]

@@ -92,7 +92,7 @@ class Recomputation(Generic[_T]):
         self._budget.check(self._most_bytes)
         if self._num_passes > _MANY_PASSES:
             notes.note(
-                f"a micro-batch starts its forward pass over {_MANY_PASSES} times to stay within "
+                f"a micro-batch starts its forward pass more than {_MANY_PASSES} times to stay within "
                 "the available memory; torch.utils.checkpoint around its blocks may be faster"
             )
 
@@ -126,6 +126,7 @@ class Recomputation(Generic[_T]):
         window.add(slot, storage)
         window.shrink(max(self._budget.bytes - room, _LEAST_WINDOW * largest), first_needed)
         self._most_bytes = max(self._most_bytes, window.bytes + room)
+        self._budget.expect(self._most_bytes)
 
     def _unpack(self, slot: _Slot) -> Tensor:
         if slot.tensor is None:

@@ -1,0 +1,109 @@
+"""`podrun.Log`, read back by the real tools."""
+
+import json
+import struct
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pexpect
+import pytest
+from mlperf_logging.compliance_checker.mlp_parser.ruleset_410 import parse_generator
+
+PROGRAM = """
+import sys, numpy, podrun
+settings, wandb = {"rate": numpy.float32(0.5), "name": "<b>"}, "wandb" in sys.argv
+with podrun.Log(mlperf=True, wandb=wandb, tensorboard="board", settings=settings) as log:
+    with log.interval("run", status="success"):
+        for step in range(int(sys.argv[1]), 4):
+            log.metrics(step, loss=numpy.float32(step / 2) + podrun.init().instance)
+        log.event("eval_accuracy", numpy.float32(0.25), epoch_num=1, note='a "b"\\n')
+        log.event("diverged", float("nan"))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _no_login(own_home, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("WANDB_API_KEY", "WANDB_MODE", "WANDB_DIR", "NETRC", "XDG_CONFIG_HOME"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_mlperfs_parser_reads_the_events_of_instance_0(shell, script):
+    output = shell(f"podrun run -n 2 python {script(PROGRAM)} 1").stdout
+    events, failures = parse_generator(output.splitlines())
+    assert failures == []
+    assert [(one.key, one.value["value"]) for one in events] == [
+        ("run_start", None),
+        ("eval_accuracy", 0.25),
+        ("diverged", None),
+        ("run_stop", None),
+    ]
+    assert events[1].value["metadata"] == {"epoch_num": 1, "note": 'a "b"\n'}
+    kinds = [json.loads(line.split("MLLOG")[1])["event_type"] for line in output.splitlines()]
+    assert kinds == ["INTERVAL_START", "POINT_IN_TIME", "POINT_IN_TIME", "INTERVAL_END"]
+
+
+def test_tensorboard_reads_each_step_once_after_a_resume(shell, script, tmp_path):
+    shell(f"podrun run -n 2 python {script(PROGRAM)} 1; python program.py 2")
+    assert len(list((tmp_path / "board").iterdir())) == 2
+    reader = """
+        import sys
+        sys.modules["tensorflow"] = None
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+        events = EventAccumulator("board").Reload()
+        print([(one.step, one.value) for one in events.Scalars("loss")])
+        print(events.Tensors("settings")[-1].tensor_proto.string_val[0].decode())
+    """
+    scalars, *text = shell(f"python {script(reader)}").stdout.splitlines()
+    assert scalars == "[(1, 0.5), (2, 1.0), (3, 1.5)]"
+    assert json.loads("".join(text)) == {"rate": 0.5, "name": "<b>"}
+
+
+def offline_records(folder):
+    """W&B's file is a LevelDB log. This one is too short to span blocks."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    content, records = file.read_bytes()[7:], []
+    while content:
+        _, length, _ = struct.unpack("<IHB", content[:7])
+        records.append(Record.FromString(content[7 : 7 + length]))
+        content = content[7 + length :]
+    return records
+
+
+def test_without_a_login_wandb_goes_offline_and_does_not_prompt(script, tmp_path):
+    script(PROGRAM)
+    output, code = pexpect.run("podrun run -n 2 python program.py 1 wandb", 300, True)
+    assert code == 0, output
+    assert output.count(b"runs offline, since there is no login") == 1
+    records = offline_records(tmp_path)
+    items = [item for record in records for item in record.history.item]
+    assert [one.value_json for one in items if "loss" in (one.key, *one.nested_key)] == [
+        "0.5",
+        "1",
+        "1.5",
+    ]
+    config = {one.key: one.value_json for record in records for one in record.run.config.update}
+    assert config["rate"] == "0.5"
+
+
+def test_a_server_that_refuses_the_run_does_not_end_the_job(shell, script, monkeypatch, tmp_path):
+    class Refuses(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_error(401)
+
+    with HTTPServer(("127.0.0.1", 0), Refuses) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", 40 * "a")
+        done = shell(f"python {script(PROGRAM)} 1 wandb")
+        server.shutdown()
+    assert "runs offline, since its server did not take the run" in done.stderr
+    assert any(record.history.item for record in offline_records(tmp_path))
+
+
+def test_a_missing_package_is_named(shell, script):
+    program = script("import sys; sys.modules['wandb'] = None" + PROGRAM)
+    assert "run `pip install wandb`" in shell(f"python {program} 1 wandb", code=1).stderr
