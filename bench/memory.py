@@ -24,7 +24,7 @@ PROPORTIONS = ["0.1", "0.25", "0.5", "0.9"]
 PEER = "torch.utils.checkpoint"
 # The rows, the size of a micro-batch, and the limit in MiB.
 WORK = {
-    "ResNet-50, training": ([*PROPORTIONS, PEER], 16, 3072),
+    "ResNet-50, training": ([*PROPORTIONS, PEER], 16, 3584),
     "ResNeXt-50, inference": (PROPORTIONS, 64, 2048),
 }
 

@@ -17,6 +17,9 @@ REPLACED = {
     "with_jax.py": "with_jax.py --data $FEW_IMAGES",
     "python bench/keras_and_jax.py": "python bench/keras_and_jax.py --quick",
     "python bench/cache.py": "python bench/cache.py --rounds 1 --only jax",
+    "python bench/pipeline.py": "python bench/pipeline.py --rounds 1 --steps 1",
+    "python bench/memory.py": "python bench/memory.py --image-size 32",
+    "--config resnet8_test": "--config resnet8_test --dataset-path $FEW_IMAGES",
     "ddp.py": "ddp.py --data $FEW_IMAGES",
     # tests/test_package.py does it in full.
     "pip install": "pip install --dry-run --no-build-isolation",
@@ -26,7 +29,7 @@ REPLACED = {
     "python bench/hosts.py": "python bench/hosts.py --help",
 }
 # Blocks with one of these are long runs even so.
-LONG = re.compile(r"python3? bench/|cargo bench|podrun verify")
+LONG = re.compile(r"python3? bench/|cargo bench|podrun verify|examples/resne")
 
 
 def blocks(language):

@@ -146,7 +146,7 @@ def test_what_cannot_be_cut_into_pieces_is_said(capfd):
 
 def test_a_proportion_that_cannot_be_met_is_said(capfd):
     assert trained(squares, 0.01)[0] == trained(squares, None)[0]
-    assert "about 0.06 of the memory at the least" in capfd.readouterr().err
+    assert "about 0.07 of the memory at the least" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("proportion", [0, -1, 1.5, float("nan"), "0.5"])

@@ -23,7 +23,7 @@ from podrun.torch._budget import Budget
 _T = TypeVar("_T")
 # Both in units of the largest saved tensor: room for the gradients and kernels that are at work,
 # and the least window. A smaller one would save little, and take a pass for each layer.
-_WORKING_ROOM, _LEAST_WINDOW = 4, 2
+_WORKING_ROOM, _LEAST_WINDOW = 5, 2
 _MANY_PASSES = 8
 
 
@@ -92,8 +92,8 @@ class Recomputation(Generic[_T]):
         self._budget.check(self._most_bytes)
         if self._num_passes > _MANY_PASSES:
             notes.note(
-                f"a micro-batch starts its forward pass more than {_MANY_PASSES} times to stay within "
-                "the available memory; torch.utils.checkpoint around its blocks may be faster"
+                f"a micro-batch starts its forward pass more than {_MANY_PASSES} times to stay "
+                "within the available memory; torch.utils.checkpoint around its blocks may help"
             )
 
     def _pass(self, first_needed: float, last_needed: int | None) -> _T:
