@@ -117,8 +117,9 @@ class Run:
         return target is not None and bool(self.progress["accuracy"] >= target)
 
     def finish(self) -> None:
-        is_done = self.is_on_target() or self.options.target_accuracy is None
-        self.log.event("run_stop", status="success" if is_done else "aborted")
+        target = self.options.target_accuracy
+        is_done = target is None or self.is_on_target()
+        self.log.event("run_stop", status="success" if is_done else "aborted", target=target)
 
 
 def training_loader(options: argparse.Namespace, images: data.Samples) -> podrun.torch.Loader:

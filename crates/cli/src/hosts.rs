@@ -33,7 +33,7 @@ enum Transport {
 #[command(next_help_heading = "Hosts")]
 pub struct Access {
     /// Hosts, such as a,b[0-3]; a:4 gives one 4 slots [default: this one, or Slurm's allocation]
-    #[arg(short = 'H', long = "host", value_name = "HOSTS")]
+    #[arg(short = 'H', long = "host", alias = "hosts", value_name = "HOSTS")]
     pub hosts: Vec<String>,
     /// A file of hosts, in the form of Open MPI, MPICH or DeepSpeed
     #[arg(long, value_name = "FILE", conflicts_with = "hosts")]
@@ -56,7 +56,7 @@ pub struct Access {
 #[command(next_help_heading = "Hosts")]
 pub struct HostOptions {
     #[command(flatten)]
-    access: Access,
+    pub access: Access,
     /// What moves tensors between hosts; on one host, between instances [default: mpi under that engine, or else tcp]
     #[arg(long, ignore_case = true)]
     transport: Option<Transport>,

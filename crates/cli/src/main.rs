@@ -5,6 +5,7 @@ mod cache;
 mod demo;
 mod doctor;
 mod dry_run;
+mod experiment;
 mod hosts;
 mod job;
 mod jobs;
@@ -12,9 +13,13 @@ mod limits;
 mod partition;
 mod poprun;
 mod program;
+mod report;
 mod run;
+mod series;
 mod status;
 mod stdout;
+mod sweep;
+mod time;
 mod usage;
 mod verify;
 mod vipu;
@@ -22,7 +27,7 @@ mod vipu;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use podrun_launch::Outcome;
 
 /// Starts a training program as many processes, and makes them train as one.
@@ -45,6 +50,8 @@ enum Command {
     Stop(jobs::StopOptions),
     /// Check that a PyTorch, Keras or JAX program gives the same bits on any layout
     Verify(verify::Options),
+    /// Write one HTML file on sweeps and runs
+    Report(report::Options),
     /// Train a small classifier as several instances, and print its accuracy and a hash of its weights
     Demo(demo::Options),
     /// Time all-reduce from 8 B to 256 MiB, and check its sums
@@ -63,6 +70,7 @@ enum Command {
 #[derive(Subcommand)]
 enum Internal {
     Trial,
+    Job,
     Store,
     Detached(Box<run::Options>),
     Demo(demo::Training),
@@ -78,13 +86,32 @@ fn main() -> ExitCode {
             poprun::main(rest)
         }
         [internal, name, rest @ ..] if internal == "internal" && name == "vipu" => vipu::main(rest),
-        _ => {
-            usage::parse::<Arguments>("podrun", &words).and_then(|parsed| carry_out(parsed.command))
-        }
+        _ => parse_and_carry_out(words),
     };
     let outcome = result.unwrap_or_else(|refusal| refusal);
     podrun_launch::speech::say(&outcome.report());
     ExitCode::from(outcome.code)
+}
+
+fn parse_and_carry_out(mut words: Vec<OsString>) -> Result<Outcome, Outcome> {
+    let commands = series::commands();
+    let is_named =
+        |command: &&clap::Command| words.first().is_some_and(|word| word == command.get_name());
+    let of_series = commands.iter().find(is_named);
+    if let Some(command) = of_series {
+        let rest = series::respelled(command, &words.split_off(1));
+        words.extend(rest);
+    }
+    let matches = usage::matches(Arguments::command().subcommands(&commands), "podrun", &words)?;
+    let Some((command, (name, own))) = of_series.zip(matches.subcommand()) else {
+        return carry_out(Arguments::from_arg_matches(&matches).map_err(usage::refusal)?.command);
+    };
+    let typed = series::Given::of(command, own)?;
+    match name {
+        "experiment" => experiment::experiment(typed),
+        "time" => time::time(typed),
+        _ => sweep::sweep(typed),
+    }
 }
 
 fn carry_out(command: Command) -> Result<Outcome, Outcome> {
@@ -95,6 +122,8 @@ fn carry_out(command: Command) -> Result<Outcome, Outcome> {
         Command::Stop(options) => jobs::stop(&options),
         Command::Internal(Internal::Detached(options)) => run::launch(*options),
         Command::Verify(options) => verify::verify(options),
+        Command::Report(options) => report::report(&options).map(done),
+        Command::Internal(Internal::Job) => series::job(),
         Command::Demo(options) => demo::launch(&options),
         Command::Bench(options) => bench::launch(&options),
         Command::Doctor(options) => doctor::doctor(&options),

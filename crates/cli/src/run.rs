@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::process::Stdio;
 
 use clap::Args;
-use podrun_launch::{Outcome, Program, Tags};
+use podrun_launch::{Launch, Outcome, Program, Tags};
 use podrun_layout::{Layout, ranges};
 
 use crate::dry_run;
@@ -42,6 +42,11 @@ pub fn run(options: Options) -> Result<Outcome, Outcome> {
 }
 
 pub fn launch(options: Options) -> Result<Outcome, Outcome> {
+    prepare(options).map(podrun_launch::launch)
+}
+
+/// After a dry run, the error is a success.
+pub fn prepare(options: Options) -> Result<Launch, Outcome> {
     let Options { layout, limits, output_from, .. } = options;
     let mut warnings = Vec::new();
     let program = options.program.parse(&mut warnings)?;
@@ -62,7 +67,8 @@ pub fn launch(options: Options) -> Result<Outcome, Outcome> {
         let program = program.map(|program| Program { cache: None, ..program });
         let mut plan = podrun_launch::plan(&demand, program.as_ref())?;
         plan.1.extend(warnings);
-        return approve(&plan.0).and_then(|()| dry_run::show(&plan, layout.json));
+        approve(&plan.0)?;
+        return Err(dry_run::show(&plan, layout.json)?);
     };
     let mut launch = job::launch_of(program, demand, limits.limits());
     (launch.warnings, launch.approve) = (Some(warnings), Box::new(approve));
@@ -70,7 +76,7 @@ pub fn launch(options: Options) -> Result<Outcome, Outcome> {
     launch.output.tags = if options.no_tags { Tags::Nothing } else { Tags::Numbers };
     launch.output.shown =
         if options.detach { Vec::new() } else { shown.unwrap_or(launch.output.shown) };
-    Ok(podrun_launch::launch(launch))
+    Ok(launch)
 }
 
 /// The launcher is a child, which closes its stdout once the job has a name or has been refused.

@@ -39,8 +39,7 @@ impl Status {
     fn of(entry: &Entry) -> Result<Self, Outcome> {
         // In this order, a job that ends in between does not look lost.
         let (is_live, record) = (entry.is_live(), jobs::read(entry)?);
-        let unfinished = if is_live { "running" } else { "lost" };
-        let state = record.ending.as_ref().map_or(unfinished, |ending| &ending.result).to_owned();
+        let state = record.state(is_live).to_owned();
         Ok(Self { state, folder: entry.path.display().to_string(), record, live: None })
     }
 }

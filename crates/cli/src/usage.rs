@@ -28,10 +28,14 @@ pub fn matches(command: Command, program: &str, words: &[OsString]) -> Result<Ar
     })
 }
 
-fn in_one_line(error: &clap::Error, command: &Command, words: &[OsString]) -> String {
+pub fn cause_of(error: &clap::Error) -> String {
     let text = error.to_string();
     let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-    let cause = cause.split_whitespace().collect::<Vec<_>>().join(" ");
+    cause.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn in_one_line(error: &clap::Error, command: &Command, words: &[OsString]) -> String {
+    let cause = cause_of(error);
     let refused = [ContextKind::InvalidArg, ContextKind::InvalidValue].map(|kind| error.get(kind));
     let program = command.get_name();
     let fix = |word: &str| match program {
@@ -85,4 +89,25 @@ pub fn count(text: &str) -> Result<usize, &'static str> {
         std::num::IntErrorKind::PosOverflow => "that is past every limit; give a smaller number",
         _ => "give a whole number, such as 2",
     })
+}
+
+/// A count from 1.
+pub fn positive(text: &str) -> Result<usize, &'static str> {
+    Some(count(text)?).filter(|&count| count > 0).ok_or("give at least 1")
+}
+
+pub fn repeats(text: &str) -> Result<usize, &'static str> {
+    positive(text).ok().filter(|&count| count <= 1000).ok_or("give a number from 1 to 1000")
+}
+
+pub fn truth(text: &str) -> Result<bool, &'static str> {
+    match &*text.trim().to_ascii_lowercase() {
+        "yes" | "1" | "on" | "true" => Ok(true),
+        "no" | "0" | "off" | "false" => Ok(false),
+        _ => Err("this option takes a value; give yes or no"),
+    }
+}
+
+pub fn shell_words(text: &str) -> Result<Vec<String>, String> {
+    shell_words::split(text).map_err(|_| "a quote is not closed; write it as for a shell".into())
 }

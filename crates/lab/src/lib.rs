@@ -1,3 +1,20 @@
 //! Tools that run many jobs and compare them.
 
+pub mod experiment;
+pub mod figures;
+pub mod jobs;
+pub mod report;
+pub mod sweep;
+mod template;
+pub mod time;
 pub mod verify;
+
+use podrun_launch::Outcome;
+
+fn refusal(why: impl ToString) -> Outcome {
+    Outcome::failure(2, why)
+}
+
+fn say(line: &str) {
+    podrun_launch::speech::say(&format!("podrun: {line}\n"));
+}

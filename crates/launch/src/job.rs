@@ -83,7 +83,7 @@ pub fn launch(launch: Launch) -> Outcome {
     };
     let outcome = job.run(ready);
     job.journal.finish(&outcome);
-    outcome
+    Outcome { record: job.journal.id().map(Into::into), ..outcome }
 }
 
 /// Does all that [`launch`] does before the start. Returns the layout, and the warnings.

@@ -15,6 +15,8 @@ pub struct Outcome {
     pub kind: Kind,
     /// The last step before the failure, where that is known, and the way in which it failed.
     pub failed_at: Option<(u64, String)>,
+    /// The name of the job's record.
+    pub record: Option<String>,
 }
 
 /// The failures that a script may want to tell apart.

@@ -32,6 +32,8 @@ pub struct Program {
     pub cache: Option<Cache>,
     /// Whether it is podrun itself, wherever each host has that.
     pub is_podrun: bool,
+    /// Whether it is to see no launcher: it is told only its GPUs and its memory.
+    pub is_alone: bool,
 }
 
 impl Program {

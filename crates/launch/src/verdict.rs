@@ -156,7 +156,7 @@ impl Death {
         } else {
             status.exit_code()
         };
-        Outcome { code, details, cause, kind, failed_at }
+        Outcome { code, details, cause, kind, failed_at, record: None }
     }
 }
 

@@ -60,7 +60,7 @@ pub mod internal {
 
     /// MLPerf's log.
     pub mod mlperf {
-        pub use crate::mlperf::{MARK, line};
+        pub use crate::mlperf::line;
     }
 
     /// Collectives on byte strings whose lengths differ.

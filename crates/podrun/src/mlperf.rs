@@ -8,9 +8,6 @@ use serde_json::{Map, Value, json};
 
 use crate::Job;
 
-/// What comes before each event's JSON.
-pub const MARK: &str = ":::MLLOG ";
-
 /// The clock of a result must cover the work of all instances.
 const AWAITED: [&str; 3] = ["init_stop", "run_start", "run_stop"];
 
@@ -39,5 +36,5 @@ pub fn line(
         "value": value,
         "metadata": metadata,
     });
-    Ok((job.instance() == Instance(0)).then(|| format!("{MARK}{event}")))
+    Ok((job.instance() == Instance(0)).then(|| format!(":::MLLOG {event}")))
 }

@@ -9,6 +9,8 @@ mod secrets;
 mod store;
 
 pub use log::{Log, LogReader};
+pub use metrics::Report;
 pub use record::{Ending, InstanceUse, Record, Shape};
 pub use recorder::Recorder;
+pub use secrets::without_secrets;
 pub use store::{Entry, Store, home};

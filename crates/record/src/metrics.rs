@@ -5,13 +5,24 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use serde::Deserialize;
 use serde_json::json;
 
 use crate::store::{private_file, replace};
 
+pub(crate) const METRICS: &str = "metrics.jsonl";
 const FILE_BYTES: usize = 1 << 20;
 /// Reports with yet more different sets of names are not kept.
 const MAX_SERIES: usize = 1000;
+
+/// One line.
+#[derive(Deserialize)]
+pub struct Report {
+    /// The steps that had been made.
+    pub step: u64,
+    /// `None` stands for one that is not finite.
+    pub metrics: BTreeMap<String, Option<f64>>,
+}
 
 /// When the file is full, each series with many reports loses every other one, now and later.
 pub(crate) struct History {

@@ -45,6 +45,14 @@ pub struct Record {
     pub metrics: BTreeMap<String, Option<f64>>,
 }
 
+impl Record {
+    /// Its result, or else `running` or `lost`.
+    pub fn state(&self, is_live: bool) -> &str {
+        let unfinished = if is_live { "running" } else { "lost" };
+        self.ending.as_ref().map_or(unfinished, |ending| &ending.result)
+    }
+}
+
 /// A layout's counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the names say it")]

@@ -7,7 +7,7 @@ use std::{env, io, process};
 
 use crate::git;
 use crate::log::Log;
-use crate::metrics::History;
+use crate::metrics::{History, METRICS};
 use crate::record::{Ending, Record, VERSION};
 use crate::secrets::Secrets;
 use crate::store::{Entry, LOCK, RECORD, Store, private_file, replace};
@@ -72,7 +72,7 @@ impl Recorder {
         // Where there are no locks, the job only looks lost while it runs.
         let _ = lock.lock();
         let log = Log::create(&entry.path, secrets.clone())?;
-        let (history, start) = (History::new(entry.path.join("metrics.jsonl")), Instant::now());
+        let (history, start) = (History::new(entry.path.join(METRICS)), Instant::now());
         let recorder = Self { record, store, entry, secrets, history, start, _lock: lock };
         recorder.save().map(|()| (recorder, log))
     }

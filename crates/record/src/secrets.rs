@@ -39,6 +39,12 @@ fn password_in(text: &str) -> Option<&str> {
         .filter(|one| !one.is_empty())
 }
 
+/// A command's words, as a record would hold them.
+pub fn without_secrets(words: &[String]) -> Vec<String> {
+    let text = |word: std::ffi::OsString| word.to_string_lossy().into_owned();
+    Secrets::find(std::env::vars_os().map(|(name, value)| (text(name), text(value))), words).1
+}
+
 impl Secrets {
     /// Also returns `command` without them.
     pub fn find(

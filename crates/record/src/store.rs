@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use std::{env, iter};
 
 use crate::log::LogReader;
+use crate::metrics::{METRICS, Report};
 use crate::record::{Record, VERSION};
 
 pub(crate) const RECORD: &str = "record.json";
@@ -45,6 +46,11 @@ impl Store {
     /// The folder.
     pub fn path(&self) -> &Path {
         &self.0
+    }
+
+    /// The one of this name, which need not exist.
+    pub fn entry(&self, id: &str) -> Entry {
+        Entry { id: id.into(), path: self.0.join(id) }
     }
 
     /// The newest first.
@@ -117,6 +123,12 @@ impl Entry {
     /// Its log, from the oldest line that is kept.
     pub fn log(&self) -> io::Result<LogReader> {
         LogReader::open(&self.path)
+    }
+
+    /// What it has reported, in order.
+    pub fn history(&self) -> Vec<Report> {
+        let text = fs::read_to_string(self.path.join(METRICS)).unwrap_or_default();
+        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
     }
 
     pub(crate) fn bytes(&self) -> u64 {

@@ -154,6 +154,16 @@ pub fn accept(Change { partition, warning }: Change) -> Partition {
     partition
 }
 
+/// Removes one that was made for a job. Says so if it cannot.
+pub fn give_back(store: &Partitions, partition: &Partition) -> bool {
+    // By force, so that no host is asked: the job may have ended because one was lost.
+    let removed = store.remove(partition, true).map_err(|failure| {
+        let (name, why) = (&partition.name, failure.cause.unwrap_or_default());
+        speech::say(&format!("podrun: warning: partition {name} was not removed: {why}\n"));
+    });
+    removed.is_ok()
+}
+
 pub fn partition(options: Options) -> Result<(), Outcome> {
     let store = Partitions { patience: options.timeout.unwrap_or(PATIENCE), ..store(None)? };
     match options.action {

@@ -75,7 +75,7 @@ fn run(words: &[OsString]) -> Result<Outcome, Outcome> {
         variables: mpi.variables.clone(),
         own_variables: mpi.own_variables.clone(),
         cache: cache::chosen(options.files.executable_cache_path.clone())?,
-        is_podrun: false,
+        ..Program::default()
     };
     options.files.export_config.iter().try_for_each(export)?;
     unused::tell(&options, &mpi);

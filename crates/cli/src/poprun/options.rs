@@ -77,22 +77,22 @@ pub enum Placement {
 #[derive(clap::Args)]
 pub struct LayoutOptions {
     /// Processes in the job; the number of hosts divides it
-    #[arg(long, value_name = "N", default_value = "1", value_parser = positive)]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = usage::positive)]
     pub num_instances: usize,
     /// Copies of the model in the job; the number of instances divides it
-    #[arg(long, value_name = "N", default_value = "1", value_parser = positive)]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = usage::positive)]
     pub num_replicas: usize,
     /// Devices of each replica
-    #[arg(long, value_name = "N", default_value = "1", value_parser = positive)]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = usage::positive)]
     pub ipus_per_replica: usize,
     /// Bind instances to the cores and the memory of their NUMA nodes, or to nothing [default: to cores]
-    #[arg(long, value_name = "B", value_parser = boolean, overrides_with = "process_placement")]
+    #[arg(long, value_name = "B", value_parser = usage::truth, overrides_with = "process_placement")]
     pub numa_aware: Option<bool>,
     /// The same, as spreadnuma or disabled
     #[arg(long, value_name = "WAY", ignore_case = true, hide_possible_values = true)]
     pub process_placement: Option<Placement>,
     /// Let the job's devices share GPUs, if there are too few [default: no]
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub share_gpus: Option<bool>,
 }
 
@@ -108,20 +108,20 @@ pub struct HostOptions {
     #[arg(long, value_name = "CIDR")]
     pub host_subnet: Option<Subnets>,
     /// First copy the active virtual environment to the other hosts [default: no]
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub synchronise_python_venv: Option<bool>,
     /// Copy podrun to the other hosts; over ssh, that is done in any case
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub synchronise_poplar_sdk: Option<bool>,
     /// First install your public key on the hosts, with ssh-copy-id [default: no]
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub distribute_ssh_key: Option<bool>,
 }
 
 #[derive(clap::Args)]
 pub struct VipuOptions {
     /// Run on cores, reserve no devices, and contact no store [default: no]
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub offline_mode: Option<bool>,
     /// The host that keeps the partitions, reached over ssh [default: localhost]
     #[arg(long, value_name = "HOST")]
@@ -133,16 +133,16 @@ pub struct VipuOptions {
     #[arg(long, value_name = "NAME", value_parser = check_name)]
     pub vipu_partition: Option<String>,
     /// Resize a partition that does not fit [default: no]
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub update_partition: Option<bool>,
     /// First end what dead jobs have left on it [default: unless it is reconfigurable]
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub reset_partition: Option<bool>,
     /// Remove it afterwards, if this run has created it [default: yes]
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub remove_partition: Option<bool>,
     /// Tries to create or resize it, a second apart
-    #[arg(long, value_name = "N", default_value = "1", value_parser = positive)]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = usage::positive)]
     pub vipu_partition_attempts: usize,
     /// The pool of hosts to take its devices from
     #[arg(long, visible_alias = "vipu-cluster", value_name = "NAME", value_parser = check_name)]
@@ -162,7 +162,7 @@ pub struct MpiStrings {
     #[arg(long, value_name = "I:ARGS", allow_hyphen_values = true)]
     pub instance_mpi_local_args: Vec<OsString>,
     /// Let Open MPI run as root [default: yes]
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub allow_run_as_root: Option<bool>,
 }
 
@@ -175,7 +175,7 @@ pub struct FileOptions {
     #[arg(long, value_name = "I[,J]", value_parser = instance_list)]
     pub only_output_from_instance: Option<InstanceList>,
     /// Print a table of hosts, instances and replicas [default: with -vv]
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub print_topology: Option<bool>,
     /// Write the options that are given to FILE, as name=value lines; a program is optional then
     #[arg(long, value_name = "FILE")]
@@ -184,14 +184,14 @@ pub struct FileOptions {
     #[arg(long, value_name = "FILE")]
     pub import_config: Option<PathBuf>,
     /// Let --export-config replace a file [default: no]
-    #[arg(long, value_name = "B", value_parser = boolean)]
+    #[arg(long, value_name = "B", value_parser = usage::truth)]
     pub overwrite_config: Option<bool>,
 }
 
 #[derive(clap::Args)]
 pub struct Wiring {
     /// The number of IPU-Link domains
-    #[arg(long, value_name = "N", value_parser = positive)]
+    #[arg(long, value_name = "N", value_parser = usage::positive)]
     pub num_ilds: Option<usize>,
     /// Such as ST_POD_NATIVE_DEFAULT
     #[arg(long, value_name = "TYPE", value_parser = sync_type)]
@@ -199,18 +199,6 @@ pub struct Wiring {
     /// V-IPU's port [default: 8090]
     #[arg(long, value_name = "PORT", value_parser = port)]
     pub vipu_server_port: Option<u16>,
-}
-
-fn boolean(text: &str) -> Result<bool, &'static str> {
-    match &*text.trim().to_ascii_lowercase() {
-        "yes" | "1" | "on" | "true" => Ok(true),
-        "no" | "0" | "off" | "false" => Ok(false),
-        _ => Err("this option takes a value; give yes or no"),
-    }
-}
-
-fn positive(text: &str) -> Result<usize, &'static str> {
-    Some(usage::count(text)?).filter(|&count| count > 0).ok_or("give at least 1")
 }
 
 pub fn port(text: &str) -> Result<u16, &'static str> {

@@ -186,17 +186,9 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(partition) = self.partition.as_ref().filter(|_| self.is_to_be_removed) else {
-            return;
-        };
-        // By force, so that no host is asked: the job may have ended because one was lost.
-        match self.store.remove(partition, true) {
-            Ok(()) => log::debug(&format!("removed partition {}", partition.name)),
-            Err(failure) => podrun_launch::speech::say(&format!(
-                "podrun: warning: partition {} was not removed: {}\n",
-                partition.name,
-                failure.cause.unwrap_or_default()
-            )),
+        let ours = self.partition.as_ref().filter(|_| self.is_to_be_removed);
+        if let Some(removed) = ours.filter(|ours| partition::give_back(&self.store, ours)) {
+            log::debug(&format!("removed partition {}", removed.name));
         }
     }
 }

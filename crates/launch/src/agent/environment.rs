@@ -80,6 +80,10 @@ pub(super) fn variables(
         fixed.push(("CUDA_VISIBLE_DEVICES", String::new()));
     }
 
+    if program.is_alone {
+        defaults.retain(|(name, _)| ["PYTHONUNBUFFERED", "CUDA_DEVICE_ORDER"].contains(name));
+        fixed.retain(|(name, _)| ["CUDA_VISIBLE_DEVICES", variables::MEMORY_LIMIT].contains(name));
+    }
     defaults.retain(|(name, _)| env::var_os(name).is_none_or(|value| value.is_empty()));
     let ours = defaults.into_iter().chain(fixed).map(|(name, value)| (name.into(), value.into()));
     let own = program.own_variables.iter().filter(|(instance, ..)| *instance == placement.instance);

@@ -1,0 +1,70 @@
+//! What `experiment`, `time` and `sweep` share: their settings, and how they run a job.
+
+mod given;
+mod settings_file;
+mod spelling;
+mod venue;
+
+use std::env;
+use std::ffi::OsString;
+
+use clap::Parser;
+use podrun_lab::jobs::{Order, Shown};
+use podrun_launch::{Launch, Outcome};
+use podrun_layout::variables;
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+pub use self::given::Given;
+pub use self::spelling::respelled;
+pub use self::venue::Shared;
+use crate::{experiment, run, sweep, time, usage};
+
+/// They are parsed twice: as typed, and then with the settings that lie under those.
+pub fn commands() -> [clap::Command; 3] {
+    use clap::CommandFactory;
+    [experiment::Options::command(), time::Options::command(), sweep::Options::command()]
+}
+
+#[derive(Parser)]
+#[command(name = "podrun run")]
+struct RunLine {
+    #[command(flatten)]
+    options: run::Options,
+}
+
+/// The launcher of one job. Its parent tells the user how that ended.
+pub fn job() -> Result<Outcome, Outcome> {
+    let order: Order = podrun_launch::next_in_series()?;
+    let outcome = prepare(&order).map_or_else(|refusal| refusal, podrun_launch::launch);
+    order.answer(&outcome).map_err(|error| Outcome::failure(1, error))?;
+    Ok(Outcome::default())
+}
+
+fn prepare(order: &Order) -> Result<Launch, Outcome> {
+    let job = &order.job;
+    if let Some(directory) = &job.directory {
+        env::set_current_dir(directory).map_err(|error| {
+            Outcome::failure(1, format!("cannot work in {}: {error}", directory.display()))
+        })?;
+    }
+    if !job.cores.is_empty() {
+        let mut cores = CpuSet::new();
+        job.cores.iter().for_each(|&core| cores.set(core));
+        sched_setaffinity(None, &cores)
+            .map_err(|error| Outcome::failure(1, format!("cannot keep to its cores: {error}")))?;
+    }
+    let words = job.line.options.iter().map(String::as_str).chain(["--"]);
+    let words: Vec<OsString> =
+        words.chain(job.line.program.iter().map(String::as_str)).map(Into::into).collect();
+    let RunLine { options } = usage::parse("podrun run", &words)?;
+    let mut launch = run::prepare(options)?;
+    launch.program.is_alone = job.line.is_alone;
+    let checkpoints = order.checkpoint_folder();
+    launch
+        .program
+        .variables
+        .splice(..0, checkpoints.map(|folder| (variables::CHECKPOINT_DIR.into(), folder.into())));
+    launch.output.directory = order.output_folder();
+    launch.output.shown.retain(|_| job.shown != Shown::Nowhere);
+    Ok(launch)
+}

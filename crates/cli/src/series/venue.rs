@@ -1,0 +1,142 @@
+//! The options that go on to `podrun run`, and the partition that a series of jobs runs on.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, CommandFactory};
+use podrun_lab::jobs::Line;
+use podrun_launch::{Outcome, Program, is_here, speech};
+use podrun_partitions::{Partition, Partitions, Pool, Wish, check_name, for_any_host};
+
+use super::given::{Given, key};
+use crate::hosts::HostOptions;
+use crate::stdout::print;
+use crate::usage::{self, refusal};
+use crate::{limits, partition, program};
+
+/// Each command makes its own of these.
+const NOT_PASSED_ON: [&str; 7] =
+    ["num-instances", "num-replicas", "devices-per-replica", "cache", "dry-run", "json", "program"];
+
+#[derive(Args)]
+#[command(next_help_heading = None)]
+pub struct Shared {
+    /// Take further options from this file [default: podrun.toml, if there is one]
+    #[arg(long, value_name = "FILE")]
+    settings: Option<PathBuf>,
+    /// Show what would run, and start nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Give the result as JSON, and all else on stderr
+    #[arg(long)]
+    pub json: bool,
+    /// Set a variable for the instances; NAME alone passes on its present value
+    #[arg(short = 'x', value_name = "NAME[=VALUE]")]
+    variables: Vec<OsString>,
+    /// Compute threads for each replica
+    #[arg(long, value_name = "T", value_parser = usage::positive, help_heading = "Layout")]
+    threads_per_replica: Option<usize>,
+    /// Let a job's devices share GPUs, if there are too few
+    #[arg(long, help_heading = "Layout")]
+    share_gpus: bool,
+    /// Run on this partition; one that does not exist is made, and removed at the end
+    #[arg(long, value_name = "NAME", value_parser = check_name, help_heading = "Hosts")]
+    pub partition: Option<String>,
+    /// The host that keeps the partitions
+    #[arg(long, value_name = "HOST", help_heading = "Hosts")]
+    vipu_host: Option<String>,
+    /// If GPUs or the partition are busy, wait for them, or for at most DURATION
+    #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true, default_missing_value = "1y", value_parser = limits::duration, help_heading = "Hosts")]
+    wait: Option<Duration>,
+    #[command(flatten)]
+    hosts: HostOptions,
+}
+
+/// A partition that was made for these jobs.
+pub struct Lease(Partitions, Partition);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        partition::give_back(&self.0, &self.1);
+    }
+}
+
+impl Shared {
+    /// `own` are options of `podrun run` that go before those that are passed on.
+    pub fn line(
+        &self,
+        given: &Given,
+        own: Vec<String>,
+        program: Vec<String>,
+    ) -> Result<Line, Outcome> {
+        let of_run = super::RunLine::command();
+        let goes_on = |name: &str| {
+            // The partition has the hosts.
+            let is_replaced = self.partition.is_some() && ["host", "host-file"].contains(&name);
+            of_run.get_arguments().any(|one| key(one) == name)
+                && !NOT_PASSED_ON.contains(&name)
+                && !is_replaced
+        };
+        let [usual, named] = [None, self.vipu_host.as_deref()].map(partition::store);
+        let is_usual = usual?.location.host() == named?.location.host();
+        let store_host = self.vipu_host.clone().filter(|_| !is_usual);
+        Ok(Line {
+            options: [own, given.words(goes_on)].concat(),
+            program,
+            store_host,
+            is_alone: false,
+        })
+    }
+
+    /// For `--dry-run`.
+    pub fn show(&self, lines: &[Line]) -> Result<Outcome, Outcome> {
+        let texts: Vec<_> = lines.iter().map(Line::text).collect();
+        let as_json = || format!("{:#}", serde_json::json!({ "commands": texts }));
+        print(&if self.json { as_json() } else { texts.join("\n") }).map(|()| Outcome::default())
+    }
+
+    /// The hosts that the user has named.
+    pub fn hosts(&self) -> Result<Vec<String>, Outcome> {
+        Ok(self.hosts.access.listed()?.into_iter().flatten().map(|host| host.name).collect())
+    }
+
+    /// Refuses a program that this host lacks, if it is to run only here.
+    pub fn locate(&self, words: &[String]) -> Result<(), Outcome> {
+        let variables = program::variables(&self.variables, &mut Vec::new())?;
+        let name = words.first().filter(|name| !name.contains('{'));
+        match name.filter(|_| self.partition.is_none()) {
+            Some(name) if self.hosts()?.iter().all(|host| is_here(host)) => {
+                Program { name: name.into(), variables, ..Program::default() }.locate().map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes the partition, if there is none of its name. It is for the largest of the jobs.
+    pub fn reserve(&self, devices: usize) -> Result<Option<Lease>, Outcome> {
+        let Some(name) = &self.partition else { return Ok(None) };
+        let (store, hosts) = (partition::store(self.vipu_host.as_deref())?, self.hosts()?);
+        if let Ok(present) = store.list()?.partition(name) {
+            let (has, named) =
+                (present.hosts(), hosts.iter().map(|host| for_any_host(host)).collect::<Vec<_>>());
+            if named.is_empty()
+                || (named.len() == has.len() && named.iter().all(|host| has.contains(host)))
+            {
+                return Ok(None);
+            }
+            let (has, named) = (has.join(","), named.join(","));
+            return Err(refusal(format!(
+                "partition {name} lies on {has}, and not on {named}; leave out --hosts, or name another"
+            )));
+        }
+        let pool = if hosts.is_empty() { Pool::default() } else { Pool::Hosts(hosts) };
+        let wish = Wish { size: devices, pool, instances: None, shares_gpus: self.share_gpus };
+        let made = partition::accept(store.create(name, &wish, false)?);
+        speech::say(&format!(
+            "podrun: made partition {name}, of size {}, until the end\n",
+            made.size()
+        ));
+        Ok(Some(Lease(store, made)))
+    }
+}

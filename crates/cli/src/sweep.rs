@@ -1,0 +1,268 @@
+//! `podrun sweep`: the fastest setting that fits.
+
+use std::env;
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use clap::{Args, CommandFactory, Parser};
+use podrun_lab::jobs::{Jobs, Line, Shown};
+use podrun_lab::sweep::{Axis, Grid, Range, Source, Sweep, Swept, layout_option};
+use podrun_launch::{Hosts, Outcome, is_here, speech};
+use podrun_layout::InstanceCount;
+
+use crate::job::instance_count;
+use crate::limits::LimitOptions;
+use crate::series::{Given, Shared};
+use crate::stdout::print;
+use crate::usage::{self, positive, refusal};
+
+/// Or one trial that hangs would hold up all after it.
+const STALL_TIMEOUT: &str = "--stall-timeout=600";
+const LAYOUT: [&str; 3] = ["num-instances", "num-replicas", "devices-per-replica"];
+
+/// Find the fastest setting that fits, with a fresh job for each trial
+#[derive(Parser)]
+#[command(
+    name = "sweep",
+    after_help = "Example: podrun sweep -p batch-size=8,16,32 -p num-instances=1:5 --memory-limit 4G python infer.py"
+)]
+pub struct Options {
+    /// A parameter: NAME=A,B,C, or NAME=MIN:MAX:STEP without MAX. It is a count of the layout, or
+    /// takes the place of {NAME}, or else is added as --NAME VALUE
+    #[arg(short = 'p', long, value_name = "NAME=VALUES", allow_hyphen_values = true)]
+    param: Vec<Axis>,
+    /// The result is this metric, which the program reports [default: see --pattern]
+    #[arg(long, value_name = "NAME")]
+    metric: Option<String>,
+    /// The result is the first group of this regular expression [default: the throughput, or else the
+    /// last number, on the last line]
+    #[arg(long, value_name = "REGEX", value_parser = Source::pattern, conflicts_with = "metric", allow_hyphen_values = true)]
+    pattern: Option<Source>,
+    /// Of several values in one trial, leave out the first K, and take the median
+    #[arg(long, value_name = "K", default_value = "1", value_parser = usage::count, allow_negative_numbers = true)]
+    warm_up: usize,
+    /// Less is better
+    #[arg(long)]
+    minimize: bool,
+    /// Trials of each point, of which the median counts
+    #[arg(long, value_name = "K", default_value = "1", value_parser = usage::repeats, allow_negative_numbers = true)]
+    repeats: usize,
+    /// Run only some points: find the edge of the memory, and then the best
+    #[arg(long)]
+    search: bool,
+    /// The most points that a search runs [default: a third, and up to 200]
+    #[arg(long, value_name = "K", value_parser = positive, requires = "search", allow_negative_numbers = true)]
+    max_points: Option<usize>,
+    /// Run K trials side by side, on separate devices of this host
+    #[arg(long, value_name = "K", default_value = "1", value_parser = positive, allow_negative_numbers = true)]
+    parallel: usize,
+    /// Where the results go
+    #[arg(short = 'o', long, value_name = "DIR", default_value = ".")]
+    output_dir: PathBuf,
+    /// Forget the trials that the same command has made before
+    #[arg(long)]
+    fresh: bool,
+    /// Show the program's output, on stderr
+    #[arg(long)]
+    show_output: bool,
+    /// Keep compiled code in DIR; `auto` is in podrun's own directory
+    #[arg(long, value_name = "DIR")]
+    cache: Option<String>,
+    /// Processes in each trial [default: one per host]
+    #[arg(short = 'n', long, value_name = "N|auto", value_parser = instance_count, help_heading = "Layout")]
+    num_instances: Option<InstanceCount>,
+    /// Copies of the model [default: one per instance]
+    #[arg(short = 'r', long, value_name = "R", value_parser = positive, help_heading = "Layout")]
+    num_replicas: Option<usize>,
+    /// GPUs, or shares of the cores, for each replica
+    #[arg(long, alias = "ipus-per-replica", value_name = "D", value_parser = positive, help_heading = "Layout")]
+    devices_per_replica: Option<usize>,
+    /// [default: python3 pytorch_demo.py]
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true)]
+    program: Vec<String>,
+    #[command(flatten)]
+    shared: Shared,
+    #[command(flatten)]
+    ranges: Ranges,
+    #[command(flatten)]
+    limits: LimitOptions,
+}
+
+#[derive(Args)]
+#[command(
+    next_help_heading = "Batch size and available memory, which are swept unless there is only --param"
+)]
+#[group(skip)]
+struct Ranges {
+    /// The first --batch-size
+    #[arg(long, value_name = "SIZE", default_value = "2", value_parser = positive, allow_negative_numbers = true)]
+    batch_size_min: usize,
+    /// Its end, which is left out
+    #[arg(long, value_name = "SIZE", default_value = "26", value_parser = positive, allow_negative_numbers = true)]
+    batch_size_max: usize,
+    /// Its step
+    #[arg(long, value_name = "SIZE", default_value = "2", value_parser = positive, allow_negative_numbers = true)]
+    batch_size_step: usize,
+    /// The first --available-memory-proportion
+    #[arg(long, value_name = "SHARE", default_value = "0.1", allow_negative_numbers = true)]
+    available_memory_min: String,
+    /// Its end, which is left out
+    #[arg(long, value_name = "SHARE", default_value = "1.0", allow_negative_numbers = true)]
+    available_memory_max: String,
+    /// Its step
+    #[arg(long, value_name = "SHARE", default_value = "0.1", allow_negative_numbers = true)]
+    available_memory_step: String,
+}
+
+impl Ranges {
+    /// Also what the names of the arrays end in.
+    fn axes(&self) -> Result<(Vec<Axis>, String), Outcome> {
+        let sizes = [self.batch_size_min, self.batch_size_max, self.batch_size_step]
+            .map(|size| size.to_string());
+        let shares =
+            [&*self.available_memory_min, &self.available_memory_max, &self.available_memory_step];
+        let named = |stem| move |why| refusal(format!("--{stem}-min, -max and -step: {why}"));
+        let sizes =
+            Range::new(sizes.each_ref().map(String::as_str), false).map_err(named("batch-size"))?;
+        let shares = Range::new(shares, true).map_err(named("available-memory"))?;
+        let axis = |name: &str, label: &str, range: Range| Axis {
+            name: name.into(),
+            label: label.into(),
+            values: range.values(),
+        };
+        let axes = vec![
+            axis("batch-size", "bs", sizes),
+            axis("available-memory-proportion", "amp", shares),
+        ];
+        Ok((axes, format!("bs-{}_amp-{}", sizes.name(), shares.name())))
+    }
+}
+
+pub fn sweep(typed: Given) -> Result<Outcome, Outcome> {
+    let given = typed.with_file(&Options::command())?;
+    let options: Options = given.parse()?;
+    let (grid, arrays) = grid(&options, &given)?;
+    let line = line(&options, &given)?;
+    options.shared.locate(&line.program)?;
+    let seats = seats(&options)?;
+    let waits = (seats.len() > 1 && !given.has("wait")).then_some("--wait");
+    let stalls = (!given.has("stall-timeout")).then_some(STALL_TIMEOUT);
+    let sweep = Sweep {
+        grid,
+        line,
+        trial_options: waits.into_iter().chain(stalls).map(String::from).collect(),
+        source: options
+            .pattern
+            .clone()
+            .or(options.metric.clone().map(Source::Metric))
+            .unwrap_or(Source::LastLine),
+        warm_up: options.warm_up,
+        minimizes: options.minimize,
+        repeats: options.repeats,
+        search: options.search.then_some(options.max_points),
+        seats,
+        folder: options.output_dir.clone(),
+        arrays,
+        starts_over: options.fresh,
+        shown: if options.show_output { Shown::OnStderr } else { Shown::Nowhere },
+    };
+    if options.shared.dry_run {
+        return options.shared.show(&sweep.lines());
+    }
+    let mut jobs = Jobs::new()?;
+    let _lease = options.shared.reserve(most_devices(&options))?;
+    let is_json = options.shared.json;
+    let Swept { results, files, winner } =
+        sweep.run(&mut jobs, &|line| if is_json { Ok(()) } else { print(line) })?;
+    let names: Vec<_> = files.iter().map(|file| file.display().to_string()).collect();
+    speech::say(&format!("podrun: the results are in {}\n", names.join(", ")));
+    if is_json {
+        print(&format!("{:#}", results.to_json()))?;
+        return winner.map(|_| Outcome::default());
+    }
+    let is_coloured =
+        io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    print(&format!("\n{}\n\n{}", results.to_grid(is_coloured), results.to_summary().join("\n")))?;
+    print(&winner?.text()).map(|()| Outcome::default())
+}
+
+fn grid(options: &Options, given: &Given) -> Result<(Grid, Option<String>), Outcome> {
+    let is_range =
+        |name: &String| name.starts_with("batch-size-") || name.starts_with("available-memory-");
+    let has_ranges = options.param.is_empty() || given.0.keys().any(is_range);
+    let (axes, ending) = has_ranges.then(|| options.ranges.axes()).transpose()?.unzip();
+    let mut swept = Vec::new();
+    for axis in &options.param {
+        let Some(option) = layout_option(&axis.name) else { continue };
+        if given.has(option) || swept.contains(&option) {
+            return Err(refusal(format!(
+                "--{option} is swept, and given once more; leave one out"
+            )));
+        }
+        swept.push(option);
+        for value in &axis.values {
+            positive(value)
+                .map_err(|fix| refusal(format!("--{option} cannot be {value:?}; {fix}")))?;
+        }
+    }
+    let grid = Grid::try_from([axes.unwrap_or_default(), options.param.clone()].concat())
+        .map_err(refusal)?;
+    Ok((grid, ending.filter(|_| options.param.is_empty())))
+}
+
+fn line(options: &Options, given: &Given) -> Result<Line, Outcome> {
+    let program = match (&options.program[..], &options.param[..]) {
+        ([], []) => vec!["python3".into(), "pytorch_demo.py".into()],
+        ([], _) => return Err(refusal("there is no program to sweep; name one after the options")),
+        (program, _) => program.into(),
+    };
+    options.shared.line(
+        given,
+        given.words(|name| name == "cache" || LAYOUT.contains(&name)),
+        program,
+    )
+}
+
+/// Of any trial.
+fn most_devices(options: &Options) -> usize {
+    let most = |option| {
+        let axes = options.param.iter().filter(|axis| layout_option(&axis.name) == Some(option));
+        axes.flat_map(|axis| &axis.values).filter_map(|value| positive(value).ok()).max()
+    };
+    let instances = match options.num_instances {
+        Some(InstanceCount::Exactly(count)) => Some(count),
+        _ => most(LAYOUT[0]),
+    };
+    let replicas = options.num_replicas.or(most(LAYOUT[1])).or(instances).unwrap_or(1);
+    replicas.saturating_mul(options.devices_per_replica.or(most(LAYOUT[2])).unwrap_or(1))
+}
+
+/// Each trial that runs beside others gets cores of its own. GPUs have locks.
+fn seats(options: &Options) -> Result<Vec<Vec<usize>>, Outcome> {
+    let count = options.parallel;
+    if count == 1 {
+        return Ok(vec![Vec::new()]);
+    }
+    let is_elsewhere =
+        options.shared.hosts()?.iter().any(|host| !is_here(host)) || Hosts::is_in_slurm();
+    if is_elsewhere || options.shared.partition.is_some() {
+        return Err(refusal(
+            "--parallel shares out this host's free devices; it cannot go with other hosts, a partition or Slurm",
+        ));
+    }
+    let mut here = podrun_devices::cores_only().map_err(refusal)?;
+    if count > here.usable_cores {
+        return Err(refusal(format!(
+            "{count} trials need a core each, and there are {}; lower --parallel",
+            here.usable_cores
+        )));
+    }
+    here.cores.sort_unstable();
+    let share = here.cores.len() / count;
+    Ok(here
+        .cores
+        .chunks(share)
+        .take(count)
+        .map(|cores| cores.iter().map(|core| core.id).collect())
+        .collect())
+}

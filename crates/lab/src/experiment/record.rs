@@ -1,0 +1,203 @@
+//! An experiment's directories, and the format of `experiment.json`, which each of them holds.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use chrono::{DateTime, Local, TimeDelta};
+use podrun_launch::Outcome;
+use serde::{Deserialize, Serialize};
+
+use crate::refusal;
+
+const FILE: &str = "experiment.json";
+const VERSION: u32 = 1;
+const MAX_NAME_BYTES: usize = 200;
+
+/// All that is needed to resume an experiment, or to replay it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Experiment {
+    version: u32,
+    /// As the user gave it.
+    pub name: Option<String>,
+    /// In RFC 3339.
+    pub started: String,
+    /// Where its program runs.
+    pub working_directory: PathBuf,
+    /// The options that the user gave, by their long names.
+    pub settings: BTreeMap<String, Vec<String>>,
+    /// One for each seed.
+    pub runs: Vec<Run>,
+    /// The folder that holds the runs' directories. They may have been moved.
+    #[serde(skip)]
+    parent: PathBuf,
+}
+
+/// One seed's training.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Run {
+    /// What the program is given.
+    pub seed: u64,
+    /// The name of its directory.
+    folder: String,
+    /// The names of its jobs: more than one if it was resumed.
+    pub jobs: Vec<String>,
+    /// That of its last job.
+    pub result: Option<String>,
+    /// The hash that the program printed.
+    pub weights: Option<String>,
+    /// The last value of each.
+    pub metrics: BTreeMap<String, f64>,
+    pub(super) versions: BTreeMap<String, String>,
+    pub(super) git_commit: Option<String>,
+}
+
+fn stamp(time: DateTime<Local>) -> String {
+    time.format("%Y-%m-%d_%H-%M-%S").to_string()
+}
+
+/// One part of a path, whatever the name.
+fn as_folder(name: &str) -> String {
+    let escaped = |letter: char| match letter {
+        '/' | '%' | '\0'..' ' | '\x7f' => format!("%{:02X}", letter as u8),
+        _ => letter.into(),
+    };
+    name.chars().map(escaped).collect()
+}
+
+impl Experiment {
+    /// Chooses directories that are free, and makes none.
+    pub fn plan(name: Option<String>, seeds: &[u64], parent: &Path) -> Result<Self, Outcome> {
+        let folder = name.as_deref().map(as_folder);
+        if folder.as_ref().is_some_and(|name| name.trim().is_empty() || name.len() > MAX_NAME_BYTES)
+        {
+            return Err(refusal(format!(
+                "the experiment's name must have 1 to {MAX_NAME_BYTES} bytes"
+            )));
+        }
+        let lost = |error| Outcome::failure(1, format!("the working directory is gone: {error}"));
+        let now = Local::now();
+        let mut experiment = Self {
+            version: VERSION,
+            name,
+            started: now.to_utc().to_rfc3339(),
+            working_directory: env::current_dir().map_err(lost)?,
+            parent: std::path::absolute(parent).map_err(lost)?,
+            ..Self::default()
+        };
+        for time in (0..).map(|secs| stamp(now + TimeDelta::seconds(secs))) {
+            let run = |&seed| {
+                let folder = match &folder {
+                    Some(name) if seeds.len() == 1 => format!("{name}_{time}"),
+                    Some(name) => format!("{name}_s{seed}_{time}"),
+                    None => format!("s{seed}_{time}"),
+                };
+                Run { seed, folder, ..Run::default() }
+            };
+            experiment.runs = seeds.iter().map(run).collect();
+            if experiment.runs.iter().all(|run| !experiment.directory(run).exists()) {
+                break;
+            }
+        }
+        Ok(experiment)
+    }
+
+    /// Where the run's checkpoints go.
+    pub fn directory(&self, run: &Run) -> PathBuf {
+        self.parent.join(&run.folder)
+    }
+
+    /// A fresh one, for a replay of the run.
+    pub fn replay_directory(&self, run: &Run) -> PathBuf {
+        self.directory(run).join(format!("replay_{}_{}", stamp(Local::now()), std::process::id()))
+    }
+
+    /// Makes the directories, which must be new.
+    pub fn create(&self) -> Result<(), Outcome> {
+        let create = |run| fs::create_dir(self.directory(run));
+        let made =
+            fs::create_dir_all(&self.parent).and_then(|()| self.runs.iter().try_for_each(create));
+        made.map_err(|error| self.unwritable(&error)).and_then(|()| self.save())
+    }
+
+    /// Removes what [`create`](Self::create) made, where nothing has been added.
+    pub fn discard(&self) {
+        for directory in self.runs.iter().map(|run| self.directory(run)) {
+            let _ = fs::remove_file(directory.join(FILE)).and_then(|()| fs::remove_dir(directory));
+        }
+        let _ = fs::remove_dir(&self.parent);
+    }
+
+    /// Only the user can read it, since the settings may hold secrets.
+    pub fn save(&self) -> Result<(), Outcome> {
+        let save = |directory: PathBuf| {
+            fs::create_dir_all(&directory)?;
+            let mut draft = tempfile::NamedTempFile::new_in(&directory)?;
+            draft.write_all(&serde_json::to_vec_pretty(self)?)?;
+            draft.as_file().sync_all()?;
+            draft.persist(directory.join(FILE)).map(drop).map_err(io::Error::from)
+        };
+        self.runs
+            .iter()
+            .map(|run| self.directory(run))
+            .try_for_each(save)
+            .map_err(|error| self.unwritable(&error))
+    }
+
+    fn unwritable(&self, error: &io::Error) -> Outcome {
+        let place = self.parent.display();
+        Outcome::failure(1, format!("cannot write in {place}: {error}; choose another --base-dir"))
+    }
+
+    /// Whether `path` is an experiment's directory, or its record.
+    pub fn is_at(path: &Path) -> bool {
+        path.join(FILE).is_file() || (path.ends_with(FILE) && path.is_file())
+    }
+
+    /// `path` is one of its directories, or the record in that.
+    pub fn read(path: &Path) -> Result<Self, Outcome> {
+        let file = if path.is_dir() { path.join(FILE) } else { path.into() };
+        let read = || {
+            let file = file.canonicalize()?;
+            let value: serde_json::Value = serde_json::from_slice(&fs::read(&file)?)?;
+            if value["version"].as_u64() > Some(VERSION.into()) {
+                return Err(io::Error::other("a newer podrun wrote it; upgrade podrun"));
+            }
+            let mut experiment: Self = serde_json::from_value(value)?;
+            let directory = file.parent().unwrap_or(&file);
+            experiment.parent = directory.parent().unwrap_or(directory).into();
+            // A single directory may have been renamed.
+            if let ([only], Some(name)) = (&mut experiment.runs[..], directory.file_name()) {
+                only.folder = name.to_string_lossy().into();
+            }
+            Ok(experiment)
+        };
+        read().map_err(|error| refusal(format!("cannot read {}: {error}", file.display())))
+    }
+
+    /// By its directory, its name, one of its jobs' names, or `last`. Of several, the newest.
+    pub fn find(wanted: &str, base: &Path) -> Result<Self, Outcome> {
+        if Self::is_at(Path::new(wanted)) {
+            return Self::read(Path::new(wanted));
+        }
+        let inside = |folder: &Path| {
+            fs::read_dir(folder).into_iter().flatten().flatten().map(|one| one.path())
+        };
+        let all = inside(base).flat_map(|pod| inside(&pod).collect::<Vec<_>>());
+        let fits = |one: &Self| {
+            let is_it =
+                |run: &Run| run.folder == wanted || run.jobs.iter().any(|job| job == wanted);
+            wanted.eq_ignore_ascii_case("last")
+                || one.name.as_deref() == Some(wanted)
+                || one.runs.iter().any(is_it)
+        };
+        let found = all.filter_map(|path| Self::read(&path).ok()).filter(fits);
+        found.max_by(|a, b| a.started.cmp(&b.started)).ok_or_else(|| {
+            refusal(format!(
+                "there is no experiment {wanted:?} in {}; give its directory, or --base-dir",
+                base.display()
+            ))
+        })
+    }
+}

@@ -1,0 +1,228 @@
+//! Runs `podrun run` lines, each by a launcher of its own, and reads what they leave.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::Child;
+
+use podrun_launch::{Outcome, Series};
+use podrun_record::{Entry, Record, Store};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+const OUTCOME: &str = "outcome.json";
+
+/// What a user could type.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Line {
+    /// Those of `podrun run`.
+    pub options: Vec<String>,
+    /// With its arguments.
+    pub program: Vec<String>,
+    /// The host that keeps the partitions.
+    pub store_host: Option<String>,
+    /// Whether the program is told nothing of a launcher.
+    pub is_alone: bool,
+}
+
+impl Line {
+    /// For a shell.
+    pub fn text(&self) -> String {
+        let store = self.store_host.iter().map(|host| format!("PODRUN_STORE={}:", quoted(host)));
+        let launcher = ["podrun".into(), "run".into()].into_iter();
+        let launcher = store.chain(launcher).chain(self.options.iter().map(|word| quoted(word)));
+        let launcher = launcher.chain(["--".into()]).filter(|_| !self.is_alone);
+        launcher.chain(self.program.iter().map(|word| quoted(word))).collect::<Vec<_>>().join(" ")
+    }
+
+    /// For files that others may see.
+    pub(crate) fn without_secrets(&self) -> Self {
+        let [options, program] =
+            [&self.options, &self.program].map(|words| podrun_record::without_secrets(words));
+        Self { options, program, ..self.clone() }
+    }
+}
+
+/// An option's `=` needs no quotes.
+fn quoted(word: &str) -> String {
+    match word.split_once('=').filter(|(name, _)| name.starts_with("--")) {
+        Some((name, value)) => {
+            format!("{}={}", shell_words::quote(name), shell_words::quote(value))
+        }
+        None => shell_words::quote(word).into(),
+    }
+}
+
+/// Where a job's output is shown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the names say it")]
+pub enum Shown {
+    #[default]
+    AsUsual,
+    OnStderr,
+    Nowhere,
+}
+
+/// A line, and how it is run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Job {
+    /// What is run.
+    pub line: Line,
+    /// Where its output goes.
+    pub shown: Shown,
+    /// Its working directory, if that is not ours.
+    pub directory: Option<PathBuf>,
+    /// The only cores that it may use. Empty for all.
+    pub cores: Vec<usize>,
+    /// Whether all its output is kept for [`Ended::lines`], and not only what its record holds.
+    pub keeps_output: bool,
+    /// Whether its checkpoints go to a folder that is then removed, so that none resumes another.
+    pub forgets_checkpoints: bool,
+}
+
+/// What a launcher is told.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    /// What to run.
+    pub job: Job,
+    scratch: PathBuf,
+}
+
+impl Order {
+    /// For a copy of the output.
+    pub fn output_folder(&self) -> Option<PathBuf> {
+        self.job.keeps_output.then(|| self.scratch.clone())
+    }
+
+    /// In the place of the program's own.
+    pub fn checkpoint_folder(&self) -> Option<PathBuf> {
+        self.job.forgets_checkpoints.then(|| self.scratch.join("checkpoints"))
+    }
+
+    /// Hands the job's outcome back.
+    pub fn answer(&self, outcome: &Outcome) -> io::Result<()> {
+        fs::write(self.scratch.join(OUTCOME), serde_json::to_vec(outcome)?)
+    }
+}
+
+/// The jobs that are running, each with a tag of the caller's.
+pub struct Jobs<T = ()> {
+    series: Series,
+    running: Vec<(T, Child, TempDir)>,
+}
+
+impl<T> Jobs<T> {
+    /// Takes over this process's signals.
+    pub fn new() -> Result<Self, Outcome> {
+        Ok(Self { series: Series::new()?, running: Vec::new() })
+    }
+
+    pub(crate) fn tags(&self) -> impl Iterator<Item = &T> {
+        self.running.iter().map(|(tag, ..)| tag)
+    }
+
+    pub(crate) fn start(&mut self, tag: T, job: Job) -> Result<(), Outcome> {
+        let folder = std::path::absolute(std::env::temp_dir())
+            .and_then(|parent| tempfile::Builder::new().prefix("podrun-job-").tempdir_in(parent));
+        let scratch = folder.map_err(|error| {
+            Outcome::failure(1, format!("cannot make a folder for a job: {error}; check TMPDIR"))
+        })?;
+        let mut launcher = podrun_launch::ourselves("job");
+        if job.shown != Shown::AsUsual {
+            launcher.stdout(io::stderr());
+        }
+        launcher.envs(job.line.store_host.iter().map(|host| ("PODRUN_STORE", format!("{host}:"))));
+        let order = Order { job, scratch: scratch.path().into() };
+        let mut running: Vec<_> = self.running.iter_mut().map(|(_, child, _)| child).collect();
+        let child = self.series.start(launcher, &order, &mut running)?;
+        self.running.push((tag, child, scratch));
+        Ok(())
+    }
+
+    /// The next to end. Some job must be running.
+    pub(crate) fn wait(&mut self) -> Result<(T, Ended), Outcome> {
+        let mut running: Vec<_> = self.running.iter_mut().map(|(_, child, _)| child).collect();
+        let (place, code) = self.series.wait(&mut running)?;
+        let (tag, _, scratch) = self.running.remove(place);
+        let answer = fs::read(scratch.path().join(OUTCOME)).ok();
+        let outcome = answer.and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let outcome = outcome.unwrap_or_else(|| match code {
+            Ok(code) => Outcome::failure(code.max(1), "the launcher left no result; check TMPDIR"),
+            Err(killed) => killed,
+        });
+        let entry = outcome.record.as_ref().and_then(|id| Some(Store::locate().ok()?.entry(id)));
+        let record = entry.as_ref().and_then(|entry| entry.read().ok());
+        Ok((tag, Ended { outcome, record, entry, scratch }))
+    }
+
+    /// An error once a signal has asked this process to end.
+    pub(crate) fn check(&self) -> Result<(), Outcome> {
+        self.series.check()
+    }
+}
+
+impl Jobs<()> {
+    pub(crate) fn run(&mut self, job: Job) -> Result<Ended, Outcome> {
+        self.start((), job)?;
+        Ok(self.wait()?.1)
+    }
+}
+
+/// A job that has ended, or has been refused.
+pub(crate) struct Ended {
+    pub outcome: Outcome,
+    pub record: Option<Record>,
+    entry: Option<Entry>,
+    scratch: TempDir,
+}
+
+impl Ended {
+    /// The record of a job that has started.
+    pub fn record(&self) -> Result<&Record, Outcome> {
+        self.record.as_ref().ok_or_else(|| match self.outcome.code {
+            0 => Outcome::failure(1, "the job's result is lost with its record; set PODRUN_HOME"),
+            _ => self.outcome.clone(),
+        })
+    }
+
+    /// Each value of a metric that the job reported.
+    pub fn history(&self, name: &str) -> Vec<f64> {
+        let reports = self.entry.iter().flat_map(Entry::history);
+        reports.filter_map(|report| *report.metrics.get(name)?).collect()
+    }
+
+    /// The end of what all instances wrote.
+    pub fn log(&self) -> String {
+        let mut bytes = Vec::new();
+        let _ = self.entry.as_ref().map(|entry| entry.log()?.copy_to(&mut bytes));
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// For each instance in turn, its lines on stderr and then those on stdout.
+    pub fn lines(&self) -> impl Iterator<Item = impl Iterator<Item = String>> {
+        let folders = fs::read_dir(self.scratch.path().join("1")).into_iter().flatten().flatten();
+        let mut folders: Vec<_> = folders.map(|folder| folder.path()).collect();
+        folders.sort();
+        let both = |folder: PathBuf| {
+            lines_of(&folder.join("stderr")).chain(lines_of(&folder.join("stdout")))
+        };
+        folders.into_iter().map(both)
+    }
+}
+
+/// Without blank lines. Each frame of a progress bar is a line.
+fn lines_of(path: &Path) -> impl Iterator<Item = String> + use<> {
+    let lines = File::open(path).into_iter().flat_map(|file| BufReader::new(file).split(b'\n'));
+    lines.map_while(Result::ok).flat_map(|bytes| {
+        let text = String::from_utf8_lossy(&bytes);
+        let frames = text.split('\r').filter(|frame| !frame.trim().is_empty());
+        frames.map(without_colours).collect::<Vec<_>>()
+    })
+}
+
+fn without_colours(line: &str) -> String {
+    let mut parts = line.split("\x1b[");
+    let first = parts.next().unwrap_or_default();
+    let rest = parts.filter_map(|part| Some(part.split_once(char::is_alphabetic)?.1));
+    std::iter::once(first).chain(rest).collect()
+}

@@ -1,0 +1,143 @@
+//! The runs' part of the page.
+
+use std::collections::BTreeMap;
+
+use maud::{Markup, html};
+use podrun_record::{Entry, Record};
+
+use super::plots::{self, Look, Series};
+use super::straggler::{self, Straggler};
+use super::{colours, figure};
+use crate::figures::rounded;
+
+/// Of more instances, those that waited least are drawn.
+const MAX_BARS: usize = 64;
+const PARTS: [&str; 3] = ["compute", "data", "waiting"];
+
+/// A job, or the jobs of a run that was resumed.
+pub struct Run {
+    pub(super) name: String,
+    /// That of its last job.
+    pub(super) record: Record,
+    state: String,
+    /// By metric and step.
+    curves: BTreeMap<String, BTreeMap<u64, f64>>,
+}
+
+impl Run {
+    /// `record` is that of the last of `jobs`.
+    pub fn new(name: String, record: Record, jobs: &[Entry]) -> Self {
+        let mut curves = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for report in jobs.iter().flat_map(Entry::history) {
+            for (name, value) in report.metrics {
+                curves.entry(name).or_default().extend(value.map(|value| (report.step, value)));
+            }
+        }
+        let state = record.state(jobs.last().is_some_and(Entry::is_live)).into();
+        Self { name, record, state, curves }
+    }
+}
+
+fn swatch(number: usize) -> Markup {
+    html! { span.swatch style={ "background:" (colours::css(colours::of_series(number))) } {} }
+}
+
+pub fn section(runs: &[Run]) -> Markup {
+    html! {
+        section {
+            h2 { "Runs" }
+            (overview(runs))
+            .row { (curves(runs, "loss", "loss")) (curves(runs, "accuracy", "acc")) }
+            h3 { "Where the time went" }
+            p { @for (number, part) in PARTS.iter().enumerate() { (swatch(number)) (part) " " } }
+            .row { @for run in runs { (time_split(run)) } }
+            details {
+                summary { "Commands" }
+                @for run in runs { p { (run.name) } pre { (shell_words::join(&run.record.command)) } }
+            }
+        }
+    }
+}
+
+fn overview(runs: &[Run]) -> Markup {
+    let heads = [
+        "run",
+        "state",
+        "time",
+        "instances",
+        "replicas",
+        "devices per replica",
+        "hosts",
+        "last metrics",
+    ];
+    html! {
+        table {
+            tr { @for head in heads { th { (head) } } }
+            @for (number, Run { name, record, state, .. }) in runs.iter().enumerate() {
+                tr {
+                    td.name { (swatch(number)) (name) }
+                    td { (state) @if let Some(cause) = record.ending.as_ref().and_then(|one| one.cause.as_ref()) { ": " (cause) } }
+                    td.name { @if let Some(ending) = &record.ending { (format!("{:.1} s", ending.secs)) } }
+                    td { (record.layout.instances) }
+                    td { (record.layout.replicas) }
+                    td { (record.layout.devices_per_replica) }
+                    td { @for (host, count) in &record.hosts { (host) @if record.hosts.len() > 1 { ":" (count) } " " } }
+                    td { @for (name, value) in &record.metrics { (name) "=" (rounded(value.unwrap_or(f64::NAN))) " " } }
+                }
+            }
+        }
+    }
+}
+
+/// Of each metric that has `part` in its name.
+fn curves(runs: &[Run], title: &str, part: &str) -> Markup {
+    let mut all = Vec::new();
+    for (number, run) in runs.iter().enumerate() {
+        let named = run.curves.iter().map(|(name, curve)| (name.to_lowercase(), curve));
+        for (name, curve) in named.filter(|(name, curve)| name.contains(part) && !curve.is_empty())
+        {
+            let is_held_out = ["val", "test"].iter().any(|word| name.contains(word));
+            let points = curve.iter().map(|(&step, &value)| (step as f64, value)).collect();
+            all.push(Series {
+                points,
+                colour: colours::of_series(number),
+                look: if is_held_out { Look::Dashes } else { Look::Line },
+            });
+        }
+    }
+    if all.is_empty() {
+        return html! { p { "No run has reported its " (title) "." } };
+    }
+    let has_dashes = all.iter().any(|series| series.look == Look::Dashes);
+    let caption = format!("The {title}{}", if has_dashes { ". Validation is dashed." } else { "" });
+    figure(&caption, plots::plane(["step", title], &all))
+}
+
+fn time_split(Run { name, record, .. }: &Run) -> Markup {
+    let (mut times, straggler) = (straggler::times(record), straggler::find(record));
+    if times.is_empty() {
+        return html! { p { (name) ": this is known once a job has ended, if it uses podrun's library." } };
+    }
+    let verdict = match &straggler {
+        Some(Straggler { instance, host, secs, cause }) => {
+            let host = host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+            format!(
+                "instance {instance}{host} is the straggler. The others waited {secs:.1} s for its {cause}."
+            )
+        }
+        None => "no instance held the others up.".into(),
+    };
+    let is_cut = times.len() > MAX_BARS;
+    let more = if is_cut { format!(" These {MAX_BARS} waited least.") } else { String::new() };
+    times.sort_by(|a, b| a.1[2].total_cmp(&b.1[2]));
+    times.truncate(MAX_BARS);
+    times.sort_by_key(|&(instance, _)| instance);
+    let mark = |instance| {
+        if straggler.as_ref().is_some_and(|one| one.instance == instance) { "▶ " } else { "" }
+    };
+    let rows: Vec<_> = times
+        .into_iter()
+        .map(|(instance, parts)| (format!("{}instance {instance}", mark(instance)), parts))
+        .collect();
+    figure(&format!("{name}: {verdict}{more}"), plots::stacked_bars(&rows))
+}

@@ -1,0 +1,70 @@
+//! A sweep on disk: one line of JSON for what is swept, and one more for each trial as it ends.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::results::{Results, Status, Trial, VERSION};
+
+/// Held by one sweep at a time.
+pub(super) struct Journal(File);
+
+impl Journal {
+    /// Adds the trials of earlier runs to `results`, unless none of them was ok.
+    pub fn open(path: &Path, results: &mut Results, starts_over: bool) -> io::Result<Self> {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        let mut file = File::options().create(true).read(true).append(true).open(path)?;
+        // Some cluster file systems have no locks.
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Err(io::Error::other("the same sweep is running there"));
+        }
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes)?;
+        // A kill may have cut the last line short.
+        bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1));
+        if !starts_over && !bytes.is_empty() {
+            results.trials = Results::parse(&bytes)?.trials;
+        }
+        if results.trials.iter().all(|trial| trial.status != Status::Ok) {
+            results.trials.clear();
+            bytes.clear();
+        }
+        file.set_len(bytes.len() as u64)?;
+        let mut journal = Self(file);
+        if bytes.is_empty() {
+            journal.add(results)?;
+        }
+        Ok(journal)
+    }
+
+    pub fn add(&mut self, entry: &impl Serialize) -> io::Result<()> {
+        self.0.write_all(format!("{}\n", serde_json::to_string(entry)?).as_bytes())?;
+        self.0.sync_data()
+    }
+}
+
+impl Results {
+    /// From a journal, or from the JSON that a sweep ends with.
+    pub fn read(path: &Path) -> io::Result<Self> {
+        Self::parse(&fs::read(path)?)
+    }
+
+    fn parse(bytes: &[u8]) -> io::Result<Self> {
+        let mut values =
+            serde_json::Deserializer::from_slice(bytes).into_iter::<serde_json::Value>();
+        let head = values.next().transpose()?.unwrap_or_default();
+        if head["version"].as_u64() > Some(VERSION.into()) {
+            return Err(io::Error::other("a newer podrun wrote it; upgrade podrun"));
+        }
+        let mut results: Self = serde_json::from_value(head)?;
+        for value in
+            values.take_while(|value| !value.as_ref().is_err_and(serde_json::Error::is_eof))
+        {
+            results.trials.push(serde_json::from_value::<Trial>(value?)?);
+        }
+        let is_whole = results.trials.iter().all(|trial| trial.point < results.grid.len());
+        is_whole.then_some(results).ok_or_else(|| io::Error::other("a trial is not on its grid"))
+    }
+}

@@ -1,0 +1,320 @@
+//! Finds the best setting that fits. Each trial is a fresh job.
+
+mod export;
+mod grid;
+mod journal;
+mod reading;
+mod results;
+mod search;
+mod view;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use podrun_launch::{Kind, Outcome};
+
+pub(crate) use self::grid::Table;
+pub use self::grid::{Axis, Grid, MAX_POINTS, Range};
+use self::journal::Journal;
+pub use self::reading::Source;
+pub(crate) use self::results::{Point, Status};
+pub use self::results::{Results, layout_option};
+use self::results::{Trial, VERSION};
+use crate::jobs::{Ended, Job, Jobs, Line, Shown};
+use crate::say;
+
+/// What to sweep, and how.
+pub struct Sweep {
+    /// The points.
+    pub grid: Grid,
+    /// Before a point's values are put in.
+    pub line: Line,
+    /// Options of `podrun run` for the trials, and not for the winning command.
+    pub trial_options: Vec<String>,
+    /// Where a trial's result is.
+    pub source: Source,
+    /// Of several values in a trial, how many are left out.
+    pub warm_up: usize,
+    /// Whether less is better.
+    pub minimizes: bool,
+    /// Trials of each point.
+    pub repeats: usize,
+    /// `None` runs all points. The inner value is the most that a search runs.
+    pub search: Option<Option<usize>>,
+    /// The cores of each trial that may run at once. Empty is all.
+    pub seats: Vec<Vec<usize>>,
+    /// Where the results go.
+    pub folder: PathBuf,
+    /// What the names of the original's arrays end in, if they are written.
+    pub arrays: Option<String>,
+    /// Whether to forget the trials of earlier runs.
+    pub starts_over: bool,
+    /// Where the trials' output goes.
+    pub shown: Shown,
+}
+
+/// A sweep that has come to its end.
+pub struct Swept {
+    /// With those of earlier runs.
+    pub results: Results,
+    /// The files that were written.
+    pub files: Vec<PathBuf>,
+    /// The best point's line, or why there is none.
+    pub winner: Result<Line, Outcome>,
+}
+
+impl Sweep {
+    /// The line of each point.
+    pub fn lines(&self) -> Vec<Line> {
+        let results = self.no_results();
+        (0..self.grid.len()).map(|point| results.line_of(&self.line, point)).collect()
+    }
+
+    /// Runs the trials that the same sweep has not run yet. `print` gets a line for each point.
+    pub fn run(
+        &self,
+        jobs: &mut Jobs<(usize, usize)>,
+        print: &dyn Fn(&str) -> Result<(), Outcome>,
+    ) -> Result<Swept, Outcome> {
+        let (mut results, path) = (self.no_results(), self.path("jsonl"));
+        let journal = Journal::open(&path, &mut results, self.starts_over)
+            .map_err(|error| unwritable(&path, &error))?;
+        if !results.trials.is_empty() {
+            let (count, file) = (results.trials.len(), path.display());
+            say(&format!("going on from the {count} trials in {file}; --fresh starts over"));
+        }
+        let mut progress = Progress {
+            sweep: self,
+            results,
+            journal,
+            jobs,
+            print,
+            start: Instant::now(),
+            made: 0,
+            last_failure: None,
+        };
+        let ended = progress.run();
+        // Those that are still running have the signal too, or must not be cut short.
+        while progress.jobs.tags().next().is_some() {
+            let _ = progress.finish_one();
+        }
+        let Progress { results, last_failure, .. } = progress;
+        let files = self.export(&results)?;
+        if let Err(mut outcome) = ended {
+            let (count, file) = (results.trials.len(), path.display());
+            outcome
+                .details
+                .push(format!("podrun: {count} trials are in {file}; the same command goes on"));
+            return Err(outcome);
+        }
+        let winner = results.best(&results.points()).map(|best| results.line_of(&self.line, best));
+        let winner = winner.ok_or_else(|| {
+            let last = last_failure.unwrap_or_default();
+            let cause =
+                format!("no trial gave a result; of the last: {}", last.cause.unwrap_or_default());
+            Outcome { details: last.details, ..Outcome::failure(1, cause) }
+        });
+        Ok(Swept { results, files, winner })
+    }
+
+    fn no_results(&self) -> Results {
+        let metric = match &self.source {
+            Source::Metric(name) => name,
+            _ if self.minimizes => "value",
+            _ => "throughput",
+        };
+        let (grid, line) = (self.grid.clone(), self.line.without_secrets());
+        Results {
+            version: VERSION,
+            grid,
+            line,
+            metric: metric.into(),
+            minimizes: self.minimizes,
+            trials: Vec::new(),
+        }
+    }
+
+    /// Named by all that a trial's result depends on, so that no two sweeps mix.
+    fn path(&self, extension: &str) -> PathBuf {
+        let source = match &self.source {
+            Source::LastLine => ["", ""],
+            Source::Metric(name) => [name, ""],
+            Source::Pattern(pattern) => ["", pattern.as_str()],
+        };
+        let identity =
+            serde_json::json!([self.grid, self.line, source, self.warm_up, self.minimizes]);
+        let digest = blake3::hash(identity.to_string().as_bytes());
+        self.folder.join(format!("sweep_{}.{extension}", &digest.to_hex()[..8]))
+    }
+
+    fn export(&self, results: &Results) -> Result<Vec<PathBuf>, Outcome> {
+        let json = format!("{:#}\n", results.to_json()).into_bytes();
+        let mut files = vec![(self.path("json"), Ok(json)), (self.path("csv"), results.to_csv())];
+        if let Some(ending) = &self.arrays {
+            let paths = ["ooms", "throughputs"]
+                .map(|kind| self.folder.join(format!("sweep_{kind}_{ending}.npy")));
+            files.extend(paths.into_iter().zip(results.to_arrays().map(Ok)));
+        }
+        let write = |(path, bytes): (PathBuf, io::Result<Vec<u8>>)| {
+            bytes
+                .and_then(|bytes| fs::write(&path, bytes))
+                .map_err(|error| unwritable(&path, &error))?;
+            Ok(path)
+        };
+        files.into_iter().map(write).collect()
+    }
+}
+
+fn unwritable(path: &Path, error: &io::Error) -> Outcome {
+    Outcome::failure(
+        1,
+        format!("cannot use {}: {error}; choose another --output-dir", path.display()),
+    )
+}
+
+/// A sweep while it runs. A job's tag is its point and its seat.
+struct Progress<'a> {
+    sweep: &'a Sweep,
+    results: Results,
+    journal: Journal,
+    jobs: &'a mut Jobs<(usize, usize)>,
+    print: &'a dyn Fn(&str) -> Result<(), Outcome>,
+    start: Instant,
+    /// Trials since `start`.
+    made: usize,
+    last_failure: Option<Outcome>,
+}
+
+impl Progress<'_> {
+    fn run(&mut self) -> Result<(), Outcome> {
+        for (at, point) in self.results.points().iter().enumerate() {
+            self.print_if_done(at, point)?;
+        }
+        loop {
+            let is_free = |&seat: &usize| self.jobs.tags().all(|&(_, taken)| taken != seat);
+            let seat = (0..self.sweep.seats.len()).find(is_free);
+            match seat.and_then(|seat| Some((self.next()?, seat))) {
+                Some(tag) => self.jobs.start(tag, self.job(tag))?,
+                None if self.jobs.tags().next().is_some() => self.finish_one()?,
+                None => return Ok(()),
+            }
+        }
+    }
+
+    /// Trials that the point still needs. One that is not ok needs none.
+    fn missing(&self, point: &Point) -> usize {
+        let goes_on = matches!(point.status, Status::Ok | Status::NotRun);
+        usize::from(goes_on) * self.sweep.repeats.saturating_sub(point.trials)
+    }
+
+    fn budget(&self) -> Option<usize> {
+        self.sweep.search.map(|most| most.unwrap_or_else(|| search::usual_budget(&self.sweep.grid)))
+    }
+
+    fn next(&self) -> Option<usize> {
+        let (points, running) =
+            (self.results.points(), |at| self.jobs.tags().filter(|tag| tag.0 == at).count());
+        let is_taken = |at: usize| points[at].trials + running(at) > 0;
+        let is_due = |&at: &usize| {
+            self.missing(&points[at]) > running(at) && (self.sweep.search.is_none() || is_taken(at))
+        };
+        (0..points.len()).find(is_due).or_else(|| {
+            let taken: Vec<_> = (0..points.len()).map(is_taken).collect();
+            search::next(&self.results, &points, &taken, self.budget()?)
+        })
+    }
+
+    fn job(&self, (point, seat): (usize, usize)) -> Job {
+        let Sweep { line, trial_options, seats, shown, .. } = self.sweep;
+        let mut line = self.results.line_of(line, point);
+        line.options.extend(trial_options.iter().cloned());
+        let cores = seats[seat].clone();
+        Job {
+            line,
+            shown: *shown,
+            cores,
+            keeps_output: true,
+            forgets_checkpoints: true,
+            directory: None,
+        }
+    }
+
+    fn finish_one(&mut self) -> Result<(), Outcome> {
+        let ((at, _), ended) = self.jobs.wait()?;
+        // A program may answer the signal with a result that covers a part of its work.
+        self.jobs.check()?;
+        let trial = self.trial(at, &ended)?;
+        self.journal.add(&trial).map_err(|error| unwritable(&self.sweep.path("jsonl"), &error))?;
+        let news = trial
+            .cause
+            .as_ref()
+            .map_or_else(|| "ok".into(), |cause| format!("{}: {cause}", trial.status.name()));
+        if trial.status != Status::Ok {
+            self.last_failure = Some(Outcome { cause: trial.cause.clone(), ..ended.outcome });
+        }
+        self.results.trials.push(trial);
+        self.made += 1;
+        let points = self.results.points();
+        self.print_if_done(at, &points[at])?;
+        say(&format!(
+            "{} {}: {news}",
+            self.standing(&points),
+            self.sweep.grid.describe(at).escape_debug()
+        ));
+        Ok(())
+    }
+
+    fn trial(&self, point: usize, ended: &Ended) -> Result<Trial, Outcome> {
+        let Ended { outcome, record, .. } = ended;
+        let sweeps_layout =
+            self.sweep.grid.axes().iter().any(|axis| layout_option(&axis.name).is_some());
+        // That a job cannot start says nothing of its point, unless its layout is refused.
+        if !(outcome.code == 2 && sweeps_layout) {
+            ended.record()?;
+        }
+        let (status, value) = match outcome.kind {
+            Kind::Stopped => return Err(outcome.clone()),
+            Kind::OutOfMemory => (Status::OutOfMemory, Err(outcome.cause.clone())),
+            Kind::Stalled | Kind::TimeLimit => (Status::Stalled, Err(outcome.cause.clone())),
+            Kind::Other if outcome.code != 0 => (Status::Failed, Err(outcome.cause.clone())),
+            Kind::Other => match self.sweep.source.read(ended, self.sweep.warm_up) {
+                Ok(value) => (Status::Ok, Ok(value)),
+                Err(why) => (Status::NoResult, Err(Some(why))),
+            },
+        };
+        let instances = record.iter().flat_map(|record| &record.instances);
+        Ok(Trial {
+            point,
+            status,
+            value: value.as_ref().ok().copied(),
+            peak_memory_bytes: instances.map(|one| one.peak_memory_bytes).max(),
+            secs: record
+                .as_ref()
+                .and_then(|record| record.ending.as_ref())
+                .map_or(0.0, |ending| ending.secs),
+            job: outcome.record.clone(),
+            cause: value.err().flatten(),
+        })
+    }
+
+    fn print_if_done(&self, at: usize, point: &Point) -> Result<(), Outcome> {
+        let is_done = self.missing(point) == 0 && self.jobs.tags().all(|tag| tag.0 != at);
+        if is_done { (self.print)(&self.results.line_for(at, point)) } else { Ok(()) }
+    }
+
+    /// `[12/108, 3m 10s left]`
+    fn standing(&self, points: &[Point]) -> String {
+        let begun = || points.iter().filter(|point| point.trials > 0);
+        let others =
+            self.budget().unwrap_or(MAX_POINTS).min(points.len()).saturating_sub(begun().count());
+        let left =
+            begun().map(|point| self.missing(point)).sum::<usize>() + others * self.sweep.repeats;
+        let secs = self.start.elapsed().as_secs_f64() / self.made as f64 * left as f64;
+        let (done, time) = (
+            self.results.trials.len(),
+            humantime::format_duration(Duration::from_secs(secs.ceil() as u64)),
+        );
+        format!("[{done}/{}, {time} left]", done + left)
+    }
+}

@@ -1,0 +1,174 @@
+//! A sweep's trials, and what follows from them for each point.
+
+use serde::{Deserialize, Serialize};
+
+use super::grid::Grid;
+use crate::figures::Spread;
+use crate::jobs::Line;
+use crate::template;
+
+pub(super) const VERSION: u32 = 1;
+/// The parameters that are options of `podrun run`, each with its other names.
+const OF_LAYOUT: [&[&str]; 4] = [
+    &["num-instances", "n"],
+    &["num-replicas", "r"],
+    &["devices-per-replica", "ipus-per-replica"],
+    &["threads-per-replica"],
+];
+
+/// The option of `podrun run` that this parameter is, if any.
+pub fn layout_option(name: &str) -> Option<&'static str> {
+    let has_it = |names: &&[&str]| names.iter().any(|one| template::same_name(one, name));
+    OF_LAYOUT.into_iter().find(has_it).map(|names| names[0])
+}
+
+/// How a trial ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Status {
+    #[serde(rename = "ok")]
+    Ok,
+    #[serde(rename = "out of memory")]
+    OutOfMemory,
+    #[serde(rename = "failed")]
+    Failed,
+    #[serde(rename = "stalled")]
+    Stalled,
+    #[serde(rename = "no result")]
+    NoResult,
+    #[serde(rename = "not run")]
+    NotRun,
+}
+
+impl Status {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::OutOfMemory => "out of memory",
+            Self::Failed => "failed",
+            Self::Stalled => "stalled",
+            Self::NoResult => "no result",
+            Self::NotRun => "not run",
+        }
+    }
+
+    /// For a small cell.
+    pub fn mark(self) -> &'static str {
+        if self == Self::OutOfMemory { "OOM" } else { self.name() }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Trial {
+    pub point: usize,
+    pub status: Status,
+    pub value: Option<f64>,
+    /// That of the instance that took most.
+    pub peak_memory_bytes: Option<u64>,
+    pub secs: f64,
+    pub job: Option<String>,
+    pub cause: Option<String>,
+}
+
+/// All trials of one point.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Point {
+    /// That of its worst trial.
+    pub status: Status,
+    /// The median, if all are ok.
+    pub value: Option<f64>,
+    pub spread: Option<Spread>,
+    pub trials: usize,
+    pub peak_memory_bytes: Option<u64>,
+    pub secs: f64,
+    pub job: Option<String>,
+    pub cause: Option<String>,
+}
+
+impl Point {
+    fn of(trials: &[&Trial]) -> Self {
+        let telling = trials.iter().find(|trial| trial.status != Status::Ok).or(trials.last());
+        let status = telling.map_or(Status::NotRun, |trial| trial.status);
+        let values: Vec<_> = trials.iter().filter_map(|trial| trial.value).collect();
+        let spread = Spread::of(&values).filter(|_| status == Status::Ok);
+        Self {
+            status,
+            value: spread.map(|spread| spread.median),
+            spread,
+            trials: trials.len(),
+            peak_memory_bytes: trials.iter().filter_map(|trial| trial.peak_memory_bytes).max(),
+            secs: trials.iter().fold(0.0, |sum, trial| sum + trial.secs),
+            job: telling.and_then(|trial| trial.job.clone()),
+            cause: telling.and_then(|trial| trial.cause.clone()),
+        }
+    }
+}
+
+/// What was swept, and the trials so far.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Results {
+    pub(super) version: u32,
+    #[serde(rename = "parameters")]
+    pub(crate) grid: Grid,
+    /// Before the parameters are put in, and without secrets.
+    pub(crate) line: Line,
+    /// What the value is called.
+    pub(crate) metric: String,
+    pub(crate) minimizes: bool,
+    pub(crate) trials: Vec<Trial>,
+}
+
+impl Results {
+    pub(crate) fn points(&self) -> Vec<Point> {
+        let mut trials = vec![Vec::new(); self.grid.len()];
+        self.trials.iter().for_each(|trial| trials[trial.point].push(trial));
+        trials.iter().map(|trials| Point::of(trials)).collect()
+    }
+
+    /// Higher is better.
+    pub(crate) fn merit(&self, value: f64) -> f64 {
+        if self.minimizes { -value } else { value }
+    }
+
+    /// Of equals, the first.
+    pub(crate) fn best(&self, points: &[Point]) -> Option<usize> {
+        let merits =
+            points.iter().enumerate().filter_map(|(at, one)| Some((at, self.merit(one.value?))));
+        merits.rev().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(at, _)| at)
+    }
+
+    /// For each point that is ok: 0 for the worst, and 1 for the best.
+    pub(crate) fn ranks(&self, points: &[Point]) -> Vec<Option<f64>> {
+        let merits = || points.iter().map(|point| point.value.map(|value| self.merit(value)));
+        let [least, most] =
+            [f64::min, f64::max].map(|pick| merits().flatten().reduce(pick).unwrap_or_default());
+        let rank = |merit: f64| {
+            Some((merit - least) / (most - least)).filter(|one| one.is_finite()).unwrap_or(1.0)
+        };
+        merits().map(|merit| merit.map(rank)).collect()
+    }
+
+    /// `line`, with the point's values.
+    pub(crate) fn line_of(&self, line: &Line, point: usize) -> Line {
+        let values: Vec<_> =
+            self.grid.setting(point).map(|(axis, value)| (&*axis.name, value.to_owned())).collect();
+        let [options, program] =
+            [&line.options, &line.program].map(|words| template::fill(words, &values));
+        let mut filled = Line { options, program, ..line.clone() };
+        for (name, value) in values {
+            if let Some(option) = layout_option(name) {
+                filled.options.push(format!("--{option}={value}"));
+            } else if !template::mentions(&line.options, name)
+                && !template::mentions(&line.program, name)
+            {
+                // As a word of its own, such a value would pass for an option.
+                let is_joined = value.starts_with('-');
+                filled.program.extend(if is_joined {
+                    vec![format!("--{name}={value}")]
+                } else {
+                    vec![format!("--{name}"), value]
+                });
+            }
+        }
+        filled
+    }
+}

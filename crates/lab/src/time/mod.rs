@@ -1,0 +1,186 @@
+//! Time to train, as MLPerf measures it: a pass that compiles, and then timed runs.
+
+mod mllog;
+
+use podrun_launch::Outcome;
+use podrun_record::Shape;
+use serde::Serialize;
+
+use self::mllog::Events;
+use crate::figures::{self, Spread};
+use crate::jobs::{Ended, Job, Jobs, Line, Shown};
+use crate::{say, template};
+
+/// What to time.
+pub struct Plan {
+    /// One for each layout, with the arguments that both passes have.
+    pub lines: Vec<Line>,
+    /// Further arguments. `None` leaves the pass out.
+    pub first_pass: Option<Vec<String>>,
+    /// Further arguments.
+    pub timed: Vec<String>,
+    /// Timed runs on each layout.
+    pub repeats: usize,
+    /// The accuracy to reach, in the place of the log's own verdict.
+    pub target: Option<f64>,
+}
+
+impl Plan {
+    /// Those of all jobs, in their order.
+    pub fn all_lines(&self) -> Vec<Line> {
+        let passes = self
+            .first_pass
+            .iter()
+            .map(|more| (more, 0))
+            .chain((1..=self.repeats).map(|repeat| (&self.timed, repeat)));
+        self.lines
+            .iter()
+            .flat_map(|line| passes.clone().map(|(more, repeat)| extended(line, more, repeat)))
+            .collect()
+    }
+}
+
+fn extended(line: &Line, more: &[String], repeat: usize) -> Line {
+    let program =
+        template::fill(&[&line.program, more].concat(), &[("repeat", repeat.to_string())]);
+    Line { program, ..line.clone() }
+}
+
+/// One timed run.
+#[derive(Debug, Serialize)]
+pub struct Run {
+    /// Its record's name.
+    pub job: String,
+    /// From `run_start` to `run_stop`, or else `wall_secs`.
+    pub secs: f64,
+    /// Whether `secs` is from an MLPerf log.
+    pub is_from_log: bool,
+    /// Of the whole job.
+    pub wall_secs: f64,
+    /// Samples in a second.
+    pub throughput: Option<f64>,
+    /// The best.
+    pub accuracy: Option<f64>,
+    /// `None` if there is no target.
+    pub reached_target: Option<bool>,
+}
+
+/// The result of one layout.
+#[derive(Debug, Serialize)]
+pub struct Timing {
+    /// As it ran.
+    pub layout: Shape,
+    /// The wall time of the first pass.
+    pub compile_secs: Option<f64>,
+    /// The part of that from `init_start` to `init_stop`.
+    pub init_secs: Option<f64>,
+    /// In their order.
+    pub runs: Vec<Run>,
+    /// The mean of those that count.
+    pub score_secs: f64,
+    /// Of all runs.
+    pub secs: Spread,
+    /// The median.
+    pub throughput: Option<f64>,
+    /// Whether all runs that count did.
+    pub reached_target: Option<bool>,
+    /// Device seconds of the smallest layout over those of this one, if there are several.
+    pub scaling_efficiency: Option<f64>,
+}
+
+/// Stops at the first job that fails.
+pub fn measure(plan: &Plan, jobs: &mut Jobs) -> Result<Vec<Timing>, Outcome> {
+    let timings = plan.lines.iter().map(|line| time_layout(plan, line, jobs));
+    let mut timings = timings.collect::<Result<Vec<_>, _>>()?;
+    let devices = |one: &Timing| one.layout.replicas * one.layout.devices_per_replica;
+    let cost = |one: &Timing| devices(one) as f64 * one.score_secs;
+    let least =
+        timings.iter().min_by_key(|one| devices(one)).map(cost).filter(|_| timings.len() > 1);
+    for timing in &mut timings {
+        timing.scaling_efficiency =
+            least.map(|least| least / cost(timing)).filter(|one| one.is_finite());
+    }
+    Ok(timings)
+}
+
+fn time_layout(plan: &Plan, line: &Line, jobs: &mut Jobs<()>) -> Result<Timing, Outcome> {
+    let mut pass = |name: &str, more: &[String], repeat: usize| {
+        let line = extended(line, more, repeat);
+        say(&format!("{name}: {}", line.text()));
+        let is_the_only = repeat > 0 && plan.repeats * plan.lines.len() == 1;
+        let job = Job {
+            line,
+            shown: Shown::OnStderr,
+            keeps_output: true,
+            forgets_checkpoints: !is_the_only,
+            ..Job::default()
+        };
+        let mut ended = jobs.run(job)?;
+        if ended.outcome.code != 0 {
+            ended.outcome.cause =
+                ended.outcome.cause.map(|cause| format!("{name} failed: {cause}"));
+            return Err(ended.outcome);
+        }
+        jobs.check()?;
+        let mut events = Events::default();
+        ended.lines().flatten().for_each(|line| events.add(&line));
+        Ok((read_run(&ended, &events, plan.target)?, ended.record()?.layout, events.init_secs()))
+    };
+    let first = plan.first_pass.as_ref().map(|more| pass("the first pass", more, 0)).transpose()?;
+    let (mut runs, mut layout) = (Vec::new(), Shape::default());
+    for repeat in 1..=plan.repeats {
+        let (run, shape, _) =
+            pass(&format!("timed run {repeat} of {}", plan.repeats), &plan.timed, repeat)?;
+        runs.push(run);
+        layout = shape;
+    }
+    let counted = counted(&runs);
+    let secs_of = |runs: &[&Run]| {
+        Spread::of(&runs.iter().map(|run| run.secs).collect::<Vec<_>>()).expect("there is a run")
+    };
+    let speeds: Vec<_> = runs.iter().filter_map(|run| run.throughput).collect();
+    Ok(Timing {
+        layout,
+        compile_secs: first.as_ref().map(|(run, ..)| run.wall_secs),
+        init_secs: first.and_then(|(.., secs)| secs),
+        score_secs: secs_of(&counted).mean,
+        secs: secs_of(&runs.iter().collect::<Vec<_>>()),
+        throughput: figures::steady(&speeds, 0),
+        reached_target: counted.iter().filter_map(|run| run.reached_target).min(),
+        scaling_efficiency: None,
+        runs,
+    })
+}
+
+/// Of three or more, all but the fastest and the slowest. One that missed its target is slowest.
+fn counted(runs: &[Run]) -> Vec<&Run> {
+    let (mut sorted, has_missed): (Vec<_>, _) =
+        (runs.iter().collect(), |run: &Run| run.reached_target == Some(false));
+    sorted.sort_by(|a, b| has_missed(a).cmp(&has_missed(b)).then(a.secs.total_cmp(&b.secs)));
+    if sorted.len() < 3 { sorted } else { sorted[1..sorted.len() - 1].into() }
+}
+
+fn read_run(ended: &Ended, events: &Events, target: Option<f64>) -> Result<Run, Outcome> {
+    let record = ended.record()?;
+    let wall_secs = record.ending.as_ref().map_or(0.0, |ending| ending.secs);
+    let (mut speeds, mut accuracies) = (Vec::new(), ended.history("eval_accuracy"));
+    let mut printed = None;
+    for line in ended.lines().take(1).flatten() {
+        speeds.extend(figures::throughput(&line).flatten());
+        let named =
+            figures::pairs(&line).filter(|(name, _)| name.to_lowercase().ends_with("accuracy"));
+        printed = named.last().and_then(|(_, value)| figures::number(value)).or(printed);
+    }
+    accuracies.extend(printed.filter(|_| accuracies.is_empty()));
+    let accuracy = events.best_accuracy.or(accuracies.into_iter().reduce(f64::max));
+    let reported = figures::steady(&ended.history("throughput"), 1);
+    Ok(Run {
+        job: record.id.clone(),
+        secs: events.run_secs().unwrap_or(wall_secs),
+        is_from_log: events.run_secs().is_some(),
+        wall_secs,
+        throughput: reported.or(figures::steady(&speeds, 1)).or(events.throughput()),
+        accuracy,
+        reached_target: target.map(|target| accuracy >= Some(target)).or(events.has_succeeded),
+    })
+}
