@@ -1,5 +1,7 @@
 import gzip
+import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -16,7 +18,11 @@ HANG_SECS = 600
 def pytest_collection_modifyitems(items):
     """Files that share a costly fixture, or the folder `build`, stay on one worker."""
     for item in items:
-        if item.path.parent.name == "hosts" or item.path.stem in ("test_same_bits", "test_package"):
+        if item.path.parent.name == "hosts" or item.path.stem in (
+            "test_same_bits",
+            "test_package",
+            "test_report",
+        ):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
@@ -114,3 +120,23 @@ def few_images(tmp_path_factory):
         with gzip.open(file) as content:
             (folder / file.name).write_bytes(gzip.compress(content.read(size)))
     return folder
+
+
+@pytest.fixture
+def pretend(own_home, tmp_path, monkeypatch):
+    """Puts `programs/pretend.py` in the place of the usual programs, and gives it code to run."""
+
+    class Pretend:
+        def does(self, code):
+            monkeypatch.setenv("DO", textwrap.dedent(code))
+
+        def calls(self, part="arguments"):
+            """Those since the last look."""
+            path = tmp_path / "calls.jsonl"
+            lines = path.read_text().splitlines() if path.exists() else []
+            path.unlink(missing_ok=True)
+            return [json.loads(line)[part] for line in lines]
+
+    for name in ("train.py", "pytorch_demo.py"):
+        shutil.copy(ROOT / "tests/programs/pretend.py", tmp_path / name)
+    return Pretend()

@@ -81,7 +81,7 @@ def test_the_manual_names_every_option(shell):
     helps = shell(
         """
         for one in run verify status logs stop demo bench doctor 'cache prune' 'partition create' \\
-            'partition resize'; do podrun $one --help; done
+            'partition resize' experiment time sweep report; do podrun $one --help; done
         poprun --help; vipu --help; vipu create partition --help
         """
     ).stdout

@@ -82,3 +82,12 @@ def test_doctor_prints_a_fix_for_each_failure(make_cluster):
         "node3 (bandwidth): it is far below",
     ]:
         assert f"fix for {expected}" in fixes
+
+
+def test_an_experiment_sets_its_hosts_up_first(cluster):
+    folder = f"{cluster.PRIVATE}/experiment"
+    cluster.login.write(f"{folder}/train.sh", 'echo "seed $1 on $(hostname)"')
+    line = f"cd {folder}; PATH=$(dirname $(command -v podrun)):/usr/bin:/bin podrun experiment %s"
+    options = "--hosts node0,node1 --total-devices 4 --seed 3 --output-from 1 sh train.sh {seed}"
+    cluster.login.run(line % f"--no-setup {options}", code=2)
+    assert cluster.login.run(line % options).stdout.endswith("[1] seed 3 on node1\n")

@@ -69,7 +69,7 @@ pub struct Options {
     #[arg(long, value_name = "EXPERIMENT")]
     resume: Option<String>,
     /// Run an experiment again from its start, and confirm its hash
-    #[arg(long, value_name = "EXPERIMENT", conflicts_with_all = ["resume", "num_epochs"])]
+    #[arg(long, value_name = "EXPERIMENT", conflicts_with = "resume")]
     replay: Option<String>,
     /// Show these instances' output, such as 0,2-3 [default: 0]
     #[arg(long, value_name = "INSTANCES", value_parser = crate::run::instance_list)]
@@ -185,8 +185,9 @@ fn settle(typed: Given) -> Result<(Given, Option<Experiment>), Outcome> {
     let command = Options::command();
     let given = typed.clone().with_file(&command)?;
     let Options { resume, replay, base_dir, .. } = given.parse()?;
+    let of_replay = replay.is_some().then_some("num-epochs");
     let Some(wanted) = resume.or(replay) else { return Ok((given, None)) };
-    if let Some(name) = FIXED.iter().find(|name| typed.has(name)) {
+    if let Some(name) = FIXED.into_iter().chain(of_replay).find(|name| typed.has(name)) {
         return Err(refusal(format!(
             "an experiment keeps its {name}; leave that out, or start a new one"
         )));

@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use clap::error::{ContextKind, ErrorKind as Flaw};
 use clap::{Arg, ArgAction, Command};
-use toml::de::{DeTable, DeValue};
+use toml::Spanned;
+use toml::de::{DeString, DeTable, DeValue};
 
 use super::given::{Given, PROGRAM, key};
 use crate::usage;
@@ -52,13 +53,13 @@ fn parse(text: &str, own: &Command) -> Result<Given, Mistake> {
     })?;
     let (commands, mut general, mut special) =
         (super::commands(), Given::default(), Given::default());
-    for (name, value) in file.get_ref() {
+    for (name, value) in in_order(file.get_ref()) {
         let (span, name) = (name.span(), normal(name.get_ref()));
         match (value.get_ref(), commands.iter().find(|command| command.get_name() == name)) {
             (DeValue::Table(table), Some(command)) => {
                 let mut of_another = Given::default();
                 let given = if name == own.get_name() { &mut special } else { &mut of_another };
-                for (name, value) in table {
+                for (name, value) in in_order(table) {
                     add(given, command, &normal(name.get_ref()), value.get_ref())
                         .map_err(|why| (name.span(), why))?;
                 }
@@ -80,6 +81,15 @@ fn parse(text: &str, own: &Command) -> Result<Given, Mistake> {
         option(own, name).is_some_and(|one| one.get_action().takes_values()) || values.is_empty()
     });
     Ok(all)
+}
+
+/// As they stand in the file, so that its first mistake is the one that is named.
+fn in_order<'a, 'b>(
+    table: &'a DeTable<'b>,
+) -> Vec<(&'a Spanned<DeString<'b>>, &'a Spanned<DeValue<'b>>)> {
+    let mut entries: Vec<_> = table.iter().collect();
+    entries.sort_by_key(|(name, _)| name.span().start);
+    entries
 }
 
 fn option<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {

@@ -1,0 +1,107 @@
+"""`podrun report`, as a real browser shows it."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+MARKUP = "<script>document.title='ran'</script><img src=x>"
+TRAINING = """
+    import podrun
+    job = podrun.init()
+    with podrun.Checkpoints(flag("checkpoint-output-dir", "saved"), {}) as checkpoints:
+        for step in range(1, 21):
+            time.sleep(0.05 * (INSTANCE == int(flag("seed"))))
+            checkpoints.after_step()
+            job.report(loss=1 / step, eval_accuracy=step / 20, **{"<i>loss": float("nan")})
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+        assert path, "install Chromium, or name it in CHROMIUM"
+        yield playwright.chromium.launch(executable_path=path, args=quiet)
+
+
+@pytest.fixture
+def opened(browser, shell):
+    def open_report(subjects):
+        path = Path(shell(f"podrun report {subjects}").stdout.strip()).absolute()
+        page, requests, complaints = browser.new_page(offline=True), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.goto(path.as_uri())
+        assert (requests, complaints, page.title()) == ([path.as_uri()], [], "podrun report")
+        assert page.locator("script, img, i").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        return page
+
+    return open_report
+
+
+def test_a_sweep_has_a_heat_map_with_its_failures_and_a_plot_against_memory(pretend, shell, opened):
+    pretend.does("""
+        size = int(flag("size"))
+        held = bytearray(1 << 60) if size == 3 else b"x" * (size << 24)
+        assert flag("kind") == "plain" or size == 1
+        print(10 * size + len(flag("kind")) / 100)
+    """)
+    shell(f"""podrun sweep -p size=1:4 -p "kind=plain,{MARKUP}" python3 train.py""")
+    page = opened("sweep_*.json")
+    heat_map, scatter = page.locator("svg").all()
+    labels = [text.strip() for text in heat_map.locator("text").all_text_contents()]
+    assert labels[-6:] == ["10.05", "10.48", "20.05", "failed", "OOM", "OOM"]
+    assert f"{MARKUP[:24]}…" in labels
+    fills = heat_map.locator("rect:not([fill=none])").evaluate_all(
+        "all => all.map(one => one.getAttribute('fill'))"
+    )
+    assert len(set(fills)) == 5
+    # The best takes more memory, and is faster: it lies to the right, and higher.
+    first, _, best, _ = (dot.bounding_box() for dot in scatter.locator("circle").all())
+    assert (best["x"] > first["x"] + 100, best["y"] < first["y"] - 100) == (True, True)
+    assert opened(".").content() == page.content()
+
+
+def test_runs_have_their_curves_side_by_side_and_the_straggler_is_named(pretend, shell, opened):
+    pretend.does(TRAINING)
+    shell(f"""podrun experiment --config c -r 3 -n 3 --seed 1,2 --experiment-name "{MARKUP}" """)
+    page = opened("checkpoints/POD3/* -o runs.html")
+    loss, accuracy, *splits = page.locator("figure").all()
+    assert loss.bounding_box()["y"] == accuracy.bounding_box()["y"]
+    assert loss.locator("polyline[stroke-width='2']").count() == 2
+    assert accuracy.locator("circle").count() == 40
+    for seed, split in zip((1, 2), splits, strict=True):
+        assert split.inner_text().startswith(f"{MARKUP}, seed {seed}: instance {seed} on ")
+        assert split.locator("rect").count() == 9
+    assert page.locator("tr").nth(1).locator("td").all_inner_texts()[3:6] == ["3", "3", "1"]
+    (run,) = json.loads(shell("podrun report --json").stdout)["runs"]
+    assert (run["straggler"]["instance"], run["straggler"]["cause"]) == (2, "compute")
+
+
+def test_a_failed_job_without_metrics_has_a_page_too(own_home, shell, opened):
+    shell("podrun run false", code=1)
+    text = opened("").inner_text("body")
+    assert "failed: instance 0" in text
+    assert "No run has reported its loss." in text
+
+
+@pytest.mark.parametrize(
+    ("subjects", "message"),
+    [
+        ("", 'there is no job "last"'),
+        ("absent.json", "cannot read the sweep in absent.json"),
+        ("train.py", "cannot read the sweep in train.py"),
+        ("newer.json", "a newer podrun wrote it"),
+        (".", "has no experiment.json and no sweep"),
+    ],
+)
+def test_what_cannot_be_reported_is_named(subjects, message, pretend, shell):
+    Path("newer.json").write_text('{"version": 2}')
+    assert message in shell(f"podrun report {subjects}", code=2).stderr
+    assert not Path("report.html").exists()
