@@ -48,6 +48,7 @@ def test_the_originals_lines_and_arrays(pretend, shell):
     )
     assert re.search(r"^24 +24.10 .* \*24.50 +OOM", done.stdout, re.MULTILINE)
     assert re.search(r"\[50/108, \d+s left\] bs=12,amp=0.5: ok", done.stderr)
+    assert "the largest that fit: bs=12,amp=0.9; bs=14,amp=0.8; bs=16,amp=0.7; " in done.stdout
     assert shell(lines[-1]).stdout == "[0] bs:24,amp:0.5,mean_throughput:24.5\n"
 
 

@@ -16,6 +16,10 @@ const SERIES: [RGBColor; 7] = [
     RGBColor(60, 60, 60),
 ];
 
+/// For compute, data and waiting. No run has these.
+pub const OF_TIME: [RGBColor; 3] =
+    [RGBColor(68, 60, 120), RGBColor(240, 215, 60), RGBColor(195, 195, 195)];
+
 pub fn of_series(number: usize) -> RGBColor {
     SERIES[number % SERIES.len()]
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use maud::{Markup, html};
+use plotters::style::RGBColor;
 use podrun_record::{Entry, Record};
 
 use super::plots::{self, Look, Series};
@@ -38,8 +39,8 @@ impl Run {
     }
 }
 
-fn swatch(number: usize) -> Markup {
-    html! { span.swatch style={ "background:" (colours::css(colours::of_series(number))) } {} }
+fn swatch(colour: RGBColor) -> Markup {
+    html! { span.swatch style={ "background:" (colours::css(colour)) } {} }
 }
 
 pub fn section(runs: &[Run]) -> Markup {
@@ -49,7 +50,7 @@ pub fn section(runs: &[Run]) -> Markup {
             (overview(runs))
             .row { (curves(runs, "loss", "loss")) (curves(runs, "accuracy", "acc")) }
             h3 { "Where the time went" }
-            p { @for (number, part) in PARTS.iter().enumerate() { (swatch(number)) (part) " " } }
+            p { @for (part, colour) in PARTS.iter().zip(colours::OF_TIME) { (swatch(colour)) (part) " " } }
             .row { @for run in runs { (time_split(run)) } }
             details {
                 summary { "Commands" }
@@ -75,7 +76,7 @@ fn overview(runs: &[Run]) -> Markup {
             tr { @for head in heads { th { (head) } } }
             @for (number, Run { name, record, state, .. }) in runs.iter().enumerate() {
                 tr {
-                    td.name { (swatch(number)) (name) }
+                    td.name { (swatch(colours::of_series(number))) (name) }
                     td { (state) @if let Some(cause) = record.ending.as_ref().and_then(|one| one.cause.as_ref()) { ": " (cause) } }
                     td.name { @if let Some(ending) = &record.ending { (format!("{:.1} s", ending.secs)) } }
                     td { (record.layout.instances) }
@@ -110,7 +111,7 @@ fn curves(runs: &[Run], title: &str, part: &str) -> Markup {
     }
     let has_dashes = all.iter().any(|series| series.look == Look::Dashes);
     let caption = format!("The {title}{}", if has_dashes { ". Validation is dashed." } else { "" });
-    figure(&caption, plots::plane(["step", title], &all))
+    figure(&caption, plots::plane(["step", title], all))
 }
 
 fn time_split(Run { name, record, .. }: &Run) -> Markup {

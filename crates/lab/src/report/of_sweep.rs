@@ -41,7 +41,7 @@ pub fn section(results: &Results) -> Markup {
             .row {
                 (figure(&format!("The {metric} at each point. The best is framed, and OOM is out of memory."), plots::heat_map(&results.grid.table(), &cells)))
                 @if best.is_some() {
-                    (figure(&format!("The {metric} against memory"), plots::plane(["peak memory of an instance, MiB", metric], &dots)))
+                    (figure(&format!("The {metric} against memory"), plots::plane(["peak resident memory of an instance, MiB", metric], dots.into())))
                 }
             }
             (list(results, &points))

@@ -77,7 +77,10 @@ pub fn heat_map(table: &Table, cells: &[Cell]) -> Markup {
             let corners = [(x + 1, y + 1), (x + width - 1, y + height - 1)];
             area.draw(&Rectangle::new(corners, paper.filled()))?;
             if *is_best {
-                area.draw(&Rectangle::new(corners, BLACK.stroke_width(3)))?;
+                let [(left, top), (right, bottom)] = corners;
+                let frame = [(left, top), (right, top), (right, bottom), (left, bottom)];
+                let closed: Vec<_> = frame.into_iter().cycle().take(6).collect();
+                area.draw(&PathElement::new(closed, BLACK.stroke_width(3)))?;
             }
             text(area, label, (x + width / 2, y + height / 2), HPos::Center, *ink)?;
         }
@@ -118,7 +121,17 @@ fn tick(value: &f64) -> String {
     }
 }
 
-pub fn plane([x_name, y_name]: [&str; 2], all: &[Series]) -> Markup {
+/// The scale is logarithmic where a few large values would flatten the rest.
+pub fn plane([x_name, y_name]: [&str; 2], mut all: Vec<Series>) -> Markup {
+    let heights = all.iter().flat_map(|series| &series.points).map(|point| point.1);
+    let [least, most] =
+        [f64::min, f64::max].map(|pick| heights.clone().reduce(pick).unwrap_or(0.0));
+    let is_logarithmic = least > 0.0 && most > 50.0 * least;
+    for point in all.iter_mut().flat_map(|series| &mut series.points).filter(|_| is_logarithmic) {
+        point.1 = point.1.log10();
+    }
+    let y_tick = |value: &f64| tick(&if is_logarithmic { 10_f64.powf(*value) } else { *value });
+    let y_name = format!("{y_name}{}", if is_logarithmic { " (log scale)" } else { "" });
     let points = all.iter().flat_map(|series| &series.points);
     let (xs, ys) = (span(points.clone().map(|point| point.0)), span(points.map(|point| point.1)));
     picture(SIZE, |area| {
@@ -131,7 +144,7 @@ pub fn plane([x_name, y_name]: [&str; 2], all: &[Series]) -> Markup {
         let mut mesh = chart.configure_mesh();
         mesh.x_desc(x_name).y_desc(y_name).label_style(FONT).x_labels(7).y_labels(7);
         mesh.x_label_formatter(&tick)
-            .y_label_formatter(&tick)
+            .y_label_formatter(&y_tick)
             .max_light_lines(0)
             .bold_line_style(GRID)
             .draw()?;
@@ -164,7 +177,7 @@ fn draw_series(chart: &mut Plane<'_, '_>, Series { points, colour, look }: &Seri
     .map(drop)
 }
 
-/// For each row, its parts one after the other, in the colours of the series.
+/// For each row, its parts one after the other, in the colours of time.
 pub fn stacked_bars(rows: &[(String, [f64; 3])]) -> Markup {
     let (left, height) = (width_of(rows.iter().map(|row| &row.0)), 22);
     let longest = rows.iter().map(|(_, parts)| parts.iter().sum()).fold(1e-9, f64::max);
@@ -176,7 +189,7 @@ pub fn stacked_bars(rows: &[(String, [f64; 3])]) -> Markup {
             text(area, name, (left - 8, top + height / 2), HPos::Right, BLACK)?;
             for (number, part) in parts.iter().enumerate() {
                 let corners = [(x_of(done), top + 2), (x_of(done + part), top + height - 2)];
-                area.draw(&Rectangle::new(corners, colours::of_series(number).filled()))?;
+                area.draw(&Rectangle::new(corners, colours::OF_TIME[number].filled()))?;
                 done += part;
             }
             text(

@@ -70,6 +70,14 @@ pub(super) fn next(
         .map(|(point, _)| point)
 }
 
+/// The points that are ok, and have none that is ok above them.
+pub(super) fn largest_that_fit(grid: &Grid, points: &[Point]) -> Vec<usize> {
+    let is_ok: Vec<_> =
+        points.iter().map(|point| usize::from(point.status == Status::Ok)).collect();
+    let above = totals(grid, is_ok.clone(), Side::Above);
+    (0..points.len()).filter(|&point| is_ok[point] == 1 && above[point] == 1).collect()
+}
+
 #[derive(Clone, Copy)]
 enum Side {
     Below,

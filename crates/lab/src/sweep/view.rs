@@ -5,8 +5,12 @@ use std::collections::BTreeMap;
 use plotters::style::Color;
 
 use super::results::{Point, Results, Status};
+use super::search;
 use crate::figures::rounded;
 use crate::report::colours;
+
+/// More are better read from the grid.
+const MAX_EDGE_POINTS: usize = 12;
 
 /// Without control characters, which a terminal would obey.
 fn plain(text: &str) -> String {
@@ -61,6 +65,13 @@ impl Results {
         let counts: Vec<_> =
             counts.values().map(|(status, count)| format!("{count} {}", status.name())).collect();
         let mut lines = vec![format!("points: {}", counts.join(", "))];
+        let edge = search::largest_that_fit(&self.grid, &points);
+        let has_edge = points.iter().any(|point| point.status == Status::OutOfMemory);
+        if has_edge && (1..=MAX_EDGE_POINTS).contains(&edge.len()) {
+            let named: Vec<_> =
+                edge.iter().map(|&point| plain(&self.grid.describe(point))).collect();
+            lines.push(format!("the largest that fit: {}", named.join("; ")));
+        }
         if let Some(best) = self.best(&points) {
             let (point, setting) = (&points[best], plain(&self.grid.describe(best)));
             let value = rounded(point.value.unwrap_or_default());
