@@ -58,12 +58,12 @@ def test_the_layout_follows_the_rules_unless_it_is_given(options, counts, preten
 def test_each_option_reaches_the_program_and_its_own_arguments_win(pretend, shell):
     pretend.does("print(os.environ.get('POPDIST_EXECUTABLE_CACHE_PATH'), os.environ['A'])")
     options = "--seed 7 --num-epochs 3 -nv --wandb False --ckpt-all-instances -x A=b --cache"
-    output = shell(f"{SMALL} {options} --experiment-name mine python3 train.py --seed 8").stdout
+    output = shell(f"{SMALL} {options} --experiment-name mine python3 train.py --wandb 1").stdout
     (arguments,) = pretend.calls()
     flags = "--config small --seed 7 --on-demand False --wandb false --num-epochs 3"
     assert " ".join(arguments).startswith(f"{flags} --ckpt-all-instances true --validation false")
     assert re.search(f"POD2/mine_{TIME}$", arguments[-4])
-    assert arguments[-2:] == ["--seed", "8"]
+    assert arguments[-2:] == ["--wandb", "1"]
     assert output.endswith("/home/cache b\n")
     assert shell(f"{SMALL} -x A= --cache here").stdout.endswith("/here \n")
 
@@ -123,6 +123,22 @@ def test_a_stopped_experiment_resumes_on_another_layout_and_replays(own_home, sh
     assert json.loads(longer.stdout)["runs"][0]["weights"] != resumed["weights"]
 
 
+def test_a_seed_that_diverges_shows_in_the_summary(own_home, shell):
+    output = shell("podrun experiment -r 1 --seed 1-2 sh -c 'echo a={seed} | sed s/2/nan/'").stdout
+    assert re.search(r"^a +1.000 .* 1 of 2 seeds", output, re.MULTILINE)
+
+
+def test_the_programs_own_config_and_seed_are_the_experiments(pretend, shell):
+    plan = planned(shell, "python3 train.py --config=plain --seed 5")
+    assert (plan["config"], plan["layout"]["replicas"], plan["runs"][0]["seed"]) == ("plain", 16, 5)
+
+
+def test_an_experiment_that_runs_is_not_resumed(own_home, shell, background):
+    background("podrun experiment -r 1 sh -c 'touch up{seed}; sleep 1000'")
+    second = "until ls up*; do sleep 0.01; done; podrun experiment --resume last"
+    assert "this experiment is running" in shell(second, code=1).stderr
+
+
 def test_a_replay_that_differs_fails(pretend, shell):
     pretend.does("print('weights=' + os.urandom(8).hex())")
     assert "differs: its hash is" in shell(f"{SMALL}; podrun experiment --replay last", 1).stderr
@@ -152,6 +168,7 @@ def test_a_name_stays_text(name, pretend, shell):
         ("--seed 1,1", "different whole numbers"),
         ("--seed -1", "different whole numbers"),
         ("--experiment-name ''", "must have 1 to 200 bytes"),
+        ("--seed 1-3 python3 train.py --seed 5", "own --seed would beat the experiment's"),
         ("--poprun-off -n 2", "cannot be used with"),
         ("--num-epochs 2 true {seed}", "would have no effect; write {num_epochs}"),
         ("true {num_epochs}", "give --num-epochs"),

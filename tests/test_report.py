@@ -57,7 +57,7 @@ def test_a_sweep_has_a_heat_map_with_its_failures_and_a_plot_against_memory(pret
     heat_map, scatter = page.locator("svg").all()
     labels = [text.strip() for text in heat_map.locator("text").all_text_contents()]
     assert labels[-6:] == ["10.05", "10.48", "20.05", "failed", "OOM", "OOM"]
-    assert f"{MARKUP[:24]}…" in labels
+    assert f"{MARKUP[:6]}…{MARKUP[-18:]}" in labels
     fills = heat_map.locator("rect:not([fill=none])").evaluate_all(
         "all => all.map(one => one.getAttribute('fill'))"
     )
@@ -71,17 +71,26 @@ def test_a_sweep_has_a_heat_map_with_its_failures_and_a_plot_against_memory(pret
 def test_runs_have_their_curves_side_by_side_and_the_straggler_is_named(pretend, shell, opened):
     pretend.does(TRAINING)
     shell(f"""podrun experiment --config c -r 3 -n 3 --seed 1,2 --experiment-name "{MARKUP}" """)
+    (run,) = json.loads(shell("podrun report --json; rm -r home").stdout)["runs"]
+    assert (run["straggler"]["instance"], run["straggler"]["cause"]) == (2, "compute")
     page = opened("checkpoints/POD3/* -o runs.html")
+    assert opened("checkpoints").content() == page.content()
     loss, accuracy, *splits = page.locator("figure").all()
     assert loss.bounding_box()["y"] == accuracy.bounding_box()["y"]
     assert loss.locator("polyline[stroke-width='2']").count() == 2
+    assert "<i>loss is not finite at step 1." in loss.inner_text()
     assert accuracy.locator("circle").count() == 40
     for seed, split in zip((1, 2), splits, strict=True):
         assert split.inner_text().startswith(f"{MARKUP}, seed {seed}: instance {seed} on ")
         assert split.locator("rect").count() == 9
     assert page.locator("tr").nth(1).locator("td").all_inner_texts()[3:6] == ["3", "3", "1"]
-    (run,) = json.loads(shell("podrun report --json").stdout)["runs"]
-    assert (run["straggler"]["instance"], run["straggler"]["cause"]) == (2, "compute")
+
+
+def test_reports_without_steps_make_a_curve_too(pretend, shell, opened):
+    pretend.does("import podrun; [podrun.init().report(loss=1 / one) for one in range(1, 9)]")
+    shell("podrun run python3 train.py")
+    corners = opened("").locator("polyline[stroke-width='2']").get_attribute("points").split()
+    assert len({corner.split(",")[0] for corner in corners}) == 8
 
 
 def test_a_failed_job_without_metrics_has_a_page_too(own_home, shell, opened):
@@ -98,7 +107,7 @@ def test_a_failed_job_without_metrics_has_a_page_too(own_home, shell, opened):
         ("absent.json", "cannot read the sweep in absent.json"),
         ("train.py", "cannot read the sweep in train.py"),
         ("newer.json", "a newer podrun wrote it"),
-        (".", "has no experiment.json and no sweep"),
+        (".", "has no experiment and no sweep"),
     ],
 )
 def test_what_cannot_be_reported_is_named(subjects, message, pretend, shell):

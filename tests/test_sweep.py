@@ -135,6 +135,18 @@ def test_a_sweep_without_any_result_says_why_and_is_not_kept(pretend, shell):
     assert column(swept(shell, f"-p a=1,2 {PROGRAM}"), "status") == ["ok", "ok"]
 
 
+def test_another_variable_or_directory_is_another_sweep(own_home, shell):
+    line = "podrun sweep -o $HERE -p a=1 -x K sh -c 'echo $K$(basename $PWD) | tr -cd 0-9'"
+    runs = f"HERE=$PWD; mkdir 3 4; cd 3; K=1 {line}; K=2 {line}; cd ../4; K=2 {line}"
+    assert re.findall(r"throughput=(\d+)", shell(runs).stdout) == ["13", "23", "24"]
+
+
+def test_a_swept_count_beats_the_file_and_the_winner_outlives_the_partition(own_home, shell):
+    Path("podrun.toml").write_text("num-instances = 5\ncache = true")
+    winner = shell("podrun sweep -p n=1,2 --partition brief echo 3").stdout.splitlines()[-1]
+    assert winner == "podrun run --cache=auto --num-instances=1 -- echo 3"
+
+
 MEETING = """
     open(flag("a"), "w").write(repr(DEVICES))
     while not all(map(os.path.exists, "xy")):

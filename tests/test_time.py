@@ -51,8 +51,15 @@ def test_both_lists_can_be_replaced(pretend, shell):
 def test_a_failed_first_pass_stops_it(pretend, shell):
     pretend.does("sys.exit(3)")
     failed = shell("podrun time -n 1,2", code=3)
-    assert "error: the first pass failed: instance 0" in failed.stderr
+    assert "error: the first pass on layout 1 failed: instance 0" in failed.stderr
     assert (failed.stdout, len(pretend.calls())) == ("", 1)
+
+
+def test_the_layouts_before_a_failure_keep_their_figures(pretend, shell):
+    pretend.does("sys.exit(INSTANCE)")
+    failed = shell("podrun time -n 1,2 --no-first-pass", code=1)
+    assert failed.stdout.startswith("layout         -n 1 -r 1\ntime to train")
+    assert "--timed-args replaces that" in failed.stderr
 
 
 def test_repeats_are_scored_without_the_fastest_and_the_slowest(pretend, shell):
@@ -76,8 +83,12 @@ def test_several_layouts_give_the_scaling_efficiency(pretend, shell):
 
 
 def test_a_program_without_a_log_has_its_wall_time_and_what_it_prints(pretend, shell):
-    pretend.does("time.sleep(0.3); print('throughput: 1\\nthroughput: 9\\nval_accuracy=0.7')")
+    pretend.does("""
+        time.sleep(0.3)
+        print("throughput: 1", "throughput: 9", "val_accuracy=70% train_accuracy=1", sep="\\n")
+    """)
     ((run,),) = [layout["runs"] for layout in timed(shell, "--no-first-pass --target 0.7")]
+    assert run["accuracy"] == 0.7
     assert run["secs"] == run["wall_secs"] >= 0.3
     assert (run["throughput"], run["reached_target"], run["is_from_log"]) == (9, True, False)
 

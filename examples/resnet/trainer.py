@@ -70,7 +70,8 @@ class Trainer:
         loss = nn.functional.cross_entropy(
             scores, labels, reduction="sum", label_smoothing=smoothing
         )
-        return {"loss": loss, "accuracy": (scores.argmax(1) == labels).sum()}, len(labels)
+        name = "train_accuracy" if model.training else "accuracy"
+        return {"loss": loss, name: (scores.argmax(1) == labels).sum()}, len(labels)
 
     def _compile(self) -> None:
         """On made-up data, so that MLPerf's clock need not run yet."""

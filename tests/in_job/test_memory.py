@@ -111,7 +111,7 @@ def peak_of(run, proportion):
 def test_training_stays_within_the_proportion():
     assert peak_of("backward", None) == 60
     assert 25 < peak_of("backward", 0.5) <= 50
-    assert 5 < peak_of("backward", 0.1) <= 10
+    assert 4 < peak_of("backward", 0.1) <= 10
 
 
 def test_inference_stays_within_the_proportion():

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use podrun_lab::experiment::Experiment;
+use podrun_lab::experiment::{self, Experiment};
 use podrun_lab::report::{Report, Run};
 use podrun_lab::sweep::Results;
 use podrun_launch::Outcome;
@@ -18,7 +18,7 @@ use crate::usage::refusal;
     after_help = "Example: podrun report -o runs.html last checkpoints/POD2/s7_* sweep_*.json"
 )]
 pub struct Options {
-    /// Jobs' names or `last`, experiments' directories, sweeps' JSON files, or folders with those
+    /// Jobs' names or `last`, experiments' names or directories, sweeps' JSON files, or folders with those
     #[arg(value_name = "SUBJECT", default_value = "last")]
     subjects: Vec<String>,
     /// The file to write [default: report.html]
@@ -63,26 +63,40 @@ fn add(report: &mut Report, subject: &str) -> Result<(), Outcome> {
     if Experiment::is_at(path) {
         return add_experiment(report, &Experiment::read(path)?);
     }
-    if !path.exists() && !subject.contains(['/', '.']) {
-        let entry = jobs::find(subject)?;
-        report.add_run(Run::new(entry.id.clone(), jobs::read(&entry)?, &[entry]));
-        return Ok(());
+    if path.is_dir() {
+        let (sweeps, experiments) = (sweeps_in(path), Experiment::all_in(path));
+        if sweeps.is_empty() && experiments.is_empty() {
+            return Err(refusal(format!(
+                "{subject} has no experiment and no sweep; name a folder that has"
+            )));
+        }
+        sweeps.iter().try_for_each(|file| add_sweep(report, file))?;
+        return experiments.iter().try_for_each(|experiment| add_experiment(report, experiment));
     }
-    let files = if path.is_dir() { sweeps_in(path) } else { vec![path.into()] };
-    if files.is_empty() {
-        return Err(refusal(format!(
-            "{subject} has no experiment.json and no sweep; name one that has"
-        )));
+    if path.exists() || subject.contains('/') || subject.contains(".json") {
+        return add_sweep(report, path);
     }
-    for file in files {
-        let unreadable = |error| {
-            refusal(format!(
-                "cannot read the sweep in {}: {error}; name its .json or .jsonl file",
-                file.display()
-            ))
-        };
-        report.sweeps.push(Results::read(&file).map_err(unreadable)?);
+    match jobs::find(subject) {
+        Ok(entry) => report.add_run(Run::new(entry.id.clone(), jobs::read(&entry)?, &[entry])),
+        Err(failure) => {
+            let named = Experiment::find(subject, Path::new(experiment::USUAL_BASE));
+            add_experiment(report, &named.map_err(|_| failure)?)?;
+        }
     }
+    Ok(())
+}
+
+fn add_sweep(report: &mut Report, file: &Path) -> Result<(), Outcome> {
+    let is_table = file.extension().is_some_and(|ending| ending == "csv");
+    let file = if is_table { &file.with_extension("json") } else { file };
+    let results = Results::read(file).map_err(|error| {
+        refusal(format!(
+            "cannot read the sweep in {}: {error}; name its .json or .jsonl file",
+            file.display()
+        ))
+    })?;
+    let name = file.with_extension("").display().to_string();
+    report.sweeps.insert(name.trim_start_matches("./").into(), results);
     Ok(())
 }
 
@@ -98,11 +112,9 @@ fn sweeps_in(folder: &Path) -> Vec<PathBuf> {
 }
 
 fn add_experiment(report: &mut Report, experiment: &Experiment) -> Result<(), Outcome> {
-    let (store, prefix) = (
-        jobs::store()?,
-        experiment.name.as_ref().map(|name| format!("{name}, ")).unwrap_or_default(),
-    );
+    let prefix = experiment.name.as_ref().map(|name| format!("{name}, ")).unwrap_or_default();
     for run in &experiment.runs {
+        let store = experiment::records(&experiment.directory(run));
         let entries: Vec<_> = run.jobs.iter().map(|id| store.entry(id)).collect();
         if let Some(last) = entries.last() {
             report.add_run(Run::new(

@@ -12,7 +12,7 @@ use podrun_layout::InstanceCount;
 
 use crate::job::instance_count;
 use crate::limits::LimitOptions;
-use crate::series::{Given, Shared};
+use crate::series::{self, Given, Shared};
 use crate::stdout::print;
 use crate::usage::{self, positive, refusal};
 
@@ -139,7 +139,11 @@ impl Ranges {
 }
 
 pub fn sweep(typed: Given) -> Result<Outcome, Outcome> {
-    let given = typed.with_file(&Options::command())?;
+    let mut given = typed.clone().with_file(&Options::command())?;
+    let options: Options = given.parse()?;
+    let is_swept =
+        |name: &str| options.param.iter().any(|axis| layout_option(&axis.name) == Some(name));
+    given.0.retain(|name, _| typed.has(name) || !is_swept(name));
     let options: Options = given.parse()?;
     let (grid, arrays) = grid(&options, &given)?;
     let line = line(&options, &given)?;
@@ -170,7 +174,7 @@ pub fn sweep(typed: Given) -> Result<Outcome, Outcome> {
         return options.shared.show(&sweep.lines());
     }
     let mut jobs = Jobs::new()?;
-    let _lease = options.shared.reserve(most_devices(&options))?;
+    let lease = options.shared.reserve(most_devices(&options))?;
     let is_json = options.shared.json;
     let Swept { results, files, winner } =
         sweep.run(&mut jobs, &|line| if is_json { Ok(()) } else { print(line) })?;
@@ -183,7 +187,13 @@ pub fn sweep(typed: Given) -> Result<Outcome, Outcome> {
     let is_coloured =
         io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     print(&format!("\n{}\n\n{}", results.to_grid(is_coloured), results.to_summary().join("\n")))?;
-    print(&winner?.text()).map(|()| Outcome::default())
+    let mut winner = winner?;
+    // The partition goes with this sweep.
+    if lease.is_some() {
+        winner.options.retain(|word| !word.starts_with("--partition="));
+        winner.options.extend(given.words(|name| ["host", "host-file"].contains(&name)));
+    }
+    print(&winner.text()).map(|()| Outcome::default())
 }
 
 fn grid(options: &Options, given: &Given) -> Result<(Grid, Option<String>), Outcome> {
@@ -216,11 +226,11 @@ fn line(options: &Options, given: &Given) -> Result<Line, Outcome> {
         ([], _) => return Err(refusal("there is no program to sweep; name one after the options")),
         (program, _) => program.into(),
     };
-    options.shared.line(
-        given,
-        given.words(|name| name == "cache" || LAYOUT.contains(&name)),
-        program,
-    )
+    let mut own = given.words(|name| LAYOUT.contains(&name));
+    own.extend(
+        options.cache.as_deref().and_then(series::cache).map(|cache| format!("--cache={cache}")),
+    );
+    options.shared.line(given, own, program)
 }
 
 /// Of any trial.

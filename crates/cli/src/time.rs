@@ -1,14 +1,14 @@
 //! `podrun time`: time to train, as MLPerf measures it.
 
 use clap::{CommandFactory, Parser};
-use podrun_lab::figures::rounded;
+use podrun_lab::figures::{self, rounded};
 use podrun_lab::time::{self, Plan, Run, Timing};
 use podrun_launch::Outcome;
 use podrun_layout::{InstanceCount, Request};
 use serde_json::json;
 
 use crate::limits::LimitOptions;
-use crate::series::{Given, Shared};
+use crate::series::{self, Given, Shared};
 use crate::stdout::{print, table};
 use crate::usage::{self, positive, refusal};
 
@@ -80,11 +80,7 @@ fn counts(text: &str) -> Result<Counts, String> {
 }
 
 fn accuracy(text: &str) -> Result<f64, &'static str> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|value: &f64| value.is_finite())
-        .ok_or("give a number, such as 0.759")
+    figures::share(text).ok_or("give a number, such as 0.759")
 }
 
 pub fn time(typed: Given) -> Result<Outcome, Outcome> {
@@ -99,8 +95,8 @@ pub fn time(typed: Given) -> Result<Outcome, Outcome> {
         |[flag, _]: &[&str; 2]| program.iter().all(|word| word.split('=').next() != Some(flag));
     let timed = TIMED.into_iter().filter(is_open).flatten().map(String::from).collect();
 
-    let cache =
-        options.cache.as_deref().or(crate::cache::chosen(None)?.is_none().then_some("auto"));
+    let usual = crate::cache::chosen(None)?.is_none().then_some("auto");
+    let cache = options.cache.as_deref().map_or(usual, series::cache);
     let (layouts, mut lines, mut devices) = (layouts(&options)?, Vec::new(), 1);
     for counts @ [instances, replicas, each] in layouts {
         let names = ["num-instances", "num-replicas", "devices-per-replica"];
@@ -128,13 +124,12 @@ pub fn time(typed: Given) -> Result<Outcome, Outcome> {
     }
     let mut jobs = podrun_lab::jobs::Jobs::new()?;
     let _lease = options.shared.reserve(devices)?;
-    let timings = time::measure(&plan, &mut jobs)?;
-    print(&if options.shared.json {
-        format!("{:#}", json!({ "layouts": timings }))
-    } else {
-        in_words(&timings)
-    })?;
-    Ok(Outcome::default())
+    let (timings, ended) = time::measure(&plan, &mut jobs);
+    if !timings.is_empty() {
+        let as_json = || format!("{:#}", json!({ "layouts": timings }));
+        print(&if options.shared.json { as_json() } else { in_words(&timings) })?;
+    }
+    ended.map(|()| Outcome::default())
 }
 
 /// Instances, replicas and devices per replica. Lists go side by side; one number is for all.

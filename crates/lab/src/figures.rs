@@ -1,40 +1,66 @@
 //! Numbers as programs print them, and their spread.
 
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
 use serde::{Deserialize, Serialize};
+
+/// A number with commas between its thousands, after a name or a space.
+static GROUPED: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"((?:^|[\s=:])[1-9][0-9]{0,2}(?:,[0-9]{3})+)($|[^0-9,]|,[^0-9])")
+        .expect("it is valid")
+});
+
+fn ungrouped(line: &str) -> Cow<'_, str> {
+    GROUPED.replace_all(line, |found: &Captures<'_>| found[1].replace(',', "") + &found[2])
+}
 
 fn words(line: &str) -> impl DoubleEndedIterator<Item = &str> {
     let is_gap = |letter: char| letter.is_whitespace() || ",;:=()[]{}\"'|".contains(letter);
     line.split(is_gap).filter(|word| !word.is_empty())
 }
 
-/// `None` for one that is not finite. A unit or a full stop may follow it, as in `12.5ms`.
+/// A unit or a full stop may follow it, as in `12.5ms`. It may be NaN, or infinite.
 pub(crate) fn number(word: &str) -> Option<f64> {
-    let is_unit = |letter: char| letter.is_alphabetic() || "/%.".contains(letter);
-    word.trim().trim_end_matches(is_unit).parse().ok().filter(|value: &f64| value.is_finite())
+    let (word, is_unit) =
+        (ungrouped(word.trim()), |one: char| one.is_alphabetic() || "/%.".contains(one));
+    word.parse().or_else(|_| word.trim_end_matches(is_unit).parse()).ok()
 }
 
-/// The last number in `line`.
+/// The last number in `line`. `None` too for `8,123.4`, which may be one or two.
 pub(crate) fn last_number(line: &str) -> Option<f64> {
-    let is_not_finite = |word: &&str| word.parse::<f64>().is_ok_and(|value| !value.is_finite());
-    words(line).rev().take_while(|word| !is_not_finite(word)).find_map(number)
+    let last = |line: &str| words(line).rev().find_map(number);
+    last(line).filter(|&number| Some(number) == last(&ungrouped(line)))
 }
 
 /// Each `name=value` and `name: value` in `line`.
-pub(crate) fn pairs(line: &str) -> impl Iterator<Item = (&str, &str)> {
-    line.match_indices(['=', ':']).filter_map(|(at, _)| {
-        Some((words(&line[..at]).next_back()?, words(&line[at + 1..]).next()?))
-    })
+pub(crate) fn pairs(line: &str) -> Vec<(String, String)> {
+    let line = ungrouped(line);
+    let pair = |(at, _)| {
+        Some((words(&line[..at]).next_back()?.into(), words(&line[at + 1..]).next()?.into()))
+    };
+    line.match_indices(['=', ':']).filter_map(pair).collect()
 }
 
-/// The value in `line` whose name has `throughput` in it. The inner `None` is no number.
-pub(crate) fn throughput(line: &str) -> Option<Option<f64>> {
-    let is_it = |(name, _): &(&str, &str)| name.to_lowercase().contains("throughput");
-    pairs(line).filter(is_it).last().map(|(_, value)| number(value))
+/// The number that closely follows the last word with `throughput` in it.
+pub(crate) fn throughput(line: &str) -> Option<f64> {
+    let line = line.to_lowercase();
+    let (_, rest) = line.rsplit_once("throughput")?;
+    words(&ungrouped(rest)).take(3).find_map(number)
 }
 
-/// The median of all but the first `warm_up`; or the last, if that leaves none.
+/// From 0 to 1, even if it is printed in per cent.
+pub fn share(text: &str) -> Option<f64> {
+    let whole = if text.trim().ends_with('%') { 100.0 } else { 1.0 };
+    number(text).map(|number| number / whole).filter(|share| share.is_finite())
+}
+
+/// The median of all but the first `warm_up`; or the last, if that leaves none. It is finite.
 pub(crate) fn steady(values: &[f64], warm_up: usize) -> Option<f64> {
-    Spread::of(&values[warm_up.min(values.len().saturating_sub(1))..]).map(|one| one.median)
+    Spread::of(&values[warm_up.min(values.len().saturating_sub(1))..])
+        .map(|one| one.median)
+        .filter(|one| one.is_finite())
 }
 
 /// About four digits, and no exponent in the usual range.
@@ -86,12 +112,19 @@ mod tests {
         {
             assert_eq!(last_number(line), Some(12.5), "{line}");
         }
-        for line in ["", "resnet50 is done", "step 3: nan", "2 gave inf"] {
+        for line in ["", "resnet50 is done", "step 3: nan", "8,123.4"] {
             assert_eq!(last_number(line), None, "{line}");
         }
-        assert_eq!(throughput("bs:20,amp:0.8,mean_throughput:123.4,x:1"), Some(Some(123.4)));
-        assert_eq!(throughput("Throughput = nan"), Some(None));
+        for line in [
+            "bs:20,amp:0.8,mean_throughput:1234.5,x:1",
+            "throughput: 1,234.5 img/s in 3 s",
+            "Throughput (images/s) is 1234.5, latency 3 ms",
+        ] {
+            assert_eq!(throughput(line), Some(1234.5), "{line}");
+        }
+        assert!(throughput("Throughput = nan").is_some_and(f64::is_nan));
         assert_eq!(throughput("the throughput is high"), None);
+        assert_eq!(["12.5%", "0.125", "nan"].map(share), [Some(0.125), Some(0.125), None]);
     }
 
     #[test]

@@ -172,7 +172,7 @@ impl Jobs<()> {
 pub(crate) struct Ended {
     pub outcome: Outcome,
     pub record: Option<Record>,
-    entry: Option<Entry>,
+    pub entry: Option<Entry>,
     scratch: TempDir,
 }
 

@@ -43,6 +43,11 @@ impl Store {
         Ok(Self(home()?.join("runs")))
     }
 
+    /// In a folder of the caller's.
+    pub fn at(folder: PathBuf) -> Self {
+        Self(folder)
+    }
+
     /// The folder.
     pub fn path(&self) -> &Path {
         &self.0
@@ -123,6 +128,16 @@ impl Entry {
     /// Its log, from the oldest line that is kept.
     pub fn log(&self) -> io::Result<LogReader> {
         LogReader::open(&self.path)
+    }
+
+    /// Copies its record and its metrics, without its log.
+    pub fn copy_to(&self, store: &Store) -> io::Result<()> {
+        let copy = store.entry(&self.id).path;
+        fs::create_dir_all(&copy)?;
+        let present = [RECORD, METRICS].into_iter().filter(|name| self.path.join(name).exists());
+        present
+            .map(|name| fs::copy(self.path.join(name), copy.join(name)))
+            .try_for_each(|copied| copied.map(drop))
     }
 
     /// What it has reported, in order.

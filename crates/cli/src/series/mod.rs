@@ -25,6 +25,11 @@ pub fn commands() -> [clap::Command; 3] {
     [experiment::Options::command(), time::Options::command(), sweep::Options::command()]
 }
 
+/// The value of `--cache`, which in the original's scripts is on or off.
+pub fn cache(given: &str) -> Option<&str> {
+    usage::truth(given).map_or(Some(given), |is_on| is_on.then_some("auto"))
+}
+
 #[derive(Parser)]
 #[command(name = "podrun run")]
 struct RunLine {

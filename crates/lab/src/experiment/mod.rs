@@ -7,44 +7,58 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use podrun_launch::Outcome;
+use podrun_record::Store;
 
 pub use self::plan::{Layout, Training, Wish};
 pub use self::record::{Experiment, Run};
 use crate::figures::{self, Spread};
 use crate::jobs::{Ended, Job, Jobs};
+use crate::say;
+
+/// Where the directories of experiments go, unless the user says otherwise.
+pub const USUAL_BASE: &str = "checkpoints";
+
+/// The copies of a run's records, in its directory. Unlike the user's own store, it is never pruned.
+pub fn records(directory: &Path) -> Store {
+    Store::at(directory.join("records"))
+}
 
 impl Run {
-    /// Runs `job`, and notes how that went.
-    pub fn make(&mut self, jobs: &mut Jobs<()>, job: Job) -> Result<(), Outcome> {
+    /// Runs `job`, and notes how that went. `directory` gets a copy of its record.
+    pub fn make(&mut self, jobs: &mut Jobs, job: Job, directory: &Path) -> Result<(), Outcome> {
         let ended = jobs.run(job)?;
         let record = ended.record()?;
         self.jobs.push(record.id.clone());
         self.result = Some(ended.outcome.result().into());
         (self.versions, self.git_commit) = (record.versions.clone(), record.git_commit.clone());
-        let reported =
-            record.metrics.iter().filter_map(|(name, value)| Some((name.clone(), (*value)?)));
-        self.metrics.extend(reported);
+        self.metrics.extend(record.metrics.clone());
         self.read_output(&ended);
+        if let Some(Err(error)) = ended.entry.map(|entry| entry.copy_to(&records(directory))) {
+            say(&format!(
+                "warning: {} has no copy of the job's record: {error}",
+                directory.display()
+            ));
+        }
         if ended.outcome.code == 0 { Ok(()) } else { Err(ended.outcome) }
     }
 
     /// From instance 0's last line that has a hash, or else its very last.
     fn read_output(&mut self, ended: &Ended) {
         let log = ended.log();
-        let lines = || log.lines().rev().filter_map(|line| line.strip_prefix("[0] "));
-        let hash_in = |line| {
-            let is_hash =
-                |text: &str| text.len() >= 8 && text.bytes().all(|one| one.is_ascii_hexdigit());
-            figures::pairs(line).find(|&(name, value)| name == "weights" && is_hash(value))
+        let lines =
+            || log.lines().rev().filter_map(|line| line.strip_prefix("[0] ")).map(figures::pairs);
+        let is_hash = |(name, value): &(String, String)| {
+            name == "weights"
+                && value.trim_start_matches("0x").bytes().all(|one| one.is_ascii_hexdigit())
         };
-        let with_hash = lines().find(|line| hash_in(line).is_some());
-        self.weights = with_hash.and_then(hash_in).map(|(_, hash)| hash.into());
-        let pairs = with_hash.or_else(|| lines().next()).into_iter().flat_map(figures::pairs);
-        for (name, value) in pairs.filter(|&(name, _)| name != "weights") {
-            if let Some(value) =
-                figures::number(value).filter(|_| name.starts_with(char::is_alphabetic))
-            {
-                self.metrics.insert(name.into(), value);
+        let last = lines().find(|pairs| pairs.iter().any(is_hash)).or_else(|| lines().next());
+        let (hashes, others): (Vec<_>, _) = last.into_iter().flatten().partition(is_hash);
+        self.weights = hashes.into_iter().next().map(|(_, hash)| hash);
+        for (name, value) in
+            others.into_iter().filter(|(name, _)| name.starts_with(char::is_alphabetic))
+        {
+            if let Some(value) = figures::number(&value) {
+                self.metrics.insert(name, value.is_finite().then_some(value));
             }
         }
     }
@@ -83,14 +97,14 @@ impl Run {
 }
 
 impl Experiment {
-    /// Each metric's last value, over the seeds that are done.
-    pub fn spreads(&self) -> BTreeMap<&str, Spread> {
+    /// Each metric's last value, over the seeds that are done and for which it is finite.
+    pub fn spreads(&self) -> BTreeMap<&str, Option<Spread>> {
         let mut values = BTreeMap::<_, Vec<_>>::new();
         for (name, &value) in
             self.runs.iter().filter(|run| run.is_done()).flat_map(|run| &run.metrics)
         {
-            values.entry(&**name).or_default().push(value);
+            values.entry(&**name).or_default().extend(value);
         }
-        values.into_iter().filter_map(|(name, all)| Some((name, Spread::of(&all)?))).collect()
+        values.into_iter().map(|(name, all)| (name, Spread::of(&all))).collect()
     }
 }

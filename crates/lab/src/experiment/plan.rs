@@ -83,6 +83,18 @@ impl Training {
         PLACEHOLDERS.iter().any(|name| template::mentions(&self.program, name))
     }
 
+    /// The value of `--NAME` among the program's own arguments, where those would beat ours.
+    pub fn own_value(&self, name: &str) -> Option<String> {
+        let (flag, words) =
+            (format!("--{name}"), self.program.iter().filter(|_| !self.is_template()));
+        let next = self.program.iter().skip(1).map(Some).chain([None]);
+        let value = |(word, next): (&String, Option<&String>)| match word.split_once('=') {
+            Some((name, value)) => (name == flag).then(|| value.to_owned()),
+            None => next.filter(|_| *word == flag).cloned(),
+        };
+        words.zip(next).filter_map(value).last()
+    }
+
     /// Whether the line has the value of this placeholder.
     pub fn takes(&self, name: &str) -> bool {
         !self.is_template() || template::mentions(&self.program, name)

@@ -1,9 +1,10 @@
 //! An experiment's directories, and the format of `experiment.json`, which each of them holds.
 
 use std::collections::BTreeMap;
+use std::env;
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use chrono::{DateTime, Local, TimeDelta};
 use podrun_launch::Outcome;
@@ -47,8 +48,8 @@ pub struct Run {
     pub result: Option<String>,
     /// The hash that the program printed.
     pub weights: Option<String>,
-    /// The last value of each.
-    pub metrics: BTreeMap<String, f64>,
+    /// The last value of each. `None` stands for one that is not finite.
+    pub metrics: BTreeMap<String, Option<f64>>,
     pub(super) versions: BTreeMap<String, String>,
     pub(super) git_commit: Option<String>,
 }
@@ -121,12 +122,27 @@ impl Experiment {
         made.map_err(|error| self.unwritable(&error)).and_then(|()| self.save())
     }
 
-    /// Removes what [`create`](Self::create) made, where nothing has been added.
-    pub fn discard(&self) {
-        for directory in self.runs.iter().map(|run| self.directory(run)) {
-            let _ = fs::remove_file(directory.join(FILE)).and_then(|()| fs::remove_dir(directory));
+    /// Keeps a second `--resume` out, for as long as the result lives.
+    pub fn hold(&self) -> Result<Vec<File>, Outcome> {
+        let locks: Vec<_> =
+            self.runs.iter().flat_map(|run| File::open(self.directory(run))).collect();
+        // Some cluster file systems have no locks.
+        match locks.iter().any(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock))) {
+            true => Err(Outcome::failure(
+                1,
+                "this experiment is running; `podrun status` lists its job",
+            )),
+            false => Ok(locks),
         }
-        let _ = fs::remove_dir(&self.parent);
+    }
+
+    /// Removes what [`create`](Self::create) made, unless something has been added.
+    pub fn discard(&self) {
+        let directories = || self.runs.iter().map(|run| self.directory(run));
+        if directories().all(|one| fs::read_dir(one).is_ok_and(|files| files.count() == 1)) {
+            directories().for_each(|one| _ = fs::remove_dir_all(one));
+            let _ = fs::remove_dir(&self.parent);
+        }
     }
 
     /// Only the user can read it, since the settings may hold secrets.
@@ -176,15 +192,25 @@ impl Experiment {
         read().map_err(|error| refusal(format!("cannot read {}: {error}", file.display())))
     }
 
+    /// Those up to two levels below `base`, once for each of their directories.
+    pub fn all_in(base: &Path) -> Vec<Self> {
+        let inside = |folder: &Path| {
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            entries.map(|one| one.path()).filter(|path| path.is_dir()).collect::<Vec<_>>()
+        };
+        let paths = inside(base)
+            .into_iter()
+            .flat_map(|pod| if Self::is_at(&pod) { vec![pod] } else { inside(&pod) });
+        let mut all: Vec<_> = paths.filter_map(|path| Self::read(&path).ok()).collect();
+        all.sort_by(|a, b| a.started.cmp(&b.started));
+        all
+    }
+
     /// By its directory, its name, one of its jobs' names, or `last`. Of several, the newest.
     pub fn find(wanted: &str, base: &Path) -> Result<Self, Outcome> {
         if Self::is_at(Path::new(wanted)) {
             return Self::read(Path::new(wanted));
         }
-        let inside = |folder: &Path| {
-            fs::read_dir(folder).into_iter().flatten().flatten().map(|one| one.path())
-        };
-        let all = inside(base).flat_map(|pod| inside(&pod).collect::<Vec<_>>());
         let fits = |one: &Self| {
             let is_it =
                 |run: &Run| run.folder == wanted || run.jobs.iter().any(|job| job == wanted);
@@ -192,8 +218,7 @@ impl Experiment {
                 || one.name.as_deref() == Some(wanted)
                 || one.runs.iter().any(is_it)
         };
-        let found = all.filter_map(|path| Self::read(&path).ok()).filter(fits);
-        found.max_by(|a, b| a.started.cmp(&b.started)).ok_or_else(|| {
+        Self::all_in(base).into_iter().rfind(fits).ok_or_else(|| {
             refusal(format!(
                 "there is no experiment {wanted:?} in {}; give its directory, or --base-dir",
                 base.display()

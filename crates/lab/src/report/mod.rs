@@ -6,6 +6,8 @@ mod of_sweep;
 mod plots;
 mod straggler;
 
+use std::collections::BTreeMap;
+
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde_json::{Value, json};
 
@@ -15,8 +17,8 @@ use crate::sweep::Results;
 /// What a page shows.
 #[derive(Default)]
 pub struct Report {
-    /// Each has a section.
-    pub sweeps: Vec<Results>,
+    /// By name. Each has a section.
+    pub sweeps: BTreeMap<String, Results>,
     /// They share one.
     runs: Vec<Run>,
 }
@@ -42,7 +44,7 @@ impl Report {
                     style { (PreEscaped(include_str!("style.css"))) }
                 }
                 body {
-                    @for sweep in &self.sweeps { (of_sweep::section(sweep)) }
+                    @for (name, sweep) in &self.sweeps { (of_sweep::section(name, sweep)) }
                     @if !self.runs.is_empty() { (of_runs::section(&self.runs)) }
                 }
             }
@@ -54,7 +56,7 @@ impl Report {
     pub fn to_json(&self) -> Value {
         let run = |Run { name, record, .. }: &Run| json!({ "name": name, "record": record, "straggler": straggler::find(record) });
         json!({
-            "sweeps": self.sweeps.iter().map(Results::to_json).collect::<Value>(),
+            "sweeps": self.sweeps.values().map(Results::to_json).collect::<Value>(),
             "runs": self.runs.iter().map(run).collect::<Value>(),
         })
     }

@@ -21,17 +21,21 @@ pub struct Run {
     /// That of its last job.
     pub(super) record: Record,
     state: String,
-    /// By metric and step.
-    curves: BTreeMap<String, BTreeMap<u64, f64>>,
+    /// By metric and step. `None` is not finite.
+    curves: BTreeMap<String, BTreeMap<u64, Option<f64>>>,
 }
 
 impl Run {
     /// `record` is that of the last of `jobs`.
     pub fn new(name: String, record: Record, jobs: &[Entry]) -> Self {
+        let reports: Vec<_> = jobs.iter().flat_map(Entry::history).collect();
+        let has_steps = reports.iter().any(|report| report.step > 0);
         let mut curves = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for report in jobs.iter().flat_map(Entry::history) {
+        for report in reports {
             for (name, value) in report.metrics {
-                curves.entry(name).or_default().extend(value.map(|value| (report.step, value)));
+                let curve = curves.entry(name).or_default();
+                // Where podrun does not see the steps, each report of a metric stands for one.
+                curve.insert(if has_steps { report.step } else { curve.len() as u64 + 1 }, value);
             }
         }
         let state = record.state(jobs.last().is_some_and(Entry::is_live)).into();
@@ -92,26 +96,26 @@ fn overview(runs: &[Run]) -> Markup {
 
 /// Of each metric that has `part` in its name.
 fn curves(runs: &[Run], title: &str, part: &str) -> Markup {
-    let mut all = Vec::new();
+    let (mut all, mut notes) = (Vec::new(), String::new());
     for (number, run) in runs.iter().enumerate() {
         let named = run.curves.iter().map(|(name, curve)| (name.to_lowercase(), curve));
-        for (name, curve) in named.filter(|(name, curve)| name.contains(part) && !curve.is_empty())
-        {
+        for (name, curve) in named.filter(|(name, _)| name.contains(part)) {
+            if let Some((step, _)) = curve.iter().find(|(_, value)| value.is_none()) {
+                notes += &format!(" In {}, {name} is not finite at step {step}.", run.name);
+            }
             let is_held_out = ["val", "test"].iter().any(|word| name.contains(word));
-            let points = curve.iter().map(|(&step, &value)| (step as f64, value)).collect();
-            all.push(Series {
-                points,
-                colour: colours::of_series(number),
-                look: if is_held_out { Look::Dashes } else { Look::Line },
-            });
+            let points =
+                curve.iter().filter_map(|(&step, &value)| Some((step as f64, value?))).collect();
+            let look = if is_held_out { Look::Dashes } else { Look::Line };
+            all.push(Series { points, colour: colours::of_series(number), look });
         }
     }
     if all.is_empty() {
         return html! { p { "No run has reported its " (title) "." } };
     }
     let has_dashes = all.iter().any(|series| series.look == Look::Dashes);
-    let caption = format!("The {title}{}", if has_dashes { ". Validation is dashed." } else { "" });
-    figure(&caption, plots::plane(["step", title], all))
+    let dashes = if has_dashes { " Validation is dashed." } else { "" };
+    figure(&format!("The {title}.{dashes}{notes}"), plots::plane(["step", title], all))
 }
 
 fn time_split(Run { name, record, .. }: &Run) -> Markup {

@@ -9,7 +9,7 @@ use super::{colours, figure};
 use crate::figures::rounded;
 use crate::sweep::{Point, Results, Status};
 
-pub fn section(results: &Results) -> Markup {
+pub fn section(name: &str, results: &Results) -> Markup {
     let points = results.points();
     let (ranks, best) = (results.ranks(&points), results.best(&points));
     let cell = |(at, point): (usize, &Point)| Cell {
@@ -35,7 +35,7 @@ pub fn section(results: &Results) -> Markup {
     let metric = &results.metric;
     html! {
         section {
-            h2 { "Sweep" }
+            h2 { "Sweep " small { (name) } }
             @for line in results.to_summary() { p { (line) } }
             pre { (best.map_or_else(|| results.line.text(), |best| results.line_of(&results.line, best).text())) }
             .row {

@@ -35,13 +35,13 @@ fn picture(size: (u32, u32), draw: impl FnOnce(&Area<'_>) -> Drawn) -> Markup {
 }
 
 fn text(area: &Area<'_>, text: &str, at: (i32, i32), side: HPos, ink: RGBColor) -> Drawn {
-    let short: String = text.chars().take(MAX_LABEL_CHARS).collect();
+    let mut letters: Vec<_> = text.chars().collect();
+    // Paths differ at their ends.
+    if letters.len() > MAX_LABEL_CHARS {
+        letters.splice(MAX_LABEL_CHARS / 4..letters.len() - MAX_LABEL_CHARS * 3 / 4, ['…']);
+    }
     let style = FONT.into_font().color(&ink).pos(Pos::new(side, VPos::Center));
-    area.draw_text(
-        &format!("{short}{}", if short.len() < text.len() { "…" } else { "" }),
-        &style,
-        at,
-    )
+    area.draw_text(&String::from_iter(letters), &style, at)
 }
 
 fn width_of<'a>(labels: impl IntoIterator<Item = &'a String>) -> i32 {
@@ -108,11 +108,14 @@ pub enum Look {
 fn span(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
     let [least, most] = [f64::min, f64::max]
         .map(|pick| values.clone().reduce(pick).unwrap_or(0.0).clamp(-1e100, 1e100));
-    let room = (0.05 * (most - least)).max(1e-3 * most.abs()).max(1e-9);
+    let room = (0.05 * (most - least)).max(1e-2 * most.abs()).max(1e-9);
     least - room..most + room
 }
 
 fn tick(value: &f64) -> String {
+    if value.abs() >= 1e7 || (1e-12..1e-3).contains(&value.abs()) {
+        return format!("{value:.2e}");
+    }
     let text = rounded(if value.abs() < 1e-12 { 0.0 } else { *value });
     if text.contains('.') && !text.contains('e') {
         text.trim_end_matches('0').trim_end_matches('.').into()

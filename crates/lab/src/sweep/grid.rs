@@ -90,19 +90,19 @@ impl FromStr for Axis {
         if name.is_empty() || !name.chars().all(is_plain) {
             return Err(format!("{name:?} is no option's name; {form}"));
         }
-        let bounds: Vec<_> = list.split(':').collect();
-        let values = match bounds[..] {
-            _ if list.contains(',') || decimal(bounds[0]).is_err() => list
-                .split(',')
-                .map(str::trim)
-                .filter(|value| !value.is_empty())
-                .map(String::from)
-                .collect(),
-            [value] => vec![value.trim().into()],
-            [min, max] => Range::new([min, max, "1"], false)?.values(),
-            [min, max, step] => Range::new([min, max, step], false)?.values(),
-            _ => return Err(form.into()),
-        };
+        let mut values: Vec<String> = Vec::new();
+        for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+            values.extend(match item.split(':').collect::<Vec<_>>()[..] {
+                [first, _, ..] if decimal(first).is_err() => vec![item.into()],
+                [value] => vec![value.into()],
+                [min, max] => Range::new([min, max, "1"], false)?.values(),
+                [min, max, step] => Range::new([min, max, step], false)?.values(),
+                _ => return Err(form.into()),
+            });
+            if values.len() > MAX_POINTS {
+                return Err(format!("it has over {MAX_POINTS} values; take fewer"));
+            }
+        }
         let mut seen = HashSet::new();
         match values.iter().find(|&value| !seen.insert(value)) {
             Some(twice) => Err(format!("{twice:?} is listed twice; --repeats runs a point again")),
@@ -221,7 +221,7 @@ mod tests {
         let values = |text: &str| text.parse::<Axis>().map(|axis| axis.values.join(" "));
         assert_eq!(values("a=0.1:0.5:0.1").unwrap(), "0.1 0.2 0.3 0.4");
         assert_eq!(values("--a = 0.5 : 1.3 : 0.25").unwrap(), "0.5 0.75 1.0 1.25");
-        assert_eq!(values("a=-1:2").unwrap(), "-1 0 1");
+        assert_eq!(values("a=-1:2,8").unwrap(), "-1 0 1 8");
         assert_eq!(values("a=1e-4:3e-4:1e-4").unwrap(), "0.0001 0.0002");
         assert_eq!(values("a=cuda:0").unwrap(), "cuda:0");
         assert_eq!(values("a=1e-4, x y,").unwrap(), "1e-4 x y");

@@ -10,7 +10,7 @@ mod view;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fs, io};
+use std::{env, fs, io};
 
 use podrun_launch::{Kind, Outcome};
 
@@ -82,7 +82,7 @@ impl Sweep {
             .map_err(|error| unwritable(&path, &error))?;
         if !results.trials.is_empty() {
             let (count, file) = (results.trials.len(), path.display());
-            say(&format!("going on from the {count} trials in {file}; --fresh starts over"));
+            say(&format!("going on from {file}, after trial {count}; --fresh starts over"));
         }
         let mut progress = Progress {
             sweep: self,
@@ -105,7 +105,7 @@ impl Sweep {
             let (count, file) = (results.trials.len(), path.display());
             outcome
                 .details
-                .push(format!("podrun: {count} trials are in {file}; the same command goes on"));
+                .push(format!("podrun: {file} goes up to trial {count}; the same command goes on"));
             return Err(outcome);
         }
         let winner = results.best(&results.points()).map(|best| results.line_of(&self.line, best));
@@ -142,8 +142,11 @@ impl Sweep {
             Source::Metric(name) => [name, ""],
             Source::Pattern(pattern) => ["", pattern.as_str()],
         };
-        let identity =
-            serde_json::json!([self.grid, self.line, source, self.warm_up, self.minimizes]);
+        let passed_on = self.line.options.windows(2).filter(|pair| pair[0] == "-x");
+        let values: Vec<_> = passed_on.map(|pair| env::var(&pair[1]).ok()).collect();
+        let directory = env::current_dir().unwrap_or_default().display().to_string();
+        let job = (&self.line, values, directory);
+        let identity = serde_json::json!([self.grid, job, source, self.warm_up, self.minimizes]);
         let digest = blake3::hash(identity.to_string().as_bytes());
         self.folder.join(format!("sweep_{}.{extension}", &digest.to_hex()[..8]))
     }

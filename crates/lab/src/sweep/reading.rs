@@ -54,8 +54,10 @@ impl Source {
             }
             Self::LastLine => {
                 let last = ended.lines().find_map(Iterator::last).unwrap_or_default();
-                let other = || reported("throughput").or_else(|| figures::last_number(&last));
-                figures::throughput(&last).unwrap_or_else(other).ok_or_else(|| {
+                let found = figures::throughput(&last)
+                    .or_else(|| reported("throughput"))
+                    .or_else(|| figures::last_number(&last));
+                found.filter(|value| value.is_finite()).ok_or_else(|| {
                     let start: String = last.chars().take(80).collect();
                     format!("its last line, {start:?}, has no result; see --metric and --pattern")
                 })

@@ -33,10 +33,15 @@ pub(super) fn next(
     let having = |status| points.iter().map(|point| usize::from(point.status == status)).collect();
     let fits = totals(grid, having(Status::Ok), Side::Above);
     let is_full = totals(grid, having(Status::OutOfMemory), Side::Below);
-    let free = || (0..points.len()).filter(|&point| !taken[point] && is_full[point] == 0);
+    let may_fit = |point: usize| !taken[point] && is_full[point] == 0;
+    let has_any_value = points.iter().any(|point| point.value.is_some());
+    // Where memory has not grown as it should, what is left of the trials goes beyond the edge.
+    let is_refuted = !has_any_value || (0..points.len()).any(|at| fits[at] > 0 && is_full[at] > 0);
+    let looks_beyond = is_refuted && !(0..points.len()).any(may_fit);
+    let free = || (0..points.len()).filter(|&at| may_fit(at) || (looks_beyond && !taken[at]));
 
     let mut is_open = vec![0; points.len()];
-    free().filter(|&point| fits[point] == 0).for_each(|point| is_open[point] = 1);
+    free().filter(|&point| fits[point] == 0 && !looks_beyond).for_each(|point| is_open[point] = 1);
     let [below, above] = [Side::Below, Side::Above].map(|side| totals(grid, is_open.clone(), side));
     let open = free().filter(|&point| is_open[point] == 1);
     // If the largest fits, there is no edge. Otherwise, settle as many as can be, either way.
@@ -45,7 +50,6 @@ pub(super) fn next(
         true => below[point] * above[point],
         false => below[point],
     };
-    let has_any_value = points.iter().any(|point| point.value.is_some());
     if let Some(point) = open.max_by_key(settled).filter(|_| spent < FOR_THE_EDGE || !has_any_value)
     {
         return Some(point);
@@ -155,6 +159,12 @@ mod tests {
         }
         assert!(results.trials.len() <= 36);
         (results.points(), truth)
+    }
+
+    #[test]
+    fn it_goes_on_where_memory_does_not_grow_along_the_axes() {
+        let (points, _) = search(|x, y| (y > 4.0 && x < 10.0).then_some(x));
+        assert!(points.iter().any(|point| point.value >= Some(8.0)));
     }
 
     #[test]

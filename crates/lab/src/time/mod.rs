@@ -2,7 +2,7 @@
 
 mod mllog;
 
-use podrun_launch::Outcome;
+use podrun_launch::{Kind, Outcome};
 use podrun_record::Shape;
 use serde::Serialize;
 
@@ -88,10 +88,14 @@ pub struct Timing {
     pub scaling_efficiency: Option<f64>,
 }
 
-/// Stops at the first job that fails.
-pub fn measure(plan: &Plan, jobs: &mut Jobs) -> Result<Vec<Timing>, Outcome> {
-    let timings = plan.lines.iter().map(|line| time_layout(plan, line, jobs));
-    let mut timings = timings.collect::<Result<Vec<_>, _>>()?;
+/// Stops at the first job that fails, and then has the layouts before that one.
+pub fn measure(plan: &Plan, jobs: &mut Jobs) -> (Vec<Timing>, Result<(), Outcome>) {
+    let mut timings = Vec::new();
+    let ended = plan.lines.iter().zip(1..).try_for_each(|(line, number)| {
+        let place =
+            if plan.lines.len() > 1 { format!(" on layout {number}") } else { String::new() };
+        time_layout(plan, line, &place, jobs).map(|timing| timings.push(timing))
+    });
     let devices = |one: &Timing| one.layout.replicas * one.layout.devices_per_replica;
     let cost = |one: &Timing| devices(one) as f64 * one.score_secs;
     let least =
@@ -100,13 +104,13 @@ pub fn measure(plan: &Plan, jobs: &mut Jobs) -> Result<Vec<Timing>, Outcome> {
         timing.scaling_efficiency =
             least.map(|least| least / cost(timing)).filter(|one| one.is_finite());
     }
-    Ok(timings)
+    (timings, ended)
 }
 
-fn time_layout(plan: &Plan, line: &Line, jobs: &mut Jobs<()>) -> Result<Timing, Outcome> {
+fn time_layout(plan: &Plan, line: &Line, place: &str, jobs: &mut Jobs) -> Result<Timing, Outcome> {
     let mut pass = |name: &str, more: &[String], repeat: usize| {
         let line = extended(line, more, repeat);
-        say(&format!("{name}: {}", line.text()));
+        say(&format!("{name}{place}: {}", line.text()));
         let is_the_only = repeat > 0 && plan.repeats * plan.lines.len() == 1;
         let job = Job {
             line,
@@ -118,7 +122,13 @@ fn time_layout(plan: &Plan, line: &Line, jobs: &mut Jobs<()>) -> Result<Timing, 
         let mut ended = jobs.run(job)?;
         if ended.outcome.code != 0 {
             ended.outcome.cause =
-                ended.outcome.cause.map(|cause| format!("{name} failed: {cause}"));
+                ended.outcome.cause.map(|cause| format!("{name}{place} failed: {cause}"));
+            let is_rejected =
+                ended.record.is_some() && ended.outcome.kind == Kind::Other && !more.is_empty();
+            let option = if repeat == 0 { "--first-pass-args" } else { "--timed-args" };
+            let hint =
+                format!("podrun: the program got `{}`; {option} replaces that", more.join(" "));
+            ended.outcome.details.extend(is_rejected.then_some(hint));
             return Err(ended.outcome);
         }
         jobs.check()?;
@@ -166,10 +176,11 @@ fn read_run(ended: &Ended, events: &Events, target: Option<f64>) -> Result<Run, 
     let (mut speeds, mut accuracies) = (Vec::new(), ended.history("eval_accuracy"));
     let mut printed = None;
     for line in ended.lines().take(1).flatten() {
-        speeds.extend(figures::throughput(&line).flatten());
+        speeds.extend(figures::throughput(&line));
+        let is_held_out = |name: String| name.ends_with("accuracy") && !name.contains("train");
         let named =
-            figures::pairs(&line).filter(|(name, _)| name.to_lowercase().ends_with("accuracy"));
-        printed = named.last().and_then(|(_, value)| figures::number(value)).or(printed);
+            figures::pairs(&line).into_iter().rfind(|(name, _)| is_held_out(name.to_lowercase()));
+        printed = named.and_then(|(_, value)| figures::share(&value)).or(printed);
     }
     accuracies.extend(printed.filter(|_| accuracies.is_empty()));
     let accuracy = events.best_accuracy.or(accuracies.into_iter().reduce(f64::max));
