@@ -1,5 +1,7 @@
 """`podrun.ArgumentParser`: flags that take True or False, and named configs."""
 
+import json
+
 import pytest
 
 import podrun
@@ -55,6 +57,29 @@ def test_a_flag_beats_a_config_which_beats_its_base(parse):
     assert parse("--config large", CONFIGS + "  rate:\n  cuts: c\n") == (0.5, 64, ["c"], True)
 
 
+def test_a_config_reaches_every_kind_of_option(tmp_path):
+    path = tmp_path / "configs.yml"
+    path.write_text("a: {t_max: 1, lr: 2, tag: [x], quiet: yes, no-cuda: yes, sgd: 3, data: d}")
+    parser = podrun.ArgumentParser(configs=path)
+    parser.add_argument("--T-max", type=int, required=True)
+    parser.add_argument("--lr", dest="rate", action="store", type=float)
+    parser.add_argument("--tag", action="append")
+    parser.add_argument("--quiet", action="store_true")
+    parser.add_argument("--no-cuda", dest="cuda", action="store_false")
+    rivals = parser.add_mutually_exclusive_group()
+    rivals.add_argument("--sgd")
+    rivals.add_argument("--adam")
+    parser.add_argument("--data")
+    parser.add_subparsers().add_parser("train").add_argument("--fast", type=bool)
+    line = "--config a --lr 5 --adam 4 train --fast"
+    found = vars(parser.parse_args(line.split()))
+    assert json.loads(json.dumps(found)) == {
+        **{"config": "a", "config_path": str(path), "T_max": 1, "rate": 5, "tag": ["x"]},
+        **{"quiet": True, "cuda": False, "sgd": None, "adam": "4", "data": "d", "fast": True},
+    }
+    assert parser.parse_args(["--T-max", "2"]).rate is None
+
+
 @pytest.mark.parametrize(
     "saved",
     [
@@ -73,6 +98,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(saved, parse):
     ("line", "configs", "message"),
     [
         ("--wandb maybe", CONFIGS, "'maybe' is neither True nor False"),
+        ("--config-path other.yml", CONFIGS, "--config-path needs a --config"),
         ("--config huge", CONFIGS, "configs.yml; it has: small, large"),
         ("--config a --config-path nowhere", "", "cannot read nowhere: No such file"),
         ("--config a", "a:\n  rates: 1", "yml:2: rates is not an option; did you mean rate?"),

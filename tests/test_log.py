@@ -104,6 +104,11 @@ def test_a_server_that_refuses_the_run_does_not_end_the_job(shell, script, monke
     assert any(record.history.item for record in offline_records(tmp_path))
 
 
+def test_a_step_that_goes_down_is_refused(shell, script):
+    program = script("import podrun; log = podrun.Log(); log.metrics(2, a=1); log.metrics(1, a=1)")
+    assert "step is 1; give a number from 2" in shell(f"python {program}", code=1).stderr
+
+
 def test_a_missing_package_is_named(shell, script):
     program = script("import sys; sys.modules['wandb'] = None" + PROGRAM)
     assert "run `pip install wandb`" in shell(f"python {program} 1 wandb", code=1).stderr

@@ -2,6 +2,7 @@
 
 import argparse
 import gzip
+import os
 import pickle
 import random
 import zlib
@@ -109,11 +110,9 @@ class ImageFolders(Samples):
             raise ValueError(f"{part} has the class {strangers[0]}, and `train` does not")
         if len(labels) > 1000:
             raise ValueError(f"it has {len(labels)} classes, and the model has 1,000")
-        self.files = [
-            (str(file), labels[folder.name])
-            for folder in folders
-            for file in _visible(folder, lambda file: file.suffix.lower() in IMG_EXTENSIONS)
-        ]
+        self.files = [(file, labels[one.name]) for one in folders for file in _images(one)]
+        if loose := _visible(part, lambda file: file.suffix.lower() in IMG_EXTENSIONS):
+            raise ValueError(f"{loose[0]} is in no class's folder")
         if not self.files:
             raise ValueError(f"{part} has no folders with images in them")
         augmented = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()]
@@ -138,6 +137,15 @@ class ImageFolders(Samples):
 
 def _visible(folder: Path, is_wanted: Callable[[Path], bool]) -> list[Path]:
     return sorted(one for one in folder.iterdir() if one.name[0] != "." and is_wanted(one))
+
+
+def _images(root: Path) -> list[str]:
+    found = []
+    for folder, folders, files in os.walk(root, followlinks=True):
+        folders[:] = [name for name in folders if name[0] != "."]
+        names = (name for name in files if name[0] != "." and name.lower().endswith(IMG_EXTENSIONS))
+        found += [os.path.join(folder, name) for name in names]
+    return sorted(found)
 
 
 class Synthetic(Samples):

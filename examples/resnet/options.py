@@ -1,31 +1,32 @@
 """The flags of train.py. `configs.yml` has named sets of them."""
 
 import argparse
-import math
+import sys
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from data import DATA_SETS
 from models import MODELS
 from recipe import SCHEDULES
 
 import podrun
+from data import DATA_SETS
+
+MOST = 2**63 - 1
 
 
-def number(
-    kind: Callable[[str], Any], least: float, most: float = math.inf
-) -> Callable[[str], Any]:
+def number(kind: Callable[[str], Any], least: float, most: float = MOST) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         try:
-            if least <= (value := kind(text)) <= min(most, 2**63 - 1):
+            if least <= (value := kind(text)) <= most:
                 return value
         except (ValueError, ArithmeticError):
             pass
-        bounds = f"from {least}" + (f" to {most}" if most < math.inf else "")
         whole = "whole " if kind is int else ""
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {whole}number {bounds}")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a {whole}number from {least} to {most:g}"
+        )
 
     return parse
 
@@ -35,7 +36,7 @@ COUNT, AMOUNT, SHARE = number(int, 1), number(float, 0), number(float, 0, 1)
 
 def fraction(text: str) -> Fraction:
     """0.333333 is a third."""
-    return Fraction(text if "/" in text else float(text)).limit_denominator(10_000)
+    return Fraction(text if "/" in text else float(text)).limit_denominator(10**5)
 
 
 def data_set(text: str) -> str:
@@ -46,6 +47,7 @@ def parser() -> podrun.ArgumentParser:
     flags = podrun.ArgumentParser(
         description="Trains a ResNet, to the same weights on any layout.",
         epilog="Example: podrun run -n 2 python train.py --config resnet8_test",
+        allow_abbrev=False,
         configs=Path(__file__).with_name("configs.yml"),
     )
     flags.set_defaults(config="resnet8_test")
@@ -116,7 +118,8 @@ def parse() -> argparse.Namespace:
         options.num_replicas = podrun.init(options.num_replicas).num_replicas
     except ValueError as error:
         flags.error(str(error))
-    given, micro_size = options.given, options.micro_batch_size
+    given = {word.split("=")[0][2:].replace("-", "_") for word in sys.argv if word[:2] == "--"}
+    micro_size = options.micro_batch_size
     count = options.gradient_accumulation_count
     if count and ("gradient_accumulation_count" in given or "global_batch_size" not in given):
         size = micro_size * options.num_replicas * count
@@ -131,6 +134,9 @@ def parse() -> argparse.Namespace:
             f"micro-batches of {micro_size} do not divide a global batch of "
             f"{options.global_batch_size}; change --micro-batch-size or --global-batch-size"
         )
+    for folder in (options.checkpoint_input_dir, options.checkpoint_output_dir):
+        if folder and (folder.is_file() or (folder / "manifest.json").exists()):
+            flags.error(f"{folder} is no directory of checkpoints; give the one that has step-N")
     if not options.training and not (options.validation and options.checkpoint_input_dir):
         flags.error("--training False needs --validation True and a --checkpoint-input-dir")
     if (

@@ -13,13 +13,13 @@ from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
 
-import data
 import mlperf
 import recipe
 from options import parse
 from torch.utils.data import RandomSampler
-from trainer import Trainer, loader, say
+from trainer import Origin, Trainer, loader, say
 
+import data
 import podrun.torch
 
 
@@ -83,7 +83,8 @@ class Run:
 
     def validate_saved(self) -> None:
         folder = self.options.checkpoint_input_dir
-        state = {"model": self.trainer.model, "progress": self.progress}
+        origin = Origin(self.options, ("model", "dataset"))
+        state = {"origin": origin, "model": self.trainer.model, "progress": self.progress}
         for step in podrun.Checkpoints.steps(folder):
             if podrun.Checkpoints.load(folder, state, step) is not None:
                 self.validate()
@@ -94,12 +95,16 @@ class Run:
     def checkpoints(self) -> Iterator[Callable[[], None]]:
         """Resumes, and gives what to call after each step."""
         options, trainer = self.options, self.trainer
-        state = {name: getattr(trainer, name) for name in ("model", "optimizer", "scaler")}
+        origin = Origin(options, ("model", "optimizer", "dataset", "seed", "global_batch_size"))
+        state: dict[str, Any] = {"origin": origin}
+        state |= {name: getattr(trainer, name) for name in ("model", "optimizer", "scaler")}
         state |= {"loader": self.batches, "progress": self.progress}
         source, target = options.checkpoint_input_dir, options.checkpoint_output_dir
         if not (target and options.ckpts_per_epoch):
-            step = podrun.Checkpoints.load(source, state) if source else None
-            say(f"starting after step {step or 0}; no checkpoints are saved")
+            steps = (podrun.Checkpoints.load(one, state) for one in (target, source) if one)
+            step = next(filter(None, steps), 0)
+            why = "--ckpts-per-epoch is 0" if target else "there is no --checkpoint-output-dir"
+            say(f"starting after step {step}; no checkpoints are saved, since {why}")
             yield lambda: None
             return
         with podrun.Checkpoints(
@@ -126,18 +131,22 @@ def training_loader(options: argparse.Namespace, images: data.Samples) -> podrun
     if steps := options.weight_updates_per_epoch:
         sampler = RandomSampler(images, num_samples=steps * options.global_batch_size)
         return loader(options, images, sampler=sampler)
+    if len(images) < options.global_batch_size:
+        raise data.DataError(
+            f"{len(images)} images do not fill a batch; lower --global-batch-size, or give "
+            "--weight-updates-per-epoch to use them more than once"
+        )
     return loader(options, images, shuffle=True, drop_last=True)
 
 
 def main() -> None:
     options = parse()
     podrun.torch.init()
-    settings = {name: value for name, value in vars(options).items() if name != "given"}
     with podrun.Log(
         mlperf=options.mlperf_logging,
         wandb=options.wandb,
         tensorboard=options.tensorboard_dir,
-        settings=settings,
+        settings=vars(options),
     ) as log:
         run = Run(options, log)
         run.train() if options.training else run.validate_saved()
@@ -149,6 +158,6 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except data.DataError as error:
+    except (data.DataError, podrun.CheckpointError, OSError, ValueError) as error:
         # From a loading process, the message comes at the end of a traceback.
         sys.exit(f"error: {str(error).strip().rpartition('DataError: ')[2]}")

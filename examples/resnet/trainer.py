@@ -7,10 +7,10 @@ from typing import Any
 import models
 import recipe
 import torch
-from data import DATA_SETS, Samples, Synthetic
 from torch import Tensor, nn
 
 import podrun.torch
+from data import DATA_SETS, Samples, Synthetic
 
 # ImageNet's, for values from 0 to 255. Batch norm makes up for other data's.
 MEAN, DEVIATION = (123.68, 116.78, 103.94), (58.40, 57.12, 57.38)
@@ -19,6 +19,23 @@ MEAN, DEVIATION = (123.68, 116.78, 103.94), (58.40, 57.12, 57.38)
 def say(text: str) -> None:
     if podrun.init().instance == 0:
         print(text, flush=True)
+
+
+class Origin:
+    """The first part of a checkpoint, which tells whether the rest fits these flags."""
+
+    def __init__(self, options: argparse.Namespace, names: tuple[str, ...]) -> None:
+        self.flags = {name: getattr(options, name) for name in names}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.flags
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name in (name for name in self.flags if saved[name] != self.flags[name]):
+            change = f"the checkpoint has --{name.replace('_', '-')} {saved[name]}"
+            if name in ("model", "optimizer"):
+                raise podrun.CheckpointError(f"{change}; give that, or another directory")
+            say(f"warning: {change}" + (", which still orders the data" if name == "seed" else ""))
 
 
 class Trainer:
@@ -35,6 +52,9 @@ class Trainer:
         if options.pipeline_cuts and not options.pipeline_validation_model:
             self.validators = self._replicas(cuts=[])
         self.optimizer = recipe.optimizer(options, self.model)
+        # A checkpoint brings its own, and the flags win.
+        groups = self.optimizer.param_groups
+        self.settings = [{key: one[key] for key in one if key != "params"} for one in groups]
         self.scaler = torch.GradScaler(self.device, enabled=self.half is torch.float16)
         lacks_half = options.precision == "mixed" and not self.half
         why = ", since this processor has no half precision" if lacks_half else ""
@@ -44,8 +64,8 @@ class Trainer:
 
     def step(self, batch: podrun.torch.Batch, rate: float) -> dict[str, float]:
         self.model.train()
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=True):
+            group.update(settings, lr=rate)
         self.optimizer.zero_grad()
         means = self.replicas.backward(self._sums, batch, scaler=self.scaler)
         self.scaler.step(self.optimizer)

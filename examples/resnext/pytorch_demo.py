@@ -36,7 +36,10 @@ def main() -> None:
     if not 0 < proportion <= 1:
         parser.error("--available-memory-proportion must be above 0, and at most 1")
 
-    job = podrun.torch.init(options.num_replicas)
+    try:
+        job = podrun.torch.init(options.num_replicas)
+    except ValueError as error:
+        parser.error(str(error))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = resnext50_32x4d().eval().to(device, memory_format=torch.channels_last)
     replicas = podrun.torch.Replicas(model, available_memory_proportion=proportion)

@@ -4,7 +4,8 @@ import argparse
 import difflib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from podrun import _configs
 
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "off", "0"), False)
+_NOT_IN_CONFIGS = ("help", "config", "config_path")
 
 
 def _truth(text: str) -> bool:
@@ -24,8 +26,8 @@ class ArgumentParser(argparse.ArgumentParser):
     """An `argparse` parser in which `type=bool` takes True or False, in any case, or no value.
 
     Args:
-        configs: A YAML file of named sets of options. It adds `--config NAME`, which a flag beats,
-            and `--config-path FILE`. The result's `given` is the set of options that flags set.
+        configs: A YAML file of named sets of defaults. It adds `--config NAME`, and
+            `--config-path FILE` for another such file.
 
     The other arguments are those of `argparse.ArgumentParser`.
     """
@@ -34,26 +36,34 @@ class ArgumentParser(argparse.ArgumentParser):
         self, *args: Any, configs: str | os.PathLike[str] | None = None, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._has_configs = configs is not None
+        self._configs = configs and os.fspath(configs)
         self.register("type", bool, _truth)
-        self.register("action", None, _Store)
-        if configs is not None:
-            self.add_argument("--config", metavar="NAME", help="a named set of options")
-            self.add_argument(
-                "--config-path", type=Path, default=configs, metavar="FILE", help="where those are"
-            )
+        for name in (None, "store"):
+            self.register("action", name, _Store)
+        if self._configs:
+            self._add_config_options(self)
 
     def parse_known_args(
         self, args: Iterable[str] | None = None, namespace: Any = None
     ) -> tuple[Any, list[str]]:
-        options, rest = super().parse_known_args(None if args is None else list(args), namespace)
-        options.given = getattr(options, "given", set())
-        if self._has_configs and options.config is not None:
-            try:
-                for entry in _configs.entries(Path(options.config_path), options.config):
-                    self._apply(entry, options)
-            except _configs.ConfigError as error:
-                self.error(str(error))
+        words = list(sys.argv[1:] if args is None else args)
+        if not self._configs:
+            return super().parse_known_args(words, namespace)
+        first = ArgumentParser(self.prog, add_help=False, allow_abbrev=False)
+        self._add_config_options(first)
+        first.set_defaults(config=self.get_default("config"))
+        chosen, _ = first.parse_known_args(words)
+        with _as_defaults(self._read(chosen)) as usual:
+            options, rest = super().parse_known_args(words, namespace)
+        if (options.config, options.config_path) != (chosen.config, chosen.config_path):
+            self.error("write --config and --config-path in full")
+        # A flag also beats a config's choice of its rival.
+        for rivals in (group._group_actions for group in self._mutually_exclusive_groups):
+            if any(
+                one not in usual and getattr(options, one.dest, None) != one.default
+                for one in rivals
+            ):
+                vars(options).update({one.dest: usual[one] for one in rivals if one in usual})
         return options, rest
 
     def error(self, message: str) -> NoReturn:
@@ -61,41 +71,73 @@ class ArgumentParser(argparse.ArgumentParser):
         print(f"{self.prog}: error: {message}", file=sys.stderr, flush=True)
         sys.exit(2)
 
-    def _apply(self, entry: _configs.Entry, options: argparse.Namespace) -> None:
-        actions = {one.dest: one for one in self._actions if isinstance(one, _Store)}
-        del actions["config"], actions["config_path"]
-        if (action := actions.get(entry.key)) is None:
-            near = difflib.get_close_matches(entry.key, actions, 1)
-            fix = f"did you mean {near[0]}?" if near else "see --help"
-            entry.refuse(f"{entry.key} is not an option; {fix}")
-        takes_list = action.nargs in ("*", "+") or isinstance(action.nargs, int)
-        if isinstance(entry.value, list) and not takes_list:
-            entry.refuse(f"{entry.key} takes one value, and not a list")
-        words = entry.value if isinstance(entry.value, list) else [entry.value]
+    def _add_config_options(self, parser: argparse.ArgumentParser) -> None:
+        add = parser.add_argument
+        add("--config", metavar="NAME", help="a named set of options, which a flag beats")
+        add("--config-path", default=self._configs, metavar="FILE", help="where those are")
+
+    def _read(self, chosen: argparse.Namespace) -> dict[argparse.Action, object]:
+        if chosen.config is None:
+            if chosen.config_path != self._configs:
+                self.error("--config-path needs a --config")
+            return {}
+        actions = {
+            _configs.normal(name): action
+            for action in reversed(self._actions)
+            if action.dest not in _NOT_IN_CONFIGS
+            for name in (action.dest, *action.option_strings)
+        }
+        defaults = {}
         try:
-            values = [self._get_value(action, word) for word in words if word is not None]
+            for entry in _configs.entries(Path(chosen.config_path), chosen.config):
+                if (action := actions.get(entry.key)) is None:
+                    near = difflib.get_close_matches(entry.key, actions, 1)
+                    fix = f"did you mean {near[0]}?" if near else "see --help"
+                    entry.refuse(f"{entry.key} is not an option; {fix}")
+                defaults[action] = self._value(entry, action)
+        except _configs.ConfigError as error:
+            self.error(str(error))
+        return defaults
+
+    def _value(self, entry: _configs.Entry, action: argparse.Action) -> object:
+        if entry.value is None:
+            return action.default
+        words = entry.value if isinstance(entry.value, list) else [entry.value]
+        count = action.nargs if isinstance(action.nargs, int) else None
+        is_list = (
+            bool(count) or action.nargs in ("*", "+") or isinstance(action, argparse._AppendAction)
+        )
+        if isinstance(entry.value, list) and not is_list:
+            entry.refuse(f"{entry.key} takes one value, and not a list")
+        if count and len(words) != count:
+            entry.refuse(f"{entry.key} takes {count} values")
+        try:
+            if count == 0:
+                is_on = _truth(words[0])
+                is_dest = action.const is None or entry.key == _configs.normal(action.dest)
+                return is_on if is_dest else action.const if is_on else action.default
+            values = [self._get_value(action, word) for word in words]
             for value in values:
                 self._check_value(action, value)
-        except argparse.ArgumentError as error:
-            entry.refuse(f"{entry.key}: {error.message}")
-        if entry.key not in options.given:
-            default = (
-                self._get_values(action, [action.default])
-                if isinstance(action.default, str)
-                else action.default
-            )
-            setattr(options, entry.key, values if takes_list else values[0] if values else default)
+        except (argparse.ArgumentError, argparse.ArgumentTypeError) as error:
+            entry.refuse(f"{entry.key}: {getattr(error, 'message', error)}")
+        return values if is_list else values[0]
 
 
-class _Store(argparse.Action):
-    def __init__(self, option_strings: list[str], dest: str, **kwargs: Any) -> None:
-        if kwargs.get("type") is bool:
-            usual = {"nargs": "?", "const": True, "default": False, "metavar": "True|False"}
-            kwargs = usual | kwargs
-        super().__init__(option_strings, dest, **kwargs)
+@contextmanager
+def _as_defaults(values: dict[argparse.Action, object]) -> Iterator[dict[argparse.Action, object]]:
+    """Gives the defaults that they replace."""
+    before = {action: (action.default, action.required) for action in values}
+    for action, value in values.items():
+        action.default, action.required = value, action.required and value is None
+    try:
+        yield {action: default for action, (default, _) in before.items()}
+    finally:
+        for action, usual in before.items():
+            action.default, action.required = usual
 
-    def __call__(
-        self, _: object, options: argparse.Namespace, value: Any, flag: Any = None
-    ) -> None:
-        setattr(options, self.dest, value)
-        options.given = getattr(options, "given", set()) | {self.dest}
+
+class _Store(argparse._StoreAction):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        usual = {"nargs": "?", "const": True, "default": False, "metavar": "True|False"}
+        super().__init__(*args, **usual | kwargs if kwargs.get("type") is bool else kwargs)

@@ -30,25 +30,25 @@ def entries(path: Path, name: str) -> list[Entry]:
     """Those of the config's bases come first."""
     configs = _mapping(path, _document(path), "the file must map names to configs")
     known = ", ".join(key.value for key, _ in configs.values()) or "none"
-    if _normal(name) not in configs:
+    if normal(name) not in configs:
         raise ConfigError(f"there is no config {name!r} in {path}; it has: {known}")
-    chain, layers = {_normal(name)}, []
+    chain, layers = {normal(name)}, []
     while True:
-        fields = _mapping(path, configs[_normal(name)][1], f"{name} must map options to values")
+        fields = _mapping(path, configs[normal(name)][1], f"{name} must map options to values")
         own = {key: _entry(path, key, *nodes) for key, nodes in fields.items()}
         base = own.pop(_BASE, None)
         layers.append(own)
         if base is None:
             return [entry for layer in reversed(layers) for entry in layer.values()]
         name = str(base.value)
-        if _normal(name) not in configs:
+        if normal(name) not in configs:
             base.refuse(f"there is no config {name!r} to be the base; the file has: {known}")
-        if _normal(name) in chain:
+        if normal(name) in chain:
             base.refuse(f"{name} is its own base")
-        chain.add(_normal(name))
+        chain.add(normal(name))
 
 
-def _normal(name: str) -> str:
+def normal(name: str) -> str:
     return name.strip().lower().lstrip("-").replace("-", "_")
 
 
@@ -97,7 +97,7 @@ def _mapping(path: Path, node: Any, rule: str) -> dict[str, tuple[Any, Any]]:
     for key, value in node.value:
         if key.value == "<<":
             raise ConfigError(f"{_place(path, key)}: write `{_BASE}: NAME` to build on a config")
-        if pairs.setdefault(_normal(key.value), (key, value))[0] is not key:
+        if pairs.setdefault(normal(key.value), (key, value))[0] is not key:
             raise ConfigError(f"{_place(path, key)}: {key.value} stands twice; keep one")
     return pairs
 

@@ -86,6 +86,24 @@ def test_less_memory_costs_passes_and_changes_no_bit(function):
     assert 8 == calls[0] < calls[1] < calls[2]
 
 
+def test_an_operation_that_saves_a_tensor_before_it_fills_it_is_not_cut_short():
+    def gradient(proportion):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), *(nn.RReLU(0.8, 1.2) for _ in range(12)))
+        Replicas(model, available_memory_proportion=proportion).backward(squares, *loader())
+        return model[0].weight.grad.tolist()
+
+    assert gradient(0.07) == gradient(0.08) == gradient(0.1) == gradient(None)
+
+
+def test_a_piece_in_which_nothing_counts_does_not_spoil_the_mean():
+    def positive(model, inputs):
+        return inputs[inputs > 0].mean() * (inputs > 0).sum(), (inputs > 0).sum()
+
+    batches = Loader(torch.tensor([[3.0], [0], [0], [1]]), global_batch_size=4, micro_batch_size=4)
+    assert Replicas(nn.ReLU(), available_memory_proportion=1e-9).evaluate(positive, batches) == 2
+
+
 def test_what_fits_is_computed_once():
     assert trained(squares, 0.9) == trained(squares, None)
 

@@ -1,5 +1,7 @@
 """Pipelines, on one instance with two replicas of three devices each."""
 
+import inspect
+import signal
 import sys
 import threading
 from collections import Counter
@@ -160,6 +162,34 @@ def test_an_error_in_a_stage_ends_the_step_and_the_next_one_works(failing_call):
     with pytest.raises(KeyError, match="in a stage"):
         replicas.backward(squares, BATCH)
     assert replicas.backward(squares, BATCH) > 0
+
+
+@pytest.mark.parametrize("interrupted_call", range(2, 9))
+def test_ctrl_c_ends_the_step_and_the_next_one_works(interrupted_call):
+    calls, threads = iter(range(1, 1000)), set()
+
+    def interrupt():
+        if (call := next(calls)) > 1:
+            threads.add(threading.current_thread())
+        if call == interrupted_call:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    replicas = Replicas(nn.Sequential(Calls(), Calls(interrupt), Calls()), cut_after=["0", "1"])
+    with pytest.raises(KeyboardInterrupt):
+        replicas.backward(squares, BATCH)
+    assert replicas.backward(squares, BATCH) > 0
+    assert threading.main_thread() not in threads
+
+
+def test_a_cut_model_keeps_its_signatures():
+    seen = set()
+
+    def loss(model, inputs):
+        seen.update(tuple(inspect.signature(one.forward).parameters) for one in (model, model[0]))
+        return squares(model, inputs)
+
+    Replicas(nn.Sequential(Calls(), Calls()), cut_after=["0"]).backward(loss, BATCH)
+    assert seen == {("input",), ("inputs",)}
 
 
 def test_bad_cuts_are_named(capfd):

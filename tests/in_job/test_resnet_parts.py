@@ -13,11 +13,12 @@ import torch
 import podrun.torch
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples/resnet"))
-import data
 import models
 import options
 import recipe
 import train
+
+import data
 
 podrun.torch.init(num_replicas=2)
 QUICK = "--synthetic-data --weight-updates-per-epoch 3 --global-batch-size 8"
@@ -85,6 +86,18 @@ def test_no_checkpoints_per_epoch_are_none_and_the_input_is_still_read(output, t
     assert "after step 12" in output(f"{QUICK} {folders} --ckpts-per-epoch 0 --num-epochs 5")
     saved = output(f"{QUICK} {folders} --training False")
     assert re.findall(r"step=(\d+) eval_", saved) == ["6", "12"]
+
+
+def test_on_a_resume_the_flags_hold_or_the_conflict_is_named(output, tmp_path):
+    output(f"{QUICK} --checkpoint-output-dir {tmp_path}")
+    line = f"{QUICK} --checkpoint-input-dir {tmp_path} --num-epochs 2"
+    hashes = {
+        output(f"{line} {flag}").split()[-1] for flag in ("", "--momentum 0.1", "--weight-decay 1")
+    }
+    assert len(hashes) == 3
+    assert "warning: the checkpoint has --seed 0" in output(f"{line} --seed 5")
+    with pytest.raises(podrun.CheckpointError, match="the checkpoint has --optimizer sgd"):
+        output(f"{line} --optimizer lars")
 
 
 def test_the_configs_have_the_published_recipes(parsed):
@@ -155,6 +168,8 @@ def test_a_pickle_cannot_run_code(parsed, tmp_path):
 def test_validation_takes_its_labels_from_the_training_folders(parsed):
     photos = Path(os.environ["PHOTOS"])
     (photos / "val/n0").rename(photos / "val/.hidden")
+    (photos / "val/n2/deeper").mkdir()
+    (photos / "val/n2/0.JPEG").rename(photos / "val/n2/deeper/0.JPEG")
     (photos / "val/n1/._0.JPEG").write_text("of macOS")
     images = data.load(parsed(f"--dataset imagenet --dataset-path {photos}"), is_training=False)
     assert [(image.shape, label) for image, label in images] == [

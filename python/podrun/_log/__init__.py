@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self, SupportsFloat
 from podrun import _native
 from podrun._log.tensorboard import TensorBoard
 from podrun._log.wandb import WeightsAndBiases
+from podrun._numbers import whole_number
 
 
 class _Dashboard(Protocol):
@@ -39,17 +40,21 @@ class Log:
     ) -> None:
         self._job, self._prints_events = _native.init(), mlperf
         self._dashboards: list[_Dashboard] = []
+        self._step, self._is_closed = 0, False
         if self._job.instance != 0:
             return
         plain = _plain(settings or {})
-        if tensorboard is not None:
+        if tensorboard:
             self._dashboards.append(TensorBoard(tensorboard, plain))
         if isinstance(wandb, Mapping) or wandb:
             arguments = wandb if isinstance(wandb, Mapping) else {}
-            self._dashboards.append(WeightsAndBiases({"config": plain, **arguments}))
+            self._dashboards.append(WeightsAndBiases(dict(arguments), plain))
 
     def metrics(self, step: int, /, **metrics: SupportsFloat) -> None:
         """Adds named numbers to the run record and the dashboards. Steps must not go down."""
+        if self._is_closed:
+            raise ValueError("this log has been closed")
+        self._step = step = whole_number("step", step, least=self._step)
         numbers = {name: float(value) for name, value in metrics.items()}
         self._job.report(**numbers)
         for dashboard in self._dashboards:
@@ -78,6 +83,7 @@ class Log:
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         has_failed = bool(error.code) if isinstance(error, SystemExit) else error is not None
+        self._is_closed = True
         with ExitStack() as closings:
             while self._dashboards:
                 closings.callback(self._dashboards.pop().close, has_failed)

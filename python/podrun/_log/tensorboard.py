@@ -16,6 +16,8 @@ class TensorBoard:
         require("tensorboard", "logging to TensorBoard")
         from tensorboard.summary.writer.record_writer import RecordWriter
 
+        if "://" in os.fspath(directory):
+            raise ValueError(f"TensorBoard's files cannot go to {directory}; give a local folder")
         folder = Path(directory)
         folder.mkdir(parents=True, exist_ok=True)
         name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{time.time_ns()}"

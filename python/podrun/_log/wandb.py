@@ -1,6 +1,7 @@
 """Sends metrics through the client of Weights & Biases, which must never prompt or end a job."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from podrun._optional import require
@@ -9,18 +10,21 @@ _CONNECT_SECS = 30
 
 
 class WeightsAndBiases:
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, Any], config: dict[str, Any]) -> None:
         require("wandb", "logging to Weights & Biases")
         import wandb
 
+        own = arguments.get("config") or {}
+        arguments["config"] = {**config, **own} if isinstance(own, Mapping) else own
         mode = arguments.get("mode") or wandb.setup().settings.mode
         if mode in ("offline", "dryrun", "disabled"):
             self._run = wandb.init(**arguments)
             return
         try:
             if wandb.login(prompt=False, verify=False):
-                patient: dict[str, Any] = {"settings": {"init_timeout": _CONNECT_SECS}}
-                self._run = wandb.init(**patient | arguments)
+                if isinstance(settings := arguments.get("settings") or {}, dict):
+                    arguments["settings"] = {"init_timeout": _CONNECT_SECS, **settings}
+                self._run = wandb.init(**arguments)
                 return
             reason = "there is no login"
         except wandb.Error as error:

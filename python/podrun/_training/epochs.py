@@ -1,12 +1,12 @@
 """What all loaders do alike: count the epochs, and keep their place for a checkpoint."""
 
-import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
 import podrun
 from podrun import _native
+from podrun._numbers import whole_number
 from podrun._training.batch import Batch
 
 
@@ -69,13 +69,3 @@ class Epochs(Generic[_Source]):
             yield batch
             start = time.perf_counter_ns()
         self._place = None
-
-
-def whole_number(name: str, value: int, least: int = 1) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} is {value!r}; give a whole number") from None
-    if not least <= number < 2**64:
-        raise ValueError(f"{name} is {number}; give a number from {least} to 2**64 - 1")
-    return number

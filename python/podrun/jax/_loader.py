@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 import podrun
+from podrun._numbers import whole_number
 from podrun._training import notes
 from podrun._training.batch import Batch
-from podrun._training.epochs import whole_number
 from podrun._training.feed import Feed, FeedEpochs, Trees
 from podrun._training.indexed import Arrays, Order, Samples
 from podrun._training.streams import Iterated, Steps, Stream

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar
 import keras
 
 import podrun
+from podrun._numbers import whole_number
 from podrun._training import alike, notes, process
-from podrun._training.epochs import whole_number
 from podrun._training.stepper import is_exact
 from podrun._training.streams import Steps
 from podrun.keras import _back_ends, _refusals, _variables

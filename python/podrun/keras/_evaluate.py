@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras.src.utils.python_utils import pythonify_logs
 
+from podrun._numbers import whole_number
 from podrun._training import notes
-from podrun._training.epochs import whole_number
 from podrun._training.feed import Feed
 from podrun.keras import _callbacks
 from podrun.keras._inputs import KERAS_BATCH_SIZE, Data

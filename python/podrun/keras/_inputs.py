@@ -10,7 +10,7 @@ from keras.src.trainers.data_adapters import array_data_adapter
 from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
 
 import podrun
-from podrun._training.epochs import whole_number
+from podrun._numbers import whole_number
 from podrun._training.feed import Feed, Trees
 from podrun._training.indexed import Arrays, Order
 from podrun._training.streams import Items, Iterated, Steps, Stream

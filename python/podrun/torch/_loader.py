@@ -8,8 +8,9 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from podrun import _native
+from podrun._numbers import whole_number
 from podrun._training import notes
-from podrun._training.epochs import Epochs, whole_number
+from podrun._training.epochs import Epochs
 from podrun.torch._indexed import Indexed
 from podrun.torch._reading import Settings
 from podrun.torch._setup import init

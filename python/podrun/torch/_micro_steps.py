@@ -12,6 +12,7 @@ from podrun._training.tally import Outcome, parse
 from podrun.torch import _devices, _gradients
 from podrun.torch._budget import Budget
 from podrun.torch._model import Replica
+from podrun.torch._pieces import Pieces
 from podrun.torch._recomputation import Recomputation, storages_of
 from podrun.torch._runner import Task
 from podrun.torch._statistics import Statistics
@@ -32,6 +33,19 @@ def call_on_copy(function: Callable[..., object], replica: Replica, data: Any) -
         return leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
 
     return call(function, replica, tree_map(copied, data))
+
+
+def evaluate(function: Callable[..., object], task: Task, pieces: Pieces | None) -> list[Outcome]:
+    parts = pieces.of(task.micro_batch) if pieces else [task.micro_batch.data]
+    if len(parts) == 1:
+        return [call(function, task.replica, parts[0])]
+    try:
+        outcomes = [call(function, task.replica, data) for data in parts]
+    except Exception as error:
+        error.add_note(f"podrun: the micro-batch was in {len(parts)} pieces, to fit the memory")
+        raise
+    # A mean times its count is NaN where nothing counts, which is far likelier in a piece.
+    return [one for one in outcomes if one.weight != 0 or all(x == x for x in one.sums.values())]
 
 
 def train(

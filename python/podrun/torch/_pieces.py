@@ -89,7 +89,7 @@ class _Peak(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._made: list[weakref.ref[torch.UntypedStorage]] = []
         self.most_bytes = 0
 
     def __torch_dispatch__(
@@ -102,10 +102,11 @@ class _Peak(TorchDispatchMode):
         result = operation(*args, **(kwargs or {}))
         given = _storages((args, kwargs))
         made = _storages(result) - given
-        self._alive |= made
+        alive = made | {one for ref in self._made if (one := ref()) is not None}
+        self._made = [*map(weakref.ref, alive)]
         # A kernel may work on copies of its input and its output, in a layout of its own.
-        unseen = [one for one in given | made if one in self._alive] if made else []
-        total = sum(one.nbytes() for one in (*self._alive, *unseen))
+        unseen = [one for one in given | made if one in alive] if made else []
+        total = sum(one.nbytes() for one in (*alive, *unseen))
         self.most_bytes = max(self.most_bytes, total)
         return result
 

@@ -7,6 +7,7 @@ and a device takes the oldest micro-batch that waits: one forward pass, then one
 """
 
 import difflib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -132,9 +133,11 @@ class Lane:
             self._move(before[0])
             self._reached = before[1]
 
+    # Both keep the signature, from which Hugging Face learns what a model takes.
     def _from_the_start(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """A function may call the model more than once."""
 
+        @functools.wraps(forward)
         def go_back_and_forward(*args: Any, **kwargs: Any) -> Any:
             self._move(0)
             return forward(*args, **kwargs)
@@ -144,6 +147,7 @@ class Lane:
     def _with_cut(self, forward: Callable[..., Any], stage: int) -> Callable[..., Any]:
         here, there = self._pipeline.device_of[stage : stage + 2]
 
+        @functools.wraps(forward)
         def forward_and_pass_on(*args: Any, **kwargs: Any) -> Any:
             output = forward(*args, **kwargs)
             self._reached.append(self._pipeline.cuts[stage])

@@ -81,7 +81,8 @@ class Recomputation(Generic[_T]):
         self._forward, self._afresh, self._budget = forward, afresh, budget
         self._lasting = lasting
         """The storages of weights, which it would not help to drop."""
-        self._slots: weakref.WeakValueDictionary[int, _Slot] = weakref.WeakValueDictionary()
+        self._slots: dict[int, weakref.ref[_Slot]] = {}
+        """Not a `WeakValueDictionary`, whose callbacks would swallow a Ctrl-C."""
         self._largest_bytes = self._most_bytes = self._num_passes = 0
 
     def forward(self) -> _T:
@@ -99,16 +100,22 @@ class Recomputation(Generic[_T]):
     def _pass(self, first_needed: float, last_needed: int | None) -> _T:
         self._num_passes += 1
         indices, windows = count(), defaultdict[torch.device, _Window](_Window)
+        last_operation: int | None = None
 
         def pack(tensor: Tensor) -> _Slot:
-            index = next(indices)
-            slot = self._slots.setdefault(index, _Slot(index))
+            nonlocal last_operation
+            index, operation = next(indices), torch._C._autograd._get_sequence_nr()
+            if index == last_needed:
+                last_operation = operation
+            # Not sooner: an operation may save a tensor first, and fill it then.
+            if last_operation not in (None, operation):
+                raise _Filled
+            slot = (self._slots[index]() if index in self._slots else None) or _Slot(index)
+            self._slots[index] = weakref.ref(slot)
             slot.tensor, slot.version = tensor.detach(), tensor._version
             slot.is_activation = tensor.grad_fn is not None
             if _is_plain(tensor) and tensor.untyped_storage().data_ptr() not in self._lasting:
                 self._admit(slot, tensor.untyped_storage(), windows[tensor.device], first_needed)
-            if index == last_needed:
-                raise _Filled
             return slot
 
         try:
@@ -141,13 +148,12 @@ class Recomputation(Generic[_T]):
         return slot.tensor
 
     def _refill(self, first_needed: int) -> None:
-        dropped = [slot for slot in self._slots.values() if slot.tensor is None]
-        last = max(slot.index for slot in dropped)
+        dropped = [slot for ref in self._slots.values() if (slot := ref()) and slot.tensor is None]
         with suppress(_Filled), self._afresh():
-            self._pass(first_needed, last)
+            self._pass(first_needed, dropped[-1].index)
         # The last activation follows from those before it.
         refilled = [one for one in dropped if one.tensor is not None and one.checksum is not None]
-        if self._slots[last].tensor is None or not all(map(_is_as_it_was, refilled[-1:])):
+        if dropped[-1].tensor is None or not all(map(_is_as_it_was, refilled[-1:])):
             raise ValueError(
                 "the function computed other values when it ran again on one micro-batch, as it "
                 "must to stay within the available memory; let it draw only from the global "

@@ -55,14 +55,14 @@ class Replicas(Generic[_Model]):
         *,
         accumulation: Literal["exact", "plain"] = "exact",
         concurrent: bool = True,
-        cut_after: Sequence[str] = (),
+        cut_after: Sequence[str] | None = None,
         available_memory_proportion: float | None = None,
     ) -> None:
         self._is_exact = is_exact(accumulation)
         _start.check_usable(model)
         self._job, self._model = init(), model
         check_proportion(proportion := available_memory_proportion)
-        pipeline = Pipeline(model, cut_after, self._job.devices_per_replica)
+        pipeline = Pipeline(model, cut_after or (), self._job.devices_per_replica)
         if cut_after and not concurrent:
             raise ValueError("a pipeline's stages run at once; drop cut_after or concurrent=False")
         devices = _devices.place(self._job, model)
@@ -166,8 +166,8 @@ class Replicas(Generic[_Model]):
         pieces = self._pieces_for(function, survey)
 
         def compute(task: Task) -> None:
-            for data in pieces.of(task.micro_batch) if pieces else [task.micro_batch.data]:
-                tally.add(_micro_steps.call(function, task.replica, data))
+            for outcome in _micro_steps.evaluate(function, task, pieces):
+                tally.add(outcome)
             if is_training:
                 statistics.take_changes(task.replica.statistics, torch.float32)
 

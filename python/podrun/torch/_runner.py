@@ -7,7 +7,7 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -112,9 +112,13 @@ class Runner:
             share = _Share(queue, work, modes, has_failed)
             lanes = self._pipeline.lanes(survey, devices, len(queue), is_first=queue is queues[0])
             servings += [functools.partial(share.serve, lane) for lane in lanes]
-        futures = [self._pool.submit(serve) for serve in servings[1:]]
+        # Ctrl-C can strike this thread anywhere, so it holds no device that others wait for.
+        own = servings[:1] if self._pipeline.num_lanes == 1 else []
+        futures: list[Future[None]] = []
         try:
-            servings[0]()
+            futures.extend(self._pool.submit(serve) for serve in servings[len(own) :])
+            for serve in own:
+                serve()
             for future in futures:
                 future.result()
         finally:
