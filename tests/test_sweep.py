@@ -11,7 +11,7 @@ import numpy as np
 import pexpect
 import pytest
 
-RECORDED = Path(__file__).parent / "data/resnext_sweep.csv"
+RECORDED = Path(__file__).parent / "recorded/resnext_sweep.csv"
 PROGRAM = "python3 train.py"
 
 

@@ -7,11 +7,11 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from data import DATA_SETS
 from models import MODELS
 from recipe import SCHEDULES
 
 import podrun
-from data import DATA_SETS
 
 MOST = 2**63 - 1
 

@@ -13,13 +13,13 @@ from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
 
+import data
 import mlperf
 import recipe
 from options import parse
 from torch.utils.data import RandomSampler
 from trainer import Origin, Trainer, loader, say
 
-import data
 import podrun.torch
 
 

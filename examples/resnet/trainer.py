@@ -7,10 +7,10 @@ from typing import Any
 import models
 import recipe
 import torch
+from data import DATA_SETS, Samples, Synthetic
 from torch import Tensor, nn
 
 import podrun.torch
-from data import DATA_SETS, Samples, Synthetic
 
 # ImageNet's, for values from 0 to 255. Batch norm makes up for other data's.
 MEAN, DEVIATION = (123.68, 116.78, 103.94), (58.40, 57.12, 57.38)

@@ -90,7 +90,7 @@ def test_on_other_devices_each_stage_has_its_weights_and_is_brought_the_rest():
     assert twin.head.weight.is_meta
     assert twin.head.weight is other.replica.model.head.weight
     assert twin.third.running_mean is not other.replica.model.third.running_mean
-    with lane.carrying(0, seed=0):
+    with lane.cut(), lane.carrying(0, seed=0):
         assert scenarios.image_loss(twin, (images, torch.tensor([0, 1])))[0].is_meta
     with pytest.raises(RuntimeError, match="device"):
         twin.third(images.to("meta")) * images

@@ -13,12 +13,11 @@ import torch
 import podrun.torch
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples/resnet"))
+import data
 import models
 import options
 import recipe
 import train
-
-import data
 
 podrun.torch.init(num_replicas=2)
 QUICK = "--synthetic-data --weight-updates-per-epoch 3 --global-batch-size 8"

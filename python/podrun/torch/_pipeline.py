@@ -111,11 +111,23 @@ class Lane:
         self._held: int | None = None
         self._reached: list[str] = []
         self._is_spread = len(set(devices)) > 1
-        if pipeline.num_lanes > 1:
-            for stage, name in enumerate(pipeline.cuts):
-                layer = _layer(replica.model, name)
-                vars(layer)["forward"] = self._with_cut(layer.forward, stage)
-            vars(replica.model)["forward"] = self._from_the_start(replica.model.forward)
+
+    @contextmanager
+    def cut(self) -> Iterator[None]:
+        """The cuts go afterwards, or their cycles would keep a step's copies of the weights."""
+        if self._pipeline.num_lanes == 1:
+            yield
+            return
+        model = self.replica.model
+        layers = [_layer(model, name) for name in self._pipeline.cuts]
+        for stage, layer in enumerate(layers):
+            vars(layer)["forward"] = self._with_cut(layer.forward, stage)
+        vars(model)["forward"] = self._from_the_start(model.forward)
+        try:
+            yield
+        finally:
+            for module in (*layers, model):
+                del vars(module)["forward"]
 
     @contextmanager
     def carrying(self, micro_batch: int, seed: int) -> Iterator[None]:

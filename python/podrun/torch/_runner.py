@@ -140,8 +140,9 @@ class _Share:
 
     def serve(self, lane: Lane) -> None:
         try:
-            while taken := self._take():
-                self._hand_in(taken[0], self._compute(lane, taken[1]))
+            with lane.cut():
+                while taken := self._take():
+                    self._hand_in(taken[0], self._compute(lane, taken[1]))
         except BaseException as error:
             self._has_failed.set()
             with self._changed:
