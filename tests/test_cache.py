@@ -8,9 +8,10 @@ import pytest
 
 PROGRAM = f"python {Path(__file__).resolve().parent}/programs/compiled.py"
 pytestmark = pytest.mark.usefixtures("own_home")
-# It logs each build. If the file `die` is there, it leaves half a file and kills the launcher.
+# It logs each build of a kernel, and not PyTorch's probes, whose number follows the processor. If
+# the file `die` is there, it leaves half a file and kills the launcher.
 COMPILER = """#!/bin/bash
-[[ " $* " =~ \\ -o\\ ([^ ]+)\\  ]] || exec g++ "$@"
+[[ " $* " =~ \\ -o\\ ([^ ]+[.]main[.]so)\\  ]] || exec g++ "$@"
 echo >>"$TEST_DIR/builds"
 if [ -e "$TEST_DIR/die" ]; then
     echo half >"${BASH_REMATCH[1]}"; kill -9 "$(cat "$TEST_DIR/die")"; sleep 600

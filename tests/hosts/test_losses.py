@@ -14,13 +14,18 @@ def test_a_silent_host_is_named_and_ends_its_own_instances_and_a_suspension_is_n
 ):
     cluster = make_cluster(3)
     suspended = started(cluster["node0"].start(f"exec podrun run -H node2 {FAMILY}"), 1)
+
+    def sleepers():
+        return sum(command == "sleep 999" for _, command in cluster["node2"].processes())
+
+    eventually(lambda: sleepers() == 2)
     suspended.signal(signal.SIGTSTP)
     job = started(cluster.login.start(f"exec podrun run -H login,node1 {FAMILY}"), 2)
     cluster["node1"].silence()
     assert cause(job.finish(1)) == "host node1 has not answered for 12s"
     await_no_process(cluster.login, cluster["node1"])
 
-    assert sum(command == "sleep 999" for _, command in cluster["node2"].processes()) == 2
+    assert sleepers() == 2
     suspended.signal(signal.SIGCONT)
     suspended.signal(signal.SIGTERM)
     assert cause(suspended.finish(143)) == "the job was stopped by SIGTERM"

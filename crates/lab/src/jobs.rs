@@ -74,7 +74,7 @@ pub struct Job {
     pub directory: Option<PathBuf>,
     /// The only cores that it may use. Empty for all.
     pub cores: Vec<usize>,
-    /// Whether all its output is kept for [`Ended::lines`], and not only what its record holds.
+    /// Whether all its output is kept, and not only what its record holds.
     pub keeps_output: bool,
     /// Whether its checkpoints go to a folder that is then removed, so that none resumes another.
     pub forgets_checkpoints: bool,
