@@ -13,7 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from compare import ROOT, size_name, with_spread
+from peers.figures import size_name, with_spread
+from peers.libraries import PROGRAMS, ROOT
 
 sys.path.insert(0, str(ROOT / "tests" / "hosts"))
 harness = importlib.import_module("cluster")
@@ -31,23 +32,24 @@ JOIN = "import podrun, sys, time; podrun.init().barrier(); print('up'); time.sle
 def contenders(cluster: Any, size: int) -> dict[str, Callable[[], float]]:
     """Each one runs once, and returns the microseconds of a call."""
     hosts = ",".join(host.name for host in cluster.hosts)
-    cluster.login.run(f"mpicc -O3 -o allreduce {ROOT}/bench/allreduce.c")
+    cluster.login.run(f"mpicc -O3 -o collectives {PROGRAMS}/collectives.c")
 
     def ours(options: str) -> Callable[[], float]:
-        line = f"podrun bench -H {hosts} --min-size {size} --max-size {size} --json {options}"
-        return lambda: json.loads(cluster.login.run(line).stdout)["all_reduce"][0]["median_us"]
+        line = f"podrun bench -H {hosts} --sizes {size} --json {options}"
+        return lambda: json.loads(cluster.login.run(line).stdout)["sizes"][0]["median_us"]
 
     def theirs(line: str) -> Callable[[], float]:
         return lambda: float(cluster.hosts[0].run(line).stdout.split()[1])
 
-    ranks = f"-H {hosts} ./allreduce {size} {size}"
+    ranks = f"-H {hosts} ./collectives all-reduce {size}"
+    gloo = f"python {PROGRAMS}/collectives.py gloo all-reduce {size}"
     segments = f"--mca coll_tuned_allreduce_algorithm_segmentsize {1 << 20}"
     return {
         "podrun, TCP": ours(""),
         "podrun, MPI": ours("--engine mpi"),
         "Open MPI": theirs(f"{MPIRUN} {ranks}"),
         "Open MPI, segmented ring": theirs(f"{MPIRUN} {RING} {segments} {ranks}"),
-        "Gloo": theirs(f"podrun run --no-tags -H {hosts} python {ROOT}/bench/gloo.py {size}"),
+        "Gloo": theirs(f"podrun run --no-tags -H {hosts} {gloo}"),
     }
 
 

@@ -1,7 +1,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import Literal, Protocol, Self, TypeAlias, TypeVar, final, type_check_only
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar, final, type_check_only
 
+from numpy.typing import DTypeLike, NDArray
 from typing_extensions import Buffer, disjoint_base
 
 from podrun._state import Tensors
@@ -76,6 +77,10 @@ class Group:
         """Returns the `value` of instance `root`, which travels pickled."""
     def all_gather_object(self, value: _T) -> list[_T]:
         """Returns a list of the members' values, which travel pickled."""
+    def shared_zeros(
+        self, shape: int | Sequence[int], dtype: DTypeLike | None = None
+    ) -> NDArray[Any]:
+        """Returns zeros in shared memory, where `all_reduce` needs no copy. All members call it."""
     def subgroup(self, instances: Iterable[int]) -> Group | None:
         """Makes a group of `instances`. All members call this; those who are left out get None."""
 
@@ -182,7 +187,9 @@ class Schedule:
 class GradientSums:
     def __new__(cls, job: Job, lens: Sequence[int], longest: Schedule, is_double: bool) -> Self: ...
     def begin(self, num_micro_batches: int) -> None: ...
-    def contribute(self, micro_batch: int, gradients: Sequence[_Array | None]) -> None: ...
+    def contribute(
+        self, micro_batch: int, gradients: Sequence[tuple[int, _Array | None]]
+    ) -> None: ...
     def finish(self) -> list[bool]: ...
     def divide(self, parameter: int, divisor: float, output: _Array) -> None: ...
     def end(self) -> None: ...

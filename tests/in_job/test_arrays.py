@@ -201,3 +201,27 @@ def test_a_forked_child_is_refused_and_does_no_harm():
     assert instance == ME
     assert "forked child" in message
     assert job.all_reduce(np.ones(1)) == N
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16", "i2"])
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 100_001)])
+def test_shared_zeros_are_ones_own_and_sum_like_any_array(shape, dtype):
+    shared = job.shared_zeros(shape, dtype)
+    np.testing.assert_array_equal(shared, np.zeros(shape, dtype), strict=True)
+    shared[...] = of(ME, shape, dtype)
+    job.barrier()
+    np.testing.assert_array_equal(shared, of(ME, shape, dtype))
+    np.testing.assert_array_equal(job.all_reduce(shared), everyones(shape, dtype).sum(0))
+
+
+def test_a_view_keeps_shared_memory_and_nonsense_is_refused():
+    view = job.shared_zeros(100_000)[50_000:]
+    view += 1
+    assert (job.all_reduce(view) == N).all()
+    assert view.dtype == np.zeros(1).dtype
+    with pytest.raises(TypeError, match="array of numbers"):
+        job.shared_zeros(3, object)
+    with pytest.raises(ValueError, match="negative"):
+        job.shared_zeros(-1)
+    with pytest.raises(ValueError, match="the limit is 1 TiB"):
+        job.shared_zeros(1 << 40)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 
 import pytest
 import torch
@@ -192,3 +193,73 @@ def test_a_bad_loader_is_refused_on_all_instances(options, error, message):
 def test_a_model_that_cannot_be_exact_is_refused(model, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Replicas(model)
+
+
+class Wide(nn.Module):
+    """Its weights are large enough to leave the backward pass one by one."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(200, 128, sparse=True)
+        self.twice, self.sometimes, self.never = (nn.Linear(128, 128) for _ in range(3))
+
+    def forward(self, tokens):
+        hidden = self.twice(self.twice(self.table(tokens)).tanh())
+        return self.sometimes(hidden) if tokens[0] % 2 else hidden
+
+
+def with_a_penalty(model, micro_batch):
+    loss, count = squares(model, micro_batch)
+    (gradient,) = torch.autograd.grad(loss, model.twice.weight, create_graph=True)
+    return loss + gradient.square().sum(), count
+
+
+def with_a_pass_inside(model, micro_batch):
+    def scale(gradient):
+        with torch.enable_grad():
+            (inner,) = torch.autograd.grad(model.twice.weight.square().sum(), model.twice.weight)
+        return gradient * inner.abs().mean()
+
+    loss, count = squares(model, micro_batch)
+    loss.register_hook(scale)
+    return loss + 0, count
+
+
+def with_a_late_hook(model, micro_batch):
+    if not hasattr(model.twice.weight, "is_hooked"):
+        model.twice.weight.is_hooked = model.twice.weight.register_hook(torch.sign)
+    return squares(model, micro_batch)
+
+
+@pytest.mark.parametrize("loss", [squares, with_a_penalty, with_a_pass_inside, with_a_late_hook])
+def test_large_gradients_are_those_of_plain_pytorch(loss):
+    model, tokens = Wide(), torch.arange(14)
+    plain, replicas = copy.deepcopy(model), Replicas(model, concurrent=loss != with_a_late_hook)
+    replicas.backward(loss, one_batch(tokens, micro=1))
+    for micro_batch in tokens.split(1):
+        loss(plain, [micro_batch])[0].backward()
+    assert model.never.weight.grad is None
+    for name in ("table", "twice", "sometimes"):
+        ours, theirs = (getattr(one, name).weight.grad for one in (model, plain))
+        torch.testing.assert_close(ours, theirs.to_dense() / 14, rtol=1e-4, atol=1e-4)
+    assert not model.sometimes.weight._backward_hooks
+
+
+def test_a_large_gradient_is_freed_before_the_backward_pass_ends():
+    model = nn.Sequential(nn.Linear(3, 128), nn.Linear(128, 128), nn.Linear(128, 128))
+    storages, were_alive = [], []
+    model[2].weight.register_hook(lambda one: storages.append(weakref.ref(one.untyped_storage())))
+    model[0].weight.register_hook(lambda one: storages.append(weakref.ref(one.untyped_storage())))
+
+    def loss(model, micro_batch):
+        (inputs,) = micro_batch
+        scale = model[0].bias * 1
+        scale.register_hook(
+            lambda _: were_alive.append([one() is not None for one in storages[-2:]])
+        )
+        return model(inputs * scale[:3]).sum(), len(inputs)
+
+    Replicas(model, concurrent=False).backward(loss, one_batch(torch.randn(8, 3)))
+    # The small one is the control.
+    assert were_alive
+    assert all(one == [False, True] for one in were_alive)

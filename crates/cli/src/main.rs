@@ -86,6 +86,13 @@ fn main() -> ExitCode {
             poprun::main(rest)
         }
         [internal, name, rest @ ..] if internal == "internal" && name == "vipu" => vipu::main(rest),
+        // To build the parsers of all commands would take a tenth of a short job's time.
+        [internal, name] if internal == "internal" && name == "agent" => {
+            Ok(podrun_launch::serve(&words[1..]))
+        }
+        [name, ..] if name == "run" => {
+            usage::if_valid(&words).map_or_else(|| parse_and_carry_out(words), run::run)
+        }
         _ => parse_and_carry_out(words),
     };
     let outcome = result.unwrap_or_else(|refusal| refusal);

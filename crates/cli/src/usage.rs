@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{ArgMatches, Command, Parser};
+use clap::{ArgMatches, Args, Command, Parser};
 use podrun_launch::Outcome;
 
 /// The outcome of bad input: exit code 2.
@@ -17,7 +17,13 @@ pub fn parse<T: Parser>(program: &str, words: &[OsString]) -> Result<T, Outcome>
     T::from_arg_matches(&matches).map_err(refusal)
 }
 
-/// The same, before they have their types.
+/// The options of one command, whose name comes first. Mistakes and `--help` are left to others.
+pub fn if_valid<T: Args>(words: &[OsString]) -> Option<T> {
+    let mut matches = T::augment_args(Command::new("")).try_get_matches_from(words).ok()?;
+    T::from_arg_matches_mut(&mut matches).ok()
+}
+
+/// Like [`parse`], but before they have their types.
 pub fn matches(command: Command, program: &str, words: &[OsString]) -> Result<ArgMatches, Outcome> {
     let line = std::iter::once(program.into()).chain(words.iter().cloned());
     command.clone().try_get_matches_from(line).map_err(|error| match error.kind() {

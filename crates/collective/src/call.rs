@@ -16,6 +16,7 @@ pub(crate) enum Kind {
     Subgroup { digest: u64 },
     GradientSums { digest: u64 },
     Step { sums_id: u64 },
+    SharedBuffer,
 }
 
 /// The kind with the element type's name, the length, and the kind's own argument.
@@ -33,6 +34,7 @@ impl Call {
             Kind::Subgroup { digest } => (5, digest),
             Kind::GradientSums { digest } => (6, digest),
             Kind::Step { sums_id } => (7, sums_id),
+            Kind::SharedBuffer => (8, 0),
         };
         let mut head = [code, 0, 0, 0, 0, 0, 0, 0];
         head[1..=T::NAME.len()].copy_from_slice(T::NAME.as_bytes());
@@ -60,7 +62,8 @@ impl fmt::Display for Call {
                 "gradient_sums({len} x {element}; the parameters' lengths, the number of \
                  micro-batches and the accumulation have digest {short:08x})"
             ),
-            _ => write!(out, "gradient step({len} micro-batches, sums {short:08x})"),
+            7 => write!(out, "gradient step({len} micro-batches, sums {short:08x})"),
+            _ => write!(out, "shared_buffer({len} x {element})"),
         }
     }
 }

@@ -43,7 +43,7 @@ pub trait Stored: Pod + Send + Sync {
     fn widen(self) -> Self::Wide;
     fn narrow(value: Self::Wide) -> Self;
     /// Not generic, so that the kernels are compiled once, here, and not in each caller.
-    fn reduce(instruction_set: InstructionSet, task: Task<'_, Self>);
+    fn reduce(instruction_set: InstructionSet, task: Task<'_, '_, Self>);
 }
 
 pub trait Arithmetic: Pod {
@@ -138,7 +138,7 @@ macro_rules! element {
                 $narrow(value)
             }
             #[inline(never)]
-            fn reduce(instruction_set: InstructionSet, task: Task<'_, Self>) {
+            fn reduce(instruction_set: InstructionSet, task: Task<'_, '_, Self>) {
                 kernel::dispatch(instruction_set, task);
             }
         }

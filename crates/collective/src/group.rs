@@ -15,14 +15,17 @@ use crate::across;
 use crate::call::{self, Call, Kind};
 use crate::element::{Arithmetic, Element, Op};
 use crate::error::{Error, Result};
-use crate::kernel::{Task, Term};
+use crate::kernel::{Task, Term, Values};
 use crate::rendezvous::{Address, Report};
-use crate::shm::{Channel, Endpoint, Exchange, Gauges, INLINE_BYTES, MAILBOX_BYTES};
+use crate::shm::{
+    Channel, Endpoint, Exchange, Gauges, INLINE_BYTES, Loan, MAILBOX_BYTES, SharedBuffer,
+};
 use crate::tree;
 
 /// While a member would read no more than this from its peers, each sums everything for itself,
-/// which takes one round and not two.
-const ONE_ROUND_BYTES: usize = 16 << 10;
+/// which takes one round and not two. The second is for crowded cores, where a round takes longer.
+const ONE_ROUND_BYTES: [usize; 2] = [16 << 10, 64 << 10];
+const MAX_BUFFER_BYTES: usize = 1 << 40;
 
 /// Joins the job at `address` as `instance` of `instances`, and returns the group of them all.
 pub fn join(address: &Address, instance: Instance, instances: usize) -> Result<Group> {
@@ -118,6 +121,7 @@ impl Group {
     pub fn all_reduce<T: Element>(&self, data: &mut [T], op: Op) -> Result<()> {
         let mut exchange = self.begin_reduction(Kind::AllReduce(op), op, data)?;
         let bytes = size_of_val(data);
+        let one_round_bytes = ONE_ROUND_BYTES[usize::from(self.channel.endpoint.is_crowded())];
         if let Some(span) = &self.channel.span {
             let all = 0..data.len();
             across::reduce(&mut exchange, span, (data, all), op)?;
@@ -125,9 +129,12 @@ impl Group {
             put(exchange.outbox(), data);
             exchange.trade()?;
             self.combine(op, data, |peer| exchange.inbox(peer));
-        } else if bytes * (self.members().len() - 1) <= ONE_ROUND_BYTES {
+        } else if bytes * (self.members().len() - 1) <= one_round_bytes {
             self.send(&mut exchange, |_| data)?;
             self.combine(op, data, |peer| exchange.cell(peer));
+        } else if let Some(mut loan) = Loan::offer(&mut exchange, data)? {
+            Task { op, terms: &self.in_place_terms(), outputs: &mut loan.slices() }.run();
+            loan.give_back()?;
         } else {
             self.all_reduce_in_slices(exchange, data, op)?;
         }
@@ -143,12 +150,14 @@ impl Group {
         op: Op,
     ) -> Result<()> {
         let (members, own) = (self.members().len(), self.channel.position);
+        let terms = self.in_place_terms();
         for piece in data.chunks_mut(members * self.channel.cell_len::<T>()) {
             let len = piece.len();
             let slice = |position| cut(0..len, position, len.div_ceil(members));
             self.send(&mut exchange, |peer| &piece[slice(peer)])?;
-            self.combine(op, &mut piece[slice(own)], |peer| exchange.cell(peer));
-            self.send(&mut exchange, |_| &piece[slice(own)])?;
+            Task { op, terms: &terms, outputs: &mut exchange.cells_with(&mut piece[slice(own)]) }
+                .run();
+            exchange.swap()?;
             for peer in self.peers() {
                 take(&mut piece[slice(peer)], exchange.cell(peer));
             }
@@ -228,6 +237,20 @@ impl Group {
         Ok(())
     }
 
+    /// Allocates `len` zeros for each member, in memory that those on one host share.
+    ///
+    /// An [`all_reduce`](Self::all_reduce) of this group in which all members give the same stretch
+    /// of it copies nothing. In all else it is an ordinary buffer, and this member's own.
+    #[track_caller]
+    pub fn shared_buffer<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        let mut exchange = self.channel.begin(Call::new::<T>(Kind::SharedBuffer, len), 0)?;
+        if len > MAX_BUFFER_BYTES / size_of::<T>() {
+            return refuse(exchange, "the limit is 1 TiB".into());
+        }
+        across::meet(&mut exchange)?;
+        SharedBuffer::open(&self.channel, exchange.unique_id(), len)
+    }
+
     /// Makes a group of some of the members. All members call this, with the same instances in any
     /// order. Those who are not among them get `None`.
     #[track_caller]
@@ -264,11 +287,21 @@ impl Group {
     /// Combines this member's `data` with its peers', in place.
     fn combine<'a, T: Element>(&self, op: Op, data: &mut [T], of_peer: impl Fn(usize) -> &'a [T]) {
         let term = |(position, &merges)| Term {
-            values: (position != self.channel.position).then(|| of_peer(position)),
+            values: if position == self.channel.position {
+                Values::Output(0)
+            } else {
+                Values::Input(of_peer(position))
+            },
             merges,
         };
         let terms: SmallVec<[_; 8]> = self.merges.iter().enumerate().map(term).collect();
-        Task { op, terms: &terms, output: data }.run();
+        Task { op, terms: &terms, outputs: &mut [data] }.run();
+    }
+
+    /// For a task that has one output for each member, and writes the result over all of them.
+    fn in_place_terms<T>(&self) -> SmallVec<[Term<'static, T>; 8]> {
+        let term = |(position, &merges)| Term { values: Values::Output(position), merges };
+        self.merges.iter().enumerate().map(term).collect()
     }
 
     /// The others' positions, from the next one on, so that not all turn to the same one first.

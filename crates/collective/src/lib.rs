@@ -31,4 +31,10 @@ pub use net::{Carrier, Host, Network, Switchboard, measure_bandwidth};
 pub use reducer::{GradientSums, Step, Sums, gradient_sums};
 pub use rendezvous::{Address, Rendezvous, Report};
 pub use schedule::{Accumulation, Addition, MAX_MICRO_BATCHES, Part, Schedule};
-pub use shm::{Gauges, Standing};
+pub use shm::{Gauges, SharedBuffer, Standing};
+
+#[doc(hidden)]
+pub mod for_benchmarks {
+    pub use crate::kernel::{InstructionSet, Task, Term, Values};
+    pub use crate::tree::leaf_merges;
+}

@@ -44,6 +44,6 @@ pub(crate) fn merges(leaves: usize, node: &Range<usize>, first: usize) -> usize 
 }
 
 /// The merges after each leaf, where every leaf is pushed on its own.
-pub(crate) fn leaf_merges(leaves: usize) -> impl Iterator<Item = usize> {
+pub fn leaf_merges(leaves: usize) -> impl Iterator<Item = usize> {
     (0..leaves).map(move |leaf| merges(leaves, &(leaf..leaf + 1), 0))
 }

@@ -45,7 +45,8 @@ pub use data::{Batch, BatchSize, DataOrder};
 pub use job::{Job, init, init_with_replicas};
 pub use metric::{Metric, Total};
 pub use podrun_collective::{
-    Accumulation, Element, Error, Float, GradientSums, Group, Op, Result, Step, Sums, bf16, f16,
+    Accumulation, Element, Error, Float, GradientSums, Group, Op, Result, SharedBuffer, Step, Sums,
+    bf16, f16,
 };
 pub use podrun_layout::{Instance, Replica};
 

@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::array::{Array, Kind, with_type};
-use crate::{objects, waiting};
+use crate::{objects, shared, waiting};
 
 type Members = Arc<dyn Deref<Target = podrun::Group> + Send + Sync>;
 
@@ -123,6 +123,16 @@ impl Group {
         let own = pickled.as_bytes();
         let all = self.call(py, |group| strings::all_gather(group, own, self.instance))?;
         all.iter().map(|bytes| objects::unpickle(py, bytes)).collect()
+    }
+
+    /// Returns NumPy zeros in shared memory, where `all_reduce` needs no copy. All members call it.
+    #[pyo3(signature = (shape, dtype = None))]
+    fn shared_zeros<'py>(
+        &self,
+        shape: &Bound<'py, PyAny>,
+        dtype: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        shared::zeros(self, shape, dtype)
     }
 
     /// Makes a group of `instances`. All members call this; those who are left out get None.

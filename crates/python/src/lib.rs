@@ -10,6 +10,7 @@ mod metric;
 mod objects;
 mod order;
 mod schedule;
+mod shared;
 mod sums;
 mod waiting;
 

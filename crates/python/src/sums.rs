@@ -50,7 +50,7 @@ impl<T: Gradient> AnySums for podrun::GradientSums<T> {
 }
 
 trait AnyStep: Send + Sync {
-    fn contribute(&self, micro_batch: usize, gradients: &[Option<Array>]) -> Result<()>;
+    fn contribute(&self, micro_batch: usize, gradients: &[(usize, Option<Array>)]) -> Result<()>;
     fn finish(&mut self, num_parameters: usize) -> Result<Vec<bool>>;
     fn divide(&self, parameter: usize, divisor: f64, output: &mut Array) -> Result<()>;
 }
@@ -63,12 +63,12 @@ struct Phases<'a, T: Gradient> {
 }
 
 impl<T: Gradient> AnyStep for Phases<'_, T> {
-    fn contribute(&self, micro_batch: usize, gradients: &[Option<Array>]) -> Result<()> {
+    fn contribute(&self, micro_batch: usize, gradients: &[(usize, Option<Array>)]) -> Result<()> {
         let step = self.open.as_ref().ok_or_else(out_of_order)?;
-        gradients.iter().enumerate().try_for_each(|(parameter, gradient)| {
+        gradients.iter().try_for_each(|(parameter, gradient)| {
             gradient.iter().try_for_each(check_type::<T>)?;
             let values = gradient.as_ref().map(Array::values);
-            step.contribute(micro_batch, parameter, values.as_deref())
+            step.contribute(micro_batch, *parameter, values.as_deref())
         })
     }
 
@@ -166,14 +166,16 @@ impl GradientSums {
         waiting::collective(py, None, || self.change(begin))
     }
 
-    /// Hands in all gradients of one micro-batch. Replicas may call it at once.
+    /// Hands in gradients of one micro-batch, each with its parameter. Replicas may call it at once.
     fn contribute(
         &self,
         py: Python<'_>,
         micro_batch: usize,
-        gradients: Vec<Option<Bound<'_, PyAny>>>,
+        gradients: Vec<(usize, Option<Bound<'_, PyAny>>)>,
     ) -> PyResult<()> {
-        let arrays = gradients.iter().map(|one| one.as_ref().map(Array::readable).transpose());
+        let arrays = gradients.iter().map(|(parameter, one)| {
+            Ok((*parameter, one.as_ref().map(Array::readable).transpose()?))
+        });
         let arrays = arrays.collect::<PyResult<Vec<_>>>()?;
         py.detach(|| self.in_step(|step| step.contribute(micro_batch, &arrays))).map_err(exception)
     }

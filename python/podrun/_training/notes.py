@@ -1,7 +1,10 @@
 """Tells the user things once for the whole job."""
 
+import hashlib
 import sys
 from collections.abc import Mapping
+
+import numpy as np
 
 import podrun
 
@@ -33,6 +36,15 @@ def listed(settings: Mapping[str, object], **more: object) -> str:
     return f"({', '.join(f'{name}={value}' for name, value in {**settings, **more}.items())})"
 
 
+def is_unanimous(job: podrun.Job, own: object, may_be: bool = True) -> bool:
+    """Whether all have the same `repr(own)`. Unlike a gather, it moves 24 bytes in any job."""
+    if job.num_instances == 1:
+        return may_be
+    digest = int.from_bytes(hashlib.blake2s(repr(own).encode(), digest_size=7).digest())
+    most, least, has_veto = job.all_reduce(np.array([digest, -digest, not may_be]), "max").tolist()
+    return most == -least and not has_veto
+
+
 def agree(
     job: podrun.Job,
     subject: str,
@@ -40,6 +52,8 @@ def agree(
     fix: str = "all must run the same code on the same settings",
 ) -> None:
     """Checks that all instances have the same `own`. Instance 0 says what any of them has noted."""
+    if is_unanimous(job, (subject, own), may_be=not _pending):
+        return
     reports = job.all_gather_object((subject, own, _pending))
     _pending.clear()
     for line in (line for *_, lines in reports for line in lines if line not in _said):

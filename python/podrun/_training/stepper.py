@@ -85,7 +85,7 @@ class Sums:
         self._is_filled: list[bool] = []
 
     def contribute(self, micro_batch: int, arrays: Sequence[Any] | None) -> None:
-        self._native.contribute(micro_batch, arrays or [None] * len(self._shapes))
+        self._native.contribute(micro_batch, [*enumerate(arrays or [None] * len(self._shapes))])
 
     def finish(self) -> None:
         self._is_filled = self._native.finish()

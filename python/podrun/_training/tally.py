@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import podrun
 from podrun import _native
+from podrun._training import notes
 
 # The least time between two losses in the run record.
 REPORT_SECS = 1.0
@@ -75,8 +76,9 @@ class Tally:
     def totals(self, job: podrun.Job) -> Totals:
         """A collective call. An instance that had no micro-batch learns the names from others."""
         self.settle()
-        known = job.all_gather_object([*self._sums]) if job.num_instances > 1 else [[*self._sums]]
-        names = {name for own in known for name in own}
+        names = {*self._sums}
+        if not notes.is_unanimous(job, sorted(names, key=str)):
+            names = names.union(*job.all_gather_object(names))
         weight, num_micro_batches = self._counts.totals(job)
         means = {}
         for name in sorted(names, key=str):

@@ -11,7 +11,7 @@ import os
 import socket
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from itertools import accumulate
 from typing import Any
@@ -72,11 +72,11 @@ class DeviceSums:
         self._slots = {replica: [] for replica in self._job.replicas}
         self._has_value = np.zeros(len(self._places), dtype=bool)
 
-    def contribute(self, micro_batch: int, values: Sequence[Tensor | None]) -> None:
+    def contribute(self, micro_batch: int, values: Mapping[int, Tensor | None]) -> None:
         replica, slot, merges = self._additions[micro_batch]
         # x + -0.0 is x for every x. With +0.0, a sum of -0.0 would change its sign.
         row = self._new_row(self._devices[replica]).fill_(-0.0)
-        for entry, value in enumerate(values):
+        for entry, value in values.items():
             if value is not None:
                 row[self._places[entry]].view(value.shape).copy_(value)
                 self._has_value[entry] = True

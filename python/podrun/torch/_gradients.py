@@ -1,13 +1,17 @@
 """Takes one micro-batch's gradients, and stores a step's in the parameters."""
 
 import weakref
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from podrun._training import notes
 from podrun._training.tally import Outcome
+from podrun.torch._outlets import Outlets
 
+Gradients: TypeAlias = dict[int, Tensor | None]
+"""By entry in the sums, and without those that have left through an outlet."""
 managed_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -24,12 +28,19 @@ def loss_of(outcome: Outcome) -> Tensor | None:
     )
 
 
-def differentiate(loss: Tensor, parameters: list[Tensor], scale: Tensor) -> list[Tensor | None]:
+def differentiate(
+    loss: Tensor, parameters: list[Tensor], scale: Tensor, outlets: Outlets, micro_batch: int
+) -> Gradients:
     """Real, dense gradients. `.grad` is left alone, since the replicas share the parameters."""
     with torch.autocast(loss.device.type, enabled=False):
         scaled = loss.to(torch.promote_types(loss.dtype, scale.dtype)) * scale.to(loss.device)
-        gradients = torch.autograd.grad(scaled, parameters, allow_unused=True)
-    return [None if gradient is None else _real(gradient.to_dense()) for gradient in gradients]
+        with outlets.draining(scaled, micro_batch) as taken:
+            gradients = torch.autograd.grad(scaled, parameters, allow_unused=True)
+    return {
+        entry: None if gradient is None else _real(gradient.to_dense())
+        for entry, gradient in zip(outlets.entries, gradients, strict=True)
+        if entry not in taken
+    }
 
 
 def _real(tensor: Tensor) -> Tensor:

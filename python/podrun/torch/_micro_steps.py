@@ -12,6 +12,7 @@ from podrun._training.tally import Outcome, parse
 from podrun.torch import _devices, _gradients
 from podrun.torch._budget import Budget
 from podrun.torch._model import Replica
+from podrun.torch._outlets import Outlets
 from podrun.torch._pieces import Pieces
 from podrun.torch._recomputation import Recomputation, storages_of
 from podrun.torch._runner import Task
@@ -54,8 +55,9 @@ def train(
     statistics: Statistics,
     scale: Tensor,
     budget: Budget | None,
+    outlets: Outlets,
     is_first: bool,
-) -> tuple[Outcome, list[Tensor | None]]:
+) -> tuple[Outcome, _gradients.Gradients]:
     """The function's outcome, and the gradients of its loss."""
     replica, data = task.replica, task.micro_batch.data
 
@@ -69,10 +71,12 @@ def train(
     )
     outcome = recomputation.forward() if recomputation else call(function, replica, data)
     if (loss := _gradients.loss_of(outcome)) is None:
-        return outcome, [None] * len(replica.parameters)
+        return outcome, dict.fromkeys(outlets.entries)
     if is_first:
         _gradients.warn_of_strangers(loss, replica.parameters)
-    gradients = _gradients.differentiate(loss, replica.parameters, scale)
+    gradients = _gradients.differentiate(
+        loss, replica.parameters, scale, outlets, task.micro_batch.index
+    )
     if recomputation:
         recomputation.finish()
     return outcome, gradients

@@ -3,6 +3,7 @@
 import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Generic, Literal, SupportsFloat, TypeAlias, TypeVar, overload
 
@@ -18,6 +19,7 @@ from podrun.torch import _devices, _gradients, _micro_steps, _randomness, _start
 from podrun.torch._budget import Budget, check_proportion
 from podrun.torch._device_sums import DeviceSums
 from podrun.torch._model import Survey, statistics_of
+from podrun.torch._outlets import Outlets, entries_of
 from podrun.torch._pieces import Pieces
 from podrun.torch._pipeline import Pipeline
 from podrun.torch._runner import Runner, Task, Work, identity
@@ -70,6 +72,10 @@ class Replicas(Generic[_Model]):
         self._budget = None
         if proportion is not None:
             self._budget = Budget(self._job, self._devices[0], proportion, pipeline.num_lanes)
+        # A pipeline's micro-batches overlap, and a GPU would be made to wait.
+        self._has_outlets = (
+            pipeline.num_lanes == 1 and self._devices[0].type not in _devices.TRANSPORTS
+        )
         self._pieces: dict[object, Pieces] = {}
         _start.check_alike(self._job, model)
         notes.agree(self._job, "the accumulation", accumulation)
@@ -108,34 +114,39 @@ class Replicas(Generic[_Model]):
         dtype = torch.float64 if is_double else torch.float32
         self._weight_check.before_step(survey.parameters)
         is_first_step = self._sums is None
-        sums = self._sums_for(parameters, statistics, dtype, batch)
+        entries = entries_of(parameters)
+        sums = self._sums_for(parameters, entries, statistics, dtype, batch)
+        outlets, of_statistics = Outlets(sums, entries), len(parameters)
         scale = torch.ones((), device=self._devices[0])
         scale = scaler.scale(scale) if scaler else scale
 
-        def compute(task: Task) -> list[Tensor | None]:
+        def compute(task: Task) -> _gradients.Gradients:
             is_first = is_first_step and task.micro_batch.index == 0
             outcome, gradients = _micro_steps.train(
-                function, task, statistics, scale, self._budget, is_first
+                function, task, statistics, scale, self._budget, outlets, is_first
             )
             tally.add(outcome)
-            return [*gradients, statistics.take_changes(task.replica.statistics, dtype)]
+            return gradients | {
+                of_statistics: statistics.take_changes(task.replica.statistics, dtype)
+            }
 
-        def hand_in(index: int, values: list[Tensor | None] | None) -> None:
-            sums.contribute(index, values or [None] * (len(parameters) + 1))
+        def hand_in(index: int, values: _gradients.Gradients | None) -> None:
+            sums.contribute(index, values or dict.fromkeys(range(of_statistics + 1)))
 
         try:
             sums.begin(batch._num_micro_batches)
-            self._runner.run(survey, function, batch, Work(compute, hand_in))
+            with outlets.opened(parameters) if self._has_outlets else nullcontext():
+                self._runner.run(survey, function, batch, Work(compute, hand_in))
             *has_gradient, has_statistics = sums.finish()
             trained = zlib.crc32(bytes(survey.is_trained))
             notes.agree(self._job, "their step", f"{batch!r} (frozen parameters: {trained:08x})")
             totals = tally.totals(self._job)
             with torch.no_grad():
-                for entry, parameter in enumerate(parameters):
+                for entry, parameter in zip(entries, parameters, strict=True):
                     if has_gradient[entry]:
                         _gradients.store(parameter, sums.quotient(entry, totals.weight or 1))
                 if has_statistics:
-                    statistics.apply(sums.quotient(len(parameters), totals.num_micro_batches))
+                    statistics.apply(sums.quotient(of_statistics, totals.num_micro_batches))
         except BaseException:
             statistics.restore()
             raise
@@ -201,13 +212,19 @@ class Replicas(Generic[_Model]):
         return self._pieces.setdefault(identity(function), Pieces(self._budget))
 
     def _sums_for(
-        self, parameters: list[Tensor], statistics: Statistics, dtype: torch.dtype, batch: Batch
+        self,
+        parameters: list[Tensor],
+        entries: list[int],
+        statistics: Statistics,
+        dtype: torch.dtype,
+        batch: Batch,
     ) -> Sums:
         """Sets them up anew when other parameters are trained, or the batch grows."""
         if not parameters:
             raise ValueError("the model has no parameter that requires a gradient")
         _gradients.check_for_hooks(parameters)
-        lens = [*map(_gradients.real_len, parameters), statistics.len]
+        placed = sorted(zip(entries, map(_gradients.real_len, parameters), strict=True))
+        lens = [*(length for _, length in placed), statistics.len]
         most = max(self._max_micro_batches, batch._max_micro_batches)
         if self._sums is None or self._sums_shape != (lens, dtype, most):
             job, self._sums = self._job, None

@@ -1,6 +1,6 @@
 """The sums of a step's gradients, and their form in shared memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Protocol
 
 import torch
@@ -15,8 +15,11 @@ class Sums(Protocol):
 
     def begin(self, num_micro_batches: int) -> None: ...
 
-    def contribute(self, micro_batch: int, values: Sequence[Tensor | None]) -> None:
-        """Takes real, dense tensors. Replicas may call it at once, each in ascending order."""
+    def contribute(self, micro_batch: int, values: Mapping[int, Tensor | None]) -> None:
+        """Takes real, dense tensors. Replicas may call it at once, each in ascending order.
+
+        Only `HostSums` takes a micro-batch's entries in several calls.
+        """
 
     def finish(self) -> list[bool]:
         """Waits for all instances. Says for each entry whether any micro-batch had a value."""
@@ -42,10 +45,10 @@ class HostSums:
     def begin(self, num_micro_batches: int) -> None:
         self._sums.begin(num_micro_batches)
 
-    def contribute(self, micro_batch: int, values: Sequence[Tensor | None]) -> None:
+    def contribute(self, micro_batch: int, values: Mapping[int, Tensor | None]) -> None:
         arrays = [
-            None if value is None else value.to(self._dtype).contiguous().numpy(force=True)
-            for value in values
+            (entry, None if one is None else one.to(self._dtype).contiguous().numpy(force=True))
+            for entry, one in values.items()
         ]
         self._sums.contribute(micro_batch, arrays)
 

@@ -1,11 +1,10 @@
 """Notices when the instances' weights have drifted apart, as after a load on one of them."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import podrun
-from podrun._training import alike
+from podrun._training import alike, notes
 from podrun.torch._start import as_bytes
 
 
@@ -20,8 +19,7 @@ class WeightCheck:
             return
         self._steps += 1
         before, self._writes = self._writes, _writes(parameters)
-        writes = self._job.all_gather(np.array(self._writes - before))
-        if np.ptp(writes) or alike.is_due(self._steps):
+        if not notes.is_unanimous(self._job, self._writes - before) or alike.is_due(self._steps):
             dense = (as_bytes(one) for one in parameters if one.layout == torch.strided)
             fix = "load or change them on all instances alike, and not in the forward pass"
             alike.check_weights(self._job, dense, fix)

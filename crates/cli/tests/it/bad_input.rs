@@ -58,6 +58,8 @@ fn the_other_commands_refuse_alike() {
     run("podrun bench -n 0").assert_refused(2, &["--num-instances is 0"]);
     run("podrun bench --max-size lots").assert_refused(2, &["such as 64KiB"]);
     run("podrun bench --min-size 1GiB").assert_refused(2, &["above --max-size"]);
+    run("podrun bench --collective barrier --sizes 8").assert_refused(2, &["no size"]);
+    run("podrun bench --sizes 8 --max-size 16").assert_refused(2, &["cannot be used with"]);
 }
 
 #[test]

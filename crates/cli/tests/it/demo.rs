@@ -37,11 +37,20 @@ fn the_demo_runs_as_several_instances_and_says_when_a_layout_costs_more() {
 #[test]
 fn the_bench_covers_each_size_and_checks_the_sums() {
     let results = run("podrun bench -n 3 --min-size 4KiB --max-size 1MiB --json").json();
-    let rows = results["all_reduce"].as_array().unwrap();
+    let rows = results["sizes"].as_array().unwrap();
     assert!(
         rows.iter().map(|row| row["bytes"].as_u64().unwrap()).eq((12..=20).map(|power| 1 << power))
     );
     assert!(rows.iter().all(|row| row["gb_per_s"].as_f64().unwrap() > 0.0));
     let table = run("podrun bench --max-size 16").stdout;
-    assert!(table.contains(" 8 B ") && table.ends_with("the sums are right\n"), "{table}");
+    assert!(table.contains(" 8 B ") && table.ends_with("the results are right\n"), "{table}");
+    for name in ["shared-all-reduce", "broadcast", "all-gather"] {
+        let results =
+            run(&format!("podrun bench -n 3 --collective {name} --sizes 2MiB,12 --json")).json();
+        assert_eq!(
+            (&results["collective"], &results["sizes"][1]["bytes"]),
+            (&name.into(), &12.into())
+        );
+    }
+    assert_eq!(run("podrun bench --collective barrier").stdout.lines().count(), 3);
 }

@@ -86,8 +86,7 @@ fn instances_follow_numa_nodes() {
 #[test]
 fn a_small_dev_shm_does_not_matter() {
     let setup = "mount -t tmpfs -o size=4k none /dev/shm";
-    let rows = &in_namespace(setup, "podrun bench --min-size 128MiB --max-size 128MiB --json")
-        .json()["all_reduce"];
+    let rows = &in_namespace(setup, "podrun bench --sizes 128MiB --json").json()["sizes"];
     assert_eq!(rows[0]["bytes"], 128 << 20);
 }
 

@@ -9,7 +9,7 @@ mod summing;
 mod talk;
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 pub(crate) use self::span::{Fold, Pieces, Span};
 pub(crate) use self::summing::Summing;
@@ -27,15 +27,15 @@ trait Data<T> {
 }
 
 /// In each round the followers post a piece of their terms, and the leader an earlier piece's sum.
-fn relay<'a, T: Element>(
-    exchange: &mut Exchange<'a>,
-    span: &'a Span,
+fn relay<T: Element>(
+    exchange: &mut Exchange<'_>,
+    span: &Span,
     (op, len): (Op, usize),
     data: &mut dyn Data<T>,
 ) -> Result<()> {
     let (pieces, here) = (span.pieces::<T>(len), &span.hosts[span.own]);
     let position = here.start + exchange.channel.position;
-    let Some(talk) = Talk::new(exchange, span) else {
+    let Some(talk) = Talk::new(exchange) else {
         for (due, next) in pieces.turns() {
             let stretch = next.map(|piece| pieces.range(piece));
             if let Some(stretch) =
@@ -69,7 +69,7 @@ fn relay<'a, T: Element>(
         last_fold.take_if(|(last, _)| *last != givers);
         let (_, fold) = last_fold.get_or_insert_with(|| {
             let is_ordered = T::Wide::IS_FLOAT && op == Op::Sum;
-            (givers.clone(), Rc::new(Fold::of_members(span, givers.clone(), is_ordered)))
+            (givers.clone(), Arc::new(Fold::of_members(span, givers.clone(), is_ordered)))
         });
         summing.feed(piece, fold, |term| match givers.start + term - here.start {
             0 => &own,
@@ -109,9 +109,9 @@ impl<T: Element> Data<T::Wide> for Reduction<'_, T> {
 }
 
 /// Replaces the stretch `kept` of `data` with all members' `data`, combined.
-pub(crate) fn reduce<'a, T: Element>(
-    exchange: &mut Exchange<'a>,
-    span: &'a Span,
+pub(crate) fn reduce<T: Element>(
+    exchange: &mut Exchange<'_>,
+    span: &Span,
     (data, kept): (&mut [T], Range<usize>),
     op: Op,
 ) -> Result<()> {
@@ -139,9 +139,9 @@ impl Data<u8> for Broadcast<'_> {
     }
 }
 
-pub(crate) fn broadcast<'a>(
-    exchange: &mut Exchange<'a>,
-    span: &'a Span,
+pub(crate) fn broadcast(
+    exchange: &mut Exchange<'_>,
+    span: &Span,
     data: &mut [u8],
     source: usize,
 ) -> Result<()> {
@@ -173,9 +173,9 @@ impl Data<u8> for Gather<'_> {
     }
 }
 
-pub(crate) fn all_gather<'a>(
-    exchange: &mut Exchange<'a>,
-    span: &'a Span,
+pub(crate) fn all_gather(
+    exchange: &mut Exchange<'_>,
+    span: &Span,
     input: &[u8],
     output: &mut [u8],
 ) -> Result<()> {

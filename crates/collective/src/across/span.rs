@@ -80,7 +80,7 @@ pub(crate) struct Pieces {
     pub width: usize,
     pub count: usize,
     /// How many are on their way at once.
-    lag: usize,
+    pub lag: usize,
 }
 
 impl Pieces {

@@ -6,32 +6,31 @@
 
 use std::collections::VecDeque;
 use std::marker::PhantomData;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use super::{Fold, Pieces, Talk};
 use crate::element::{Element, Op};
 use crate::error::Result;
-use crate::kernel::{Task, Term};
+use crate::kernel::{Task, Term, Values};
 use crate::net::{Frame, Inbox, Kind, Wire};
 
 /// Up to this many bytes of parts travel in the opening frames, which saves two hops.
 const ONE_HOP_BYTES: usize = 64 << 10;
 
-pub(crate) struct Summing<'a, T> {
-    talk: Talk<'a>,
+pub(crate) struct Summing<T> {
+    talk: Talk,
     op: Op,
     pieces: Pieces,
     is_open: bool,
     is_one_hop: bool,
     /// The pieces that this host owns, has sent its own parts of, and has yet to merge.
-    duties: VecDeque<(usize, Rc<Fold>)>,
+    duties: VecDeque<(usize, Arc<Fold>)>,
     element: PhantomData<T>,
 }
 
-impl<'a, T: Element> Summing<'a, T> {
-    /// `is_open` says that the hosts have compared their calls already.
-    pub fn new(talk: Talk<'a>, op: Op, pieces: Pieces, is_open: bool) -> Self {
+impl<T: Element> Summing<T> {
+    /// `is_open` says that the caller compares the hosts' calls itself.
+    pub fn new(talk: Talk, op: Op, pieces: Pieces, is_open: bool) -> Self {
         let (is_one_hop, duties, element) = Default::default();
         Self { talk, op, pieces, is_open, is_one_hop, duties, element }
     }
@@ -40,7 +39,7 @@ impl<'a, T: Element> Summing<'a, T> {
     pub fn feed<'v>(
         &mut self,
         piece: usize,
-        fold: &Rc<Fold>,
+        fold: &Arc<Fold>,
         term: impl Fn(usize) -> &'v [T],
     ) -> Result<()> {
         let part = |subtree: &Vec<(usize, usize)>| {
@@ -55,19 +54,29 @@ impl<'a, T: Element> Summing<'a, T> {
             if self.pieces.count == 1 && fold.parts.len() * self.bytes(0) <= ONE_HOP_BYTES {
                 return self.sum_in_one_hop(fold, &parts);
             }
-            self.talk.open(&[])?;
+            self.talk.announce(&[]);
+            self.talk.compare()?;
         }
         parts.into_iter().for_each(|part| self.talk.send(self.owner(piece), part));
         if self.owner(piece) == self.talk.span.own {
-            self.duties.push_back((piece, Rc::clone(fold)));
+            self.duties.push_back((piece, Arc::clone(fold)));
         }
         self.talk.progress()?;
         self.do_duties()
     }
 
+    /// The result of the next `piece`, if it has come.
+    pub fn result_if_ready(&mut self, piece: usize) -> Result<Option<Arc<Frame>>> {
+        self.do_duties()?;
+        let (owner, bytes) = (self.owner(piece), Some(self.bytes(piece)));
+        let has_come =
+            self.talk.look(|inbox| inbox.count(self.talk.span.leader(owner), Kind::Sum) > 0);
+        has_come.then(|| self.talk.take(owner, Kind::Sum, bytes)).transpose()
+    }
+
     /// Waits for the result of the next `piece`. After the last one, the call is over.
     pub fn result(&mut self, piece: usize) -> Result<Arc<Frame>> {
-        let span = self.talk.span;
+        let span = Arc::clone(&self.talk.span);
         let owner = if self.is_one_hop { span.own } else { self.owner(piece) };
         let has_come = |inbox: &Inbox| inbox.count(span.leader(owner), Kind::Sum) > 0;
         while !self.talk.look(has_come) {
@@ -85,7 +94,8 @@ impl<'a, T: Element> Summing<'a, T> {
     }
 
     fn sum_in_one_hop(&mut self, fold: &Fold, own: &[Arc<Frame>]) -> Result<()> {
-        let frames = self.talk.open(&own.iter().map(|part| part.values()).collect::<Vec<_>>())?;
+        self.talk.announce(&own.iter().map(|part| part.values()).collect::<Vec<_>>());
+        let frames = self.talk.compare()?;
         let len = self.pieces.range(0).len();
         let mut cargo = Vec::new();
         for (host, frame) in frames.iter().enumerate() {
@@ -133,10 +143,10 @@ impl<'a, T: Element> Summing<'a, T> {
         terms: impl Iterator<Item = (&'v [T], usize)>,
     ) -> Arc<Frame> {
         let terms: Vec<_> =
-            terms.map(|(values, merges)| Term { values: Some(values), merges }).collect();
+            terms.map(|(values, merges)| Term { values: Values::Input(values), merges }).collect();
         let mut frame = Frame::blank(kind, self.bytes(piece));
         if !terms.is_empty() {
-            Task { op: self.op, terms: &terms, output: frame.values_mut() }.run();
+            Task { op: self.op, terms: &terms, outputs: &mut [frame.values_mut()] }.run();
         }
         Arc::new(frame)
     }

@@ -16,20 +16,32 @@ use crate::shm::{CHECK_INTERVAL, Endpoint, Exchange};
 /// The group's id, and the call.
 type Heading = [u64; 4];
 
-pub(crate) struct Talk<'a> {
-    pub span: &'a Span,
-    endpoint: &'a Endpoint,
+#[derive(Clone)]
+pub(crate) struct Talk {
+    pub span: Arc<Span>,
+    endpoint: Arc<Endpoint>,
     group: u64,
     call: Call,
     caller: &'static Location<'static>,
 }
 
-impl<'a> Talk<'a> {
-    /// `None` unless this instance leads.
-    pub fn new(exchange: &Exchange<'a>, span: &'a Span) -> Option<Self> {
+impl Talk {
+    /// `None` unless this instance leads in a group that spans hosts.
+    pub fn new(exchange: &Exchange<'_>) -> Option<Self> {
         let &Exchange { channel, call, caller, .. } = exchange;
-        let (endpoint, group) = (&*channel.endpoint, channel.id);
-        (channel.position == 0).then_some(Self { span, endpoint, group, call, caller })
+        let span = Arc::clone(channel.span.as_ref().filter(|_| channel.position == 0)?);
+        Some(Self {
+            span,
+            endpoint: Arc::clone(&channel.endpoint),
+            group: channel.id,
+            call,
+            caller,
+        })
+    }
+
+    /// Whether a thread of our own may use the network, while the program does what it likes.
+    pub fn allows_threads(&self) -> bool {
+        self.endpoint.wire().transport.allows_threads()
     }
 
     /// To this host too.
@@ -65,21 +77,39 @@ impl<'a> Talk<'a> {
         )))
     }
 
-    /// Sends `frame` to every host, and returns each one's.
-    fn swap(&self, frame: &Arc<Frame>) -> Result<Vec<Arc<Frame>>> {
-        let is_missing =
-            |wire: &Wire, host| wire.inbox.count(self.span.leader(host), frame.kind()) == 0;
-        self.send_to_all(frame);
+    /// Waits for each host's next frame of `kind`.
+    fn gather(&self, kind: Kind) -> Result<Vec<Arc<Frame>>> {
+        let is_missing = |wire: &Wire, host| wire.inbox.count(self.span.leader(host), kind) == 0;
         self.wait(|wire| self.hosts().all(|host| !is_missing(wire, host)), is_missing)?;
-        self.hosts().map(|host| self.take(host, frame.kind(), None)).collect()
+        self.hosts().map(|host| self.take(host, kind, None)).collect()
     }
 
-    /// Checks that all hosts are in the same call. Returns their frames, for [`Self::cargo`].
-    pub fn open(&self, cargo: &[&[u8]]) -> Result<Vec<Arc<Frame>>> {
+    fn heading(&self) -> Heading {
         let [head, len, argument] = self.call.0;
-        let own: Heading = [self.group, head, len, argument];
-        let frames =
-            self.swap(&Frame::of(Kind::Opening, &[&[bytemuck::bytes_of(&own)], cargo].concat()))?;
+        [self.group, head, len, argument]
+    }
+
+    /// Names the call to all hosts, without waiting.
+    pub fn announce(&self, cargo: &[&[u8]]) {
+        let heading = self.heading();
+        self.send_to_all(&Frame::of(
+            Kind::Opening,
+            &[&[bytemuck::bytes_of(&heading)], cargo].concat(),
+        ));
+    }
+
+    /// Whether all hosts have announced this call, so that `compare` would pass at once.
+    pub fn is_agreed(&self) -> bool {
+        let (wire, own) = (self.endpoint.wire(), self.heading());
+        self.hosts().all(|host| {
+            let opening = wire.inbox.peek(self.span.leader(host), Kind::Opening);
+            opening.is_some_and(|frame| frame.values().starts_with(&own))
+        })
+    }
+
+    /// Checks that all hosts have announced this call. Returns their frames, for [`Self::cargo`].
+    pub fn compare(&self) -> Result<Vec<Arc<Frame>>> {
+        let (own, frames) = (self.heading(), self.gather(Kind::Opening)?);
         let heading = |host: usize| {
             frames[host].values().first_chunk().copied().ok_or_else(|| self.garbled(host))
         };
@@ -92,7 +122,8 @@ impl<'a> Talk<'a> {
             let leaders = self.hosts().map(|host| self.span.leader(host));
             return Err(self.endpoint.fail(Error::deadlock(leaders.zip(calls))));
         }
-        let sites = self.swap(&Frame::of(Kind::Site, &[hooks::site(self.caller).as_bytes()]))?;
+        self.send_to_all(&Frame::of(Kind::Site, &[hooks::site(self.caller).as_bytes()]));
+        let sites = self.gather(Kind::Site)?;
         let placed = calls.zip(sites).enumerate().flat_map(|(host, (call, site))| {
             let placed = format!("{call} at {}", String::from_utf8_lossy(site.values()));
             self.span.on_host(host).iter().map(move |&member| (member, placed.clone()))
@@ -153,8 +184,7 @@ impl<'a> Talk<'a> {
     }
 
     fn progress_for(&self, patience: Duration) -> Result<()> {
-        let Wire { transport, inbox } = &mut *self.endpoint.wire();
-        transport.progress(&self.span.peers, patience, inbox).map_err(|error| {
+        self.endpoint.wire().progress(&self.span.peers, patience).map_err(|error| {
             let instance = self.endpoint.instance;
             Error::Setup(format!(
                 "instance {instance} cannot use the network in {}: {error}",

@@ -23,7 +23,7 @@ enum Kind {
 
 impl InstructionSet {
     /// All that this processor has, from scalar code to the widest vectors.
-    pub(crate) fn available() -> Vec<Self> {
+    pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         let vectors = {
             use std::arch::is_x86_feature_detected as has;
@@ -43,22 +43,27 @@ impl InstructionSet {
             LazyLock::new(|| InstructionSet::available().pop().expect("scalar code always runs"));
         *BEST
     }
+
+    /// As people write it.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Kind::Scalar => "scalar",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => "AVX-512",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => "NEON",
+        }
+    }
 }
 
 /// The name of the instruction set that the kernel uses on this processor.
 pub fn instruction_set() -> &'static str {
-    match InstructionSet::best().0 {
-        Kind::Scalar => "scalar",
-        #[cfg(target_arch = "x86_64")]
-        Kind::Avx2 => "AVX2",
-        #[cfg(target_arch = "x86_64")]
-        Kind::Avx512 => "AVX-512",
-        #[cfg(target_arch = "aarch64")]
-        Kind::Neon => "NEON",
-    }
+    InstructionSet::best().name()
 }
 
-pub(crate) fn dispatch<T: Stored>(instruction_set: InstructionSet, task: Task<'_, T>) {
+pub(crate) fn dispatch<T: Stored>(instruction_set: InstructionSet, task: Task<'_, '_, T>) {
     match instruction_set.0 {
         Kind::Scalar => reduce::<T, 1>(task),
         // SAFETY: `available` made this value only after it found these features.
@@ -75,18 +80,34 @@ pub(crate) fn dispatch<T: Stored>(instruction_set: InstructionSet, task: Task<'_
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-fn avx2<T: Stored>(task: Task<'_, T>) {
+fn avx2<T: Stored>(task: Task<'_, '_, T>) {
     reduce::<T, 32>(task);
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-fn avx512<T: Stored>(task: Task<'_, T>) {
+fn avx512<T: Stored>(task: Task<'_, '_, T>) {
     reduce::<T, 64>(task);
 }
 
 #[cfg(target_arch = "aarch64")]
 #[target_feature(enable = "neon")]
-fn neon<T: Stored>(task: Task<'_, T>) {
+fn neon<T: Stored>(task: Task<'_, '_, T>) {
     reduce::<T, 32>(task);
+}
+
+/// Asks for the whole cache lines of `values`.
+#[inline(always)]
+pub(super) fn prefetch<T>(values: &[T]) {
+    for line in values.chunks_exact(64 / size_of::<T>()) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: it is a hint, which every x86-64 processor takes.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(
+                line.as_ptr().cast(),
+            );
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
+    }
 }

@@ -3,7 +3,7 @@ use half::{bf16, f16};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{InstructionSet, Task, Term};
+use super::{InstructionSet, Task, Term, Values};
 use crate::element::{Element, Op};
 use crate::tree;
 
@@ -11,10 +11,10 @@ use crate::tree;
 fn run<T: Element>(instruction_set: InstructionSet, op: Op, inputs: &[Vec<T>]) -> Vec<T> {
     let mut output = inputs[0].clone();
     let mut terms: Vec<_> = (inputs.iter().zip(tree::leaf_merges(inputs.len())))
-        .map(|(values, merges)| Term { values: Some(&values[..]), merges })
+        .map(|(values, merges)| Term { values: Values::Input(&values[..]), merges })
         .collect();
-    terms[0].values = None;
-    let task = Task { op, terms: &terms, output: &mut output };
+    terms[0].values = Values::Output(0);
+    let task = Task { op, terms: &terms, outputs: &mut [&mut output[..]] };
     T::reduce(instruction_set, task);
     output
 }

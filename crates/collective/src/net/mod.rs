@@ -1,7 +1,7 @@
 //! Moves frames between instances that share no memory: by TCP, or by Open MPI.
 //!
-//! No thread works in the background. Bytes move while an instance is in a collective, and it
-//! leaves one only when all that it has sent is on its way.
+//! Bytes move only while an instance is in a collective or a gradient step, and it leaves one only
+//! when all that it has sent is on its way.
 
 mod frame;
 mod map;
@@ -32,6 +32,11 @@ pub(crate) trait Transport: Send {
     fn send(&mut self, peer: Instance, frame: Arc<Frame>);
 
     fn has_unsent(&self, peer: Instance) -> bool;
+
+    /// Whether it may be used while the program's own threads run.
+    fn allows_threads(&self) -> bool {
+        true
+    }
 
     /// Moves what can be moved to and from `peers`. If that is nothing, waits up to `patience`.
     fn progress(
@@ -83,6 +88,10 @@ impl Inbox {
         self.queues.get(&(peer, kind)).map_or(0, VecDeque::len)
     }
 
+    pub fn peek(&self, peer: Instance, kind: Kind) -> Option<&Frame> {
+        self.queues.get(&(peer, kind))?.front().map(Arc::as_ref)
+    }
+
     pub fn take(&mut self, peer: Instance, kind: Kind) -> Option<Arc<Frame>> {
         self.queues.get_mut(&(peer, kind))?.pop_front()
     }
@@ -92,6 +101,7 @@ impl Inbox {
 pub(crate) struct Wire {
     pub transport: Box<dyn Transport>,
     pub inbox: Inbox,
+    has_hung_up: bool,
 }
 
 impl Wire {
@@ -127,7 +137,20 @@ impl Wire {
                 Box::new(mpi::Mpi::new(leaders.collect(), move || board.mark_gone(instance))?)
             }
         };
-        Ok(Self { transport, inbox: Inbox::default() })
+        Ok(Self { transport, inbox: Inbox::default(), has_hung_up: false })
+    }
+
+    pub fn progress(&mut self, peers: &[Instance], patience: Duration) -> io::Result<()> {
+        // Another thread has failed, and the transport would call its peers anew.
+        if self.has_hung_up {
+            return Err(io::ErrorKind::NotConnected.into());
+        }
+        self.transport.progress(peers, patience, &mut self.inbox)
+    }
+
+    pub fn hang_up(&mut self, farewell: Arc<Frame>) {
+        self.has_hung_up = true;
+        self.transport.hang_up(farewell);
     }
 }
 

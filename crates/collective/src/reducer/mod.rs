@@ -1,11 +1,13 @@
 //! Sums the gradients of a step's micro-batches, across replicas and instances, by the schedule.
 
+mod courier;
+mod crossing;
 mod step;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use podrun_layout::{Instance, Shape};
+use podrun_layout::{Instance, Replica, Shape};
 
 pub use self::step::Step;
 use crate::across;
@@ -46,7 +48,12 @@ pub fn gradient_sums<T: Float>(
     };
     across::meet(&mut exchange)?;
     let id = exchange.unique_id();
-    let store = Store::open(channel, id, geometry)?;
+    let store = Arc::new(Store::open(channel, id, geometry)?);
+    let first = replicas_of(shape, &channel.members).start;
+    for replica in shape.replicas_of(channel.endpoint.instance) {
+        let slots = longest.additions(Replica(replica)).into_iter().map(|one| one.slot + 1).max();
+        store.prepare(Replica(replica - first), slots.unwrap_or(0));
+    }
     Ok(GradientSums { channel: Arc::clone(channel), id, shape, longest, store, steps_begun: 0 })
 }
 
@@ -61,7 +68,7 @@ pub struct GradientSums<T> {
     id: u64,
     shape: Shape,
     longest: Schedule,
-    store: Store<T>,
+    store: Arc<Store<T>>,
     steps_begun: u64,
 }
 

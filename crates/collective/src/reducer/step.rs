@@ -1,18 +1,19 @@
 //! One step of the gradient sums, from the first contribution to the result.
 //!
-//! There is no thread in the background. A replica that completes a parameter goes on to combine
-//! those of its buckets that all have completed, and `finish` does what is left. In a job that
-//! spans hosts, `finish` does all the combining, as the pieces travel.
+//! A replica that completes a parameter goes on to combine those of its buckets that all have
+//! completed, and `finish` does what is left. In a job that spans hosts, the leader's
+//! [`Courier`] does the combining, as the pieces travel.
 
 use std::ops::Range;
-use std::rc::Rc;
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use podrun_layout::{Replica, Shape};
 
+use super::courier::Courier;
+use super::crossing::Crossing;
 use super::{GradientSums, Sums, replicas_of};
-use crate::across::{self, Fold, Span, Summing, Talk};
+use crate::across::{self, Talk};
 use crate::call::{Call, Kind};
 use crate::element::{Float, Op};
 use crate::error::{Error, Result};
@@ -37,6 +38,8 @@ pub struct Step<'a, T: Float> {
     parts: Vec<Part>,
     /// This instance's replicas, each with its share of the micro-batches.
     lanes: Vec<(Range<usize>, Mutex<Lane<'a, T>>)>,
+    /// The leader's, in a job that spans hosts.
+    courier: Option<Courier<T>>,
     is_finished: bool,
 }
 
@@ -85,7 +88,20 @@ impl<'a, T: Float> Step<'a, T> {
         };
         let lanes = replicas.map(Replica).zip(desks).map(lane).collect();
         let (shape, parts) = (sums.shape, schedule.parts());
-        Ok(Self { exchange, store, id, shape, first_replica, parts, lanes, is_finished: false })
+        let crossing =
+            |talk| Crossing::begin(talk, store.harvest(id), store.geometry.row_len, shape, &parts);
+        let courier = Talk::new(&exchange).map(crossing).map(Courier::new);
+        Ok(Self {
+            exchange,
+            store,
+            id,
+            shape,
+            first_replica,
+            parts,
+            lanes,
+            courier,
+            is_finished: false,
+        })
     }
 
     /// Hands in one micro-batch's gradient for one parameter, or `None` if it has none. It never
@@ -128,6 +144,7 @@ impl<'a, T: Float> Step<'a, T> {
         lane.done[parameter] += 1;
         if lane.publish() {
             self.exchange.channel.endpoint.ring();
+            self.courier.iter().for_each(Courier::wake);
             if self.exchange.channel.span.is_none() {
                 lane.desk.combine(&self.parts);
             }
@@ -138,6 +155,7 @@ impl<'a, T: Float> Step<'a, T> {
     /// Waits for all instances, and returns the sums.
     pub fn finish(mut self) -> Result<Sums<'a, T>> {
         let mut desks = self.complete_desks()?;
+        self.courier.iter().for_each(Courier::wake);
         // Instances that are in different calls find out here, and not by waiting for ever.
         self.exchange.trade()?;
         let span = self.exchange.channel.span.as_ref();
@@ -152,8 +170,8 @@ impl<'a, T: Float> Step<'a, T> {
         let mut flags: Vec<_> =
             (0..parameters).map(|index| u8::from(self.store.has_gradient(index))).collect();
         if let Some(span) = span {
+            self.courier.take().map_or(Ok(()), Courier::complete)?;
             across::reduce(&mut self.exchange, span, (&mut flags, 0..parameters), Op::Max)?;
-            self.combine_across(span, desks.swap_remove(0))?;
         }
         self.exchange.trade()?;
         self.is_finished = true;
@@ -187,33 +205,6 @@ impl<'a, T: Float> Step<'a, T> {
         })
     }
 
-    /// The leader's work: it reads all slots of its host, and writes all of the result.
-    fn combine_across(&self, span: &'a Span, desk: Desk<'a, T>) -> Result<()> {
-        let Some(talk) = Talk::new(&self.exchange, span) else { return Ok(()) };
-        let ends: Vec<_> = (0..span.hosts.len())
-            .map(|host| replicas_of(self.shape, span.on_host(host)).end)
-            .collect();
-        let term = |part: &Part| (ends.partition_point(|&end| end <= part.replica.0), part.merges);
-        let fold = Rc::new(Fold::new(span, &self.parts.iter().map(term).collect::<Vec<_>>()));
-        let pieces = span.pieces::<T>(self.store.geometry.row_len);
-        let (mut summing, mut harvest) =
-            (Summing::new(talk, Op::Sum, pieces, true), desk.into_harvest());
-        for (due, next) in pieces.turns() {
-            if let Some(piece) = due {
-                harvest
-                    .result(pieces.range(piece))
-                    .copy_from_slice(summing.result(piece)?.values());
-            }
-            if let Some(piece) = next {
-                summing.feed(piece, &fold, |number| {
-                    let Part { replica, slot, .. } = self.parts[number];
-                    harvest.slot(Replica(replica.0 - self.first_replica), slot, pieces.range(piece))
-                })?;
-            }
-        }
-        Ok(())
-    }
-
     fn combine(&self, desks: &mut [Desk<'a, T>]) {
         let parts = &self.parts;
         thread::scope(|scope| {
@@ -232,6 +223,7 @@ impl<'a, T: Float> Step<'a, T> {
 
 impl<T: Float> Drop for Step<'_, T> {
     fn drop(&mut self) {
+        drop(self.courier.take());
         if !self.is_finished && self.shape.num_instances > 1 {
             let endpoint = &self.exchange.channel.endpoint;
             let instance = endpoint.instance;

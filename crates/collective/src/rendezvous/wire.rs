@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 /// Covers these messages and all that lies in shared memory. A program may be built against
 /// another podrun than its launcher, so [`Preamble`] and a [`Reply`]'s error never change.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 const MAX_BYTES: usize = 16 << 10;
 
 /// What every request starts with.

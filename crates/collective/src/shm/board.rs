@@ -2,7 +2,7 @@
 //!
 //! Each instance has a *bell*, a futex on which those sleep who wait for it. It rings the bell
 //! after it has posted something, but only if someone sleeps, so busy instances make no system
-//! call.
+//! call. Only the first sleeper writes to it, so a straggler's line is not fought over.
 #![allow(unsafe_code, reason = "marks a seat as safe to share")]
 
 use std::io;
@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use podrun_layout::Instance;
 use rustix::thread::futex::{self, Flags, Timespec};
+use rustix::thread::sched_getcpu;
 
 use super::gauges::{Gauges, Note};
 use super::mapping::{Atomic, Mapping};
@@ -22,14 +23,17 @@ use crate::error::Error;
 /// How long a sleep lasts before the sleeper looks for a deadlock.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 const NOBODY: u32 = u32::MAX;
+/// The lowest bit of a bell. To add it once more clears it, and counts a ring.
+const IS_AWAITED: u32 = 1;
 
 #[repr(C, align(128))]
 struct Seat {
     rings: AtomicU32,
-    sleepers: AtomicU32,
     is_gone: AtomicU32,
     lost_peer: AtomicU32,
     naps: AtomicU32,
+    /// Where it last waited, plus 1.
+    core: AtomicU32,
     /// A [`Sleep`], or 0 while it is awake.
     sleep: AtomicU64,
     /// The call in which it last slept.
@@ -81,13 +85,27 @@ impl Board {
         &self.seat(instance).gauges
     }
 
+    /// Notes the core that `instance`, which is this one, runs on.
+    pub fn note_core(&self, instance: Instance) {
+        let (noted, core) = (&self.seat(instance).core, sched_getcpu() as u32 + 1);
+        if noted.load(Relaxed) != core {
+            noted.store(core, Relaxed);
+        }
+    }
+
+    /// Whether the two last waited on different cores.
+    pub fn are_apart(&self, one: Instance, other: Instance) -> bool {
+        let [one, other] = [one, other].map(|instance| self.seat(instance).core.load(Relaxed));
+        one != other && one != 0 && other != 0
+    }
+
     /// Wakes those who wait for `instance`.
     pub fn ring(&self, instance: Instance) {
         let seat = self.seat(instance);
         // Pairs with the fence in `sleep`: we see the sleeper, or it sees what we posted.
         fence(SeqCst);
-        if seat.sleepers.load(Relaxed) > 0 {
-            seat.rings.fetch_add(1, SeqCst);
+        let rung = |rings: u32| (rings & IS_AWAITED != 0).then(|| rings.wrapping_add(IS_AWAITED));
+        if seat.rings.fetch_update(SeqCst, Relaxed, rung).is_ok() {
             // It fails only on a bad address.
             let _ = futex::wake(&seat.rings, Flags::empty(), i32::MAX as u32);
         }
@@ -106,9 +124,10 @@ impl Board {
         has_news: impl FnOnce() -> bool,
     ) -> Option<Vec<(Instance, Call)>> {
         let (own, theirs) = (self.seat(instance), self.seat(peer));
-        theirs.sleepers.fetch_add(1, SeqCst);
+        let awaited = |rings: u32| (rings & IS_AWAITED == 0).then_some(rings | IS_AWAITED);
+        let (Ok(rings) | Err(rings)) = theirs.rings.fetch_update(SeqCst, SeqCst, awaited);
+        let rings = rings | IS_AWAITED;
         fence(SeqCst);
-        let rings = theirs.rings.load(SeqCst);
         let mut deadlock = None;
         if !has_news() {
             own.call.iter().zip(call.0).for_each(|(word, value)| word.store(value, Relaxed));
@@ -120,7 +139,6 @@ impl Board {
             }
             own.sleep.store(0, SeqCst);
         }
-        theirs.sleepers.fetch_sub(1, SeqCst);
         deadlock
     }
 

@@ -16,7 +16,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bytemuck::Pod;
 use podrun_layout::Instance;
+use smallvec::SmallVec;
 
+use super::buffer::Buffers;
 use super::endpoint::{Endpoint, Turn};
 use super::mapping::{Atomic, Mapping};
 use crate::across::Span;
@@ -47,10 +49,11 @@ pub(crate) struct Channel {
     /// Those that share memory with this instance, which is one of them. Sorted.
     pub members: Vec<Instance>,
     /// `None` if those are all.
-    pub span: Option<Span>,
+    pub span: Option<Arc<Span>>,
     /// This instance's place in `members`.
     pub position: usize,
     pub id: u64,
+    pub buffers: Buffers,
     mapping: Mapping,
     cell_bytes: usize,
     /// The last round that this instance has completed. Only the holder of the turn changes it.
@@ -66,16 +69,27 @@ impl Channel {
         if members.binary_search(&instance).is_err() {
             return Ok(None);
         }
-        let span =
-            endpoint.network.as_ref().and_then(|network| Span::new(&members, instance, network));
+        let network = endpoint.network.as_ref();
+        let span = network.and_then(|network| Span::new(&members, instance, network)).map(Arc::new);
         let members = span.as_ref().map_or(members, |span| span.on_host(span.own).to_vec());
         let position = members.partition_point(|&member| member < instance);
         let count = members.len();
         let cell_bytes = CELLS_BYTES / count / CACHE_LINE * CACHE_LINE;
         let bytes = count * 2 * MAILBOX_STRIDE + count * count * (cell_bytes + CACHE_LINE);
         let mapping = endpoint.map(id, bytes, &members)?;
-        let (round, swaps) = Default::default();
-        Ok(Some(Self { endpoint, members, span, position, id, mapping, cell_bytes, round, swaps }))
+        let (buffers, round, swaps) = Default::default();
+        Ok(Some(Self {
+            endpoint,
+            members,
+            span,
+            position,
+            id,
+            buffers,
+            mapping,
+            cell_bytes,
+            round,
+            swaps,
+        }))
     }
 
     /// The group's members on all hosts.
@@ -163,6 +177,18 @@ impl Exchange<'_> {
         unsafe {
             self.channel.mapping.slice_mut(self.channel.cell(peer), self.channel.cell_len::<T>())
         }
+    }
+
+    /// All cells at once, by position, with `own` in this member's place.
+    pub fn cells_with<'s, T: Pod>(&'s mut self, own: &'s mut [T]) -> SmallVec<[&'s mut [T]; 8]> {
+        let (channel, len, mut own) = (self.channel, own.len(), Some(own));
+        assert!(len <= channel.cell_len::<T>());
+        let of_member = |member| match own.take_if(|_| member == channel.position) {
+            Some(own) => own,
+            // SAFETY: as above, and each peer has another cell.
+            None => unsafe { channel.mapping.slice_mut(channel.cell(member), len) },
+        };
+        (0..channel.members.len()).map(of_member).collect()
     }
 
     /// Completes a round in which every pair of members swaps its cells.

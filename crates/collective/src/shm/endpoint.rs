@@ -23,6 +23,8 @@ use crate::rendezvous::{Address, Client, Report};
 
 /// About ten microseconds: a peer that is running answers well within that.
 const SPINS: usize = 512;
+/// About what it takes another core to switch from one instance to the next.
+const SPINS_IN_A_CROWD: usize = 128;
 /// The least time between two calls of the hooks, which may have to take an interpreter's lock.
 pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// After a mismatch, how long a peer that is still in its step has to name its line.
@@ -115,12 +117,17 @@ impl Endpoint {
 
     fn hang_up(&self, failure: Option<&Error>) {
         if self.wire.is_some() {
-            self.wire().transport.hang_up(net::farewell(self.instance, failure));
+            self.wire().hang_up(net::farewell(self.instance, failure));
         }
     }
 
     pub fn neighbours(&self) -> Range<usize> {
         self.client.as_ref().map_or(0..1, |client| client.instances.clone())
+    }
+
+    /// Whether the job's threads outnumber the host's cores. All on the host agree.
+    pub fn is_crowded(&self) -> bool {
+        self.client.as_ref().is_some_and(|client| client.is_crowded)
     }
 
     pub fn gauges(&self) -> &Gauges {
@@ -179,8 +186,9 @@ impl Endpoint {
         members: &[Instance],
         has_arrived: impl Fn(usize) -> bool,
     ) -> Result<()> {
-        let is_crowded = self.client.as_ref().is_some_and(|client| client.is_crowded);
-        let (mut position, mut spins) = (0, if is_crowded { 0 } else { SPINS });
+        let mut spins =
+            if self.is_crowded() { self.spins_in_a_crowd(members, &has_arrived) } else { SPINS };
+        let mut position = 0;
         while position < members.len() {
             if has_arrived(position) {
                 position += 1;
@@ -197,6 +205,15 @@ impl Endpoint {
             return Ok(());
         }
         self.waiting(|| self.wait_long((call, caller), members, &has_arrived))
+    }
+
+    /// None while a peer may need this core. For those on other cores, to yield only adds delay.
+    fn spins_in_a_crowd(&self, members: &[Instance], has_arrived: &dyn Fn(usize) -> bool) -> usize {
+        self.board.note_core(self.instance);
+        let can_do_without = |(position, &peer): (usize, &Instance)| {
+            self.board.are_apart(self.instance, peer) || has_arrived(position)
+        };
+        if members.iter().enumerate().all(can_do_without) { SPINS_IN_A_CROWD } else { 0 }
     }
 
     /// Counts the time of `wait`. If that fails, this instance does.

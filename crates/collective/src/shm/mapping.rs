@@ -1,13 +1,19 @@
 //! Shared memory that has no name, so it needs no `/dev/shm` and nothing is left behind.
 #![allow(unsafe_code, reason = "turns a mapping into references")]
 
+use std::ffi::{c_int, c_void};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::ptr::null_mut;
 use std::sync::atomic::AtomicU8;
 
 use bytemuck::Pod;
-use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+const MADV_COLLAPSE: c_int = 25;
 
 /// A new segment of zeros. Only the pages that are touched take memory.
 pub(crate) fn create_segment(bytes: usize) -> io::Result<OwnedFd> {
@@ -27,14 +33,55 @@ pub(super) unsafe trait Atomic: Sync {}
 // SAFETY: it is an atomic integer.
 unsafe impl Atomic for AtomicU8 {}
 
-pub(crate) struct Mapping(MmapRaw);
+/// It starts on a multiple of [`HUGE_PAGE`].
+pub(crate) struct Mapping {
+    start: *mut u8,
+    bytes: usize,
+    /// The addresses that are ours, of which it takes most.
+    reserved: *mut c_void,
+}
+
+// SAFETY: the memory belongs to no thread, and each way to reach it states its own conditions.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(segment: &OwnedFd, bytes: usize) -> io::Result<Self> {
         if fstat(segment)?.st_size as usize != bytes {
             return Err(io::Error::other("the instances disagree on the segment's size"));
         }
-        MmapOptions::new().len(bytes).map_raw(segment.as_raw_fd()).map(Self)
+        let (room, access) = (bytes + HUGE_PAGE, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks unused addresses, and the second call replaces only those.
+        unsafe {
+            let reserved = mmap_anonymous(null_mut(), room, ProtFlags::empty(), MapFlags::PRIVATE)?;
+            let start = reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
+            let mapping = Self { start: start.cast(), bytes, reserved };
+            mmap(start, bytes, access, MapFlags::SHARED | MapFlags::FIXED, segment, 0)?;
+            Ok(mapping)
+        }
+    }
+
+    /// The offset of `address`, if it lies inside.
+    pub(super) fn offset_of(&self, address: usize) -> Option<usize> {
+        address.checked_sub(self.start.addr()).filter(|&offset| offset < self.bytes)
+    }
+
+    /// Backs what it can of `stretch` with huge pages, before it is first written. Most systems
+    /// give shared memory none unasked. It needs Linux 6.1, and without that does no harm.
+    pub(super) fn use_huge_pages(&self, stretch: Range<usize>) {
+        let whole = stretch.start.div_ceil(HUGE_PAGE)..stretch.end / HUGE_PAGE;
+        for page in whole.map(|number| self.place::<u8>(number * HUGE_PAGE, HUGE_PAGE).cast()) {
+            // SAFETY: the page is inside the mapping, and neither call changes what it holds. The
+            // kernel collapses only a range of which some part is there.
+            let is_done = unsafe {
+                madvise(page, 1, Advice::LinuxPopulateWrite).is_ok()
+                    && libc::madvise(page, HUGE_PAGE, MADV_COLLAPSE) == 0
+            };
+            if !is_done {
+                return;
+            }
+        }
     }
 
     /// Users keep atomics and plain data at different offsets.
@@ -59,8 +106,15 @@ impl Mapping {
     }
 
     fn place<T>(&self, offset: usize, len: usize) -> *mut T {
-        let fits = offset <= self.0.len() && len <= (self.0.len() - offset) / size_of::<T>();
+        let fits = offset <= self.bytes && len <= (self.bytes - offset) / size_of::<T>();
         assert!(fits && offset.is_multiple_of(align_of::<T>()));
-        self.0.as_mut_ptr().wrapping_add(offset).cast()
+        self.start.wrapping_add(offset).cast()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the addresses are ours, and every reference into them has borrowed `self`.
+        let _ = unsafe { munmap(self.reserved, self.bytes + HUGE_PAGE) };
     }
 }

@@ -6,13 +6,14 @@
 //! In a step, a replica writes a parameter's slots until it *publishes* the parameter. Once all
 //! have published all that a bucket covers, its owner combines their parts into the result. The
 //! step's closing round then separates that from the reading of the result and from the next step.
-//! In a job that spans hosts, the host's first replica owns all buckets.
+//! In a job that spans hosts, the host's leader reads all that is published, and writes the result.
 //!
 //! Replicas are counted from the host's first.
 #![allow(unsafe_code, reason = "lends out slots under the protocol above")]
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
@@ -23,7 +24,7 @@ use super::channel::Channel;
 use super::mapping::{Atomic, Mapping};
 use crate::element::{Float, Op};
 use crate::error::Result;
-use crate::kernel::{Task, Term};
+use crate::kernel::{Task, Term, Values};
 use crate::schedule::{Addition, Part};
 
 /// Parameters start on whole kernel blocks.
@@ -64,9 +65,8 @@ impl Geometry {
         self.row_len.div_ceil(self.bucket_len)
     }
 
-    /// How many leading parameters reach into `bucket` or lie before it.
-    fn parameters_through(&self, bucket: usize) -> usize {
-        let end = self.bucket(bucket).end;
+    /// How many parameters start before `end`.
+    fn parameters_before(&self, end: usize) -> usize {
         self.parameters.partition_point(|parameter| parameter.start < end)
     }
 
@@ -125,7 +125,12 @@ impl<T: Float> Store<T> {
     ///
     /// `&mut` proves that no other step and no result of this process is alive. The caller holds
     /// the turn, has closed the step before, and names only replicas of this instance.
-    pub fn desks(&mut self, step: StepId, replicas: Range<usize>) -> (&Self, Vec<Desk<'_, T>>) {
+    pub fn desks(
+        self: &mut Arc<Self>,
+        step: StepId,
+        replicas: Range<usize>,
+    ) -> (&Arc<Self>, Vec<Desk<'_, T>>) {
+        assert!(Arc::get_mut(self).is_some(), "the last step's harvest is alive");
         let store = &*self;
         let desk = |replica| {
             let replica = Replica(replica);
@@ -136,6 +141,19 @@ impl<T: Float> Store<T> {
             desk
         };
         (store, replicas.map(desk).collect())
+    }
+
+    /// Gives huge pages to the first `slots` of `replica`, and for the first replica to the result.
+    /// The others take no memory unless a step uses them.
+    pub fn prepare(&self, replica: Replica, slots: usize) {
+        let start = |row| self.geometry.offset::<T>(row, 0);
+        let first = if replica.0 == 0 { 0 } else { self.geometry.row(replica, 0) };
+        self.mapping.use_huge_pages(start(first)..start(self.geometry.row(replica, slots)));
+    }
+
+    /// For the leader in a job that spans hosts, once in each step. No desk combines in such a job.
+    pub fn harvest(self: &Arc<Self>, step: StepId) -> Harvest<T> {
+        Harvest { store: Arc::clone(self), step, ready: None }
     }
 
     /// Whether `replica` has published its first `parameters` in `step`.
@@ -187,43 +205,45 @@ pub(crate) struct Desk<'a, T> {
     next_bucket: usize,
 }
 
-/// The right to read every slot of a step that all have published, and to write all its result.
-pub(crate) struct Harvest<'a, T>(&'a Store<T>);
+/// The right to read what all have published in a step, and to write that stretch of the result.
+pub(crate) struct Harvest<T> {
+    store: Arc<Store<T>>,
+    step: StepId,
+    /// The end of that stretch.
+    ready: Option<usize>,
+}
 
-impl<T: Float> Harvest<'_, T> {
+impl<T: Float> Harvest<T> {
+    /// Takes that right up to `end`, if all have published so far.
+    pub fn extend_to(&mut self, end: usize) -> bool {
+        let geometry = &self.store.geometry;
+        let is_ready = self.store.have_all_published(self.step, geometry.parameters_before(end));
+        self.ready = self.ready.max(is_ready.then_some(end.min(geometry.row_len)));
+        is_ready
+    }
+
     pub fn slot(&self, replica: Replica, slot: usize, stretch: Range<usize>) -> &[T] {
-        let Store { geometry, mapping, .. } = self.0;
+        let Store { geometry, mapping, .. } = &*self.store;
         assert!(
             replica.0 < geometry.replicas
                 && slot < geometry.slots
-                && stretch.end <= geometry.row_len
+                && Some(stretch.end) <= self.ready
         );
+        let offset = geometry.offset::<T>(geometry.row(replica, slot), stretch.start);
         // SAFETY: it is published, so nobody writes it until the step is closed.
-        unsafe {
-            mapping.slice(
-                geometry.offset::<T>(geometry.row(replica, slot), stretch.start),
-                stretch.len(),
-            )
-        }
+        unsafe { mapping.slice(offset, stretch.len()) }
     }
 
     pub fn result(&mut self, stretch: Range<usize>) -> &mut [T] {
-        let Store { geometry, mapping, .. } = self.0;
-        assert!(stretch.end <= geometry.row_len);
+        let Store { geometry, mapping, .. } = &*self.store;
+        assert!(Some(stretch.end) <= self.ready);
         // SAFETY: no desk combines in such a job, and all have begun this step, so none still reads
         // the last step's result.
         unsafe { mapping.slice_mut(geometry.offset::<T>(0, stretch.start), stretch.len()) }
     }
 }
 
-impl<'a, T: Float> Desk<'a, T> {
-    /// For the first replica in a job that spans hosts, once all here have published everything.
-    pub fn into_harvest(self) -> Harvest<'a, T> {
-        let parameters = self.store.geometry.parameters.len();
-        assert!(self.replica == Replica(0) && self.store.have_all_published(self.step, parameters));
-        Harvest(self.store)
-    }
-
+impl<T: Float> Desk<'_, T> {
     /// Carries out `addition` for one parameter that is not yet published.
     pub fn add(&mut self, parameter: usize, addition: Addition, gradient: Option<&[T]>) {
         let Store { geometry, mapping, .. } = self.store;
@@ -238,8 +258,8 @@ impl<'a, T: Float> Desk<'a, T> {
             (mapping.slice_mut(offset(slot), place.len()), above)
         };
 
-        let own = (merges > 0).then_some(None);
-        let inputs = own.into_iter().chain(above.chain(gradient).map(Some));
+        let own = (merges > 0).then_some(Values::Output(0));
+        let inputs = own.into_iter().chain(above.chain(gradient).map(Values::Input));
         let mut terms: SmallVec<[_; 8]> = inputs.map(|values| Term { values, merges: 0 }).collect();
         match terms.len().checked_sub(1) {
             // x + -0.0 is x for every x. With +0.0, a sum of -0.0 would change its sign.
@@ -247,7 +267,7 @@ impl<'a, T: Float> Desk<'a, T> {
             Some(0) if gradient.is_none() => {}
             Some(last) => {
                 terms[last].merges = last;
-                Task { op: Op::Sum, terms: &terms, output }.run();
+                Task { op: Op::Sum, terms: &terms, outputs: &mut [output] }.run();
             }
         }
         if gradient.is_some() {
@@ -270,7 +290,7 @@ impl<'a, T: Float> Desk<'a, T> {
     pub fn awaited(&self) -> Option<usize> {
         let geometry = &self.store.geometry;
         (self.next_bucket < geometry.buckets())
-            .then(|| geometry.parameters_through(self.next_bucket))
+            .then(|| geometry.parameters_before(geometry.bucket(self.next_bucket).end))
     }
 
     pub fn buckets_left(&self) -> usize {
@@ -290,14 +310,14 @@ impl<'a, T: Float> Desk<'a, T> {
                 // SAFETY: it is published, so nobody writes it until the step is closed.
                 let values =
                     unsafe { mapping.slice(offset(geometry.row(replica, slot)), bucket.len()) };
-                Term { values: Some(values), merges }
+                Term { values: Values::Input(values), merges }
             };
             let terms: SmallVec<[_; 8]> = parts.iter().map(term).collect();
             // SAFETY: the bucket is this desk's, and all have begun this step, so none still reads
             // the last step's result.
             let output = unsafe { mapping.slice_mut::<T>(offset(0), bucket.len()) };
             if !terms.is_empty() {
-                Task { op: Op::Sum, terms: &terms, output }.run();
+                Task { op: Op::Sum, terms: &terms, outputs: &mut [output] }.run();
             }
             self.next_bucket += geometry.replicas;
         }

@@ -7,18 +7,18 @@ use proptest::prelude::*;
 use crate::{awkward, bits, expected_bits, job_anywhere, job_on, placements, seeded, tree_sum};
 
 /// Nothing, one cache line, one round, one piece and several, each at and around its edge.
-fn lengths() -> impl Strategy<Value = usize> {
+pub fn lengths() -> impl Strategy<Value = usize> {
     let edges = vec![1, 8, 64, 2048, 4096, 32_768, 131_072, 262_144];
     let near_edge =
         (proptest::sample::select(edges), 0..3usize).prop_map(|(edge, by)| edge + by - 1);
     prop_oneof![near_edge, 0..300_000usize]
 }
 
-fn data(seed: usize, instance: usize, len: usize) -> Vec<f32> {
+pub fn data(seed: usize, instance: usize, len: usize) -> Vec<f32> {
     (0..len).map(|element| awkward(seed, instance, element)).collect()
 }
 
-fn sums(seed: usize, members: &[usize], len: usize) -> Vec<u32> {
+pub fn sums(seed: usize, members: &[usize], len: usize) -> Vec<u32> {
     let sum = |element| {
         let leaves: Vec<_> = members.iter().map(|&one| Some(awkward(seed, one, element))).collect();
         expected_bits(tree_sum(&leaves).unwrap())

@@ -1,6 +1,7 @@
 //! The collectives over real shared memory, TCP and rendezvous, with a thread for each instance.
 //! Instances that are processes are tested with the launcher.
 
+mod buffers;
 mod collectives;
 mod faults;
 mod gradients;

@@ -4,6 +4,7 @@
 
 mod cgroups;
 mod environment;
+mod fork;
 mod leftovers;
 mod links;
 pub(crate) mod mpi;

@@ -1,18 +1,21 @@
 //! Starts an instance: bound to its cores, in its own process group, with its output piped.
 #![allow(unsafe_code, reason = "runs a few system calls between fork and exec")]
 
-use std::ffi::{OsString, c_ulong};
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsStr, OsString, c_ulong};
 use std::fs::File;
-use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{env, io, iter};
 
 use podrun_layout::{Instance, Placement};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use super::fork::Forks;
 use crate::protocol::Assignment;
 use crate::{Outcome, Program, signals};
 
@@ -25,6 +28,10 @@ pub(super) struct Spawner<'a> {
     /// The user's limit on open files, which instances get back. Ours is raised.
     open_files: Rlimit,
     binds_memory: bool,
+    arguments: Vec<CString>,
+    /// The agent's own variables, by name.
+    inherited: Vec<(OsString, CString)>,
+    forks: Forks,
 }
 
 impl<'a> Spawner<'a> {
@@ -42,12 +49,14 @@ impl<'a> Spawner<'a> {
             );
             return Err(Outcome::failure(2, cause));
         }
-        Ok(Self {
-            program: &assignment.program,
-            path,
-            open_files,
-            binds_memory: assignment.host.binds_memory,
-        })
+        let (program, binds_memory) = (&assignment.program, assignment.host.binds_memory);
+        let ready = || {
+            let words = iter::once(&program.name).chain(&program.arguments);
+            let arguments = words.map(c_string).collect::<io::Result<_>>()?;
+            let (inherited, forks) = (assignments(env::vars_os())?, Forks::new()?);
+            Ok(Self { program, path, open_files, binds_memory, arguments, inherited, forks })
+        };
+        ready().map_err(|error| refusal(program, &error))
     }
 
     /// Returns the process, and the pipes from its stdout and stderr.
@@ -58,14 +67,13 @@ impl<'a> Spawner<'a> {
         directory: &Option<PathBuf>,
         cgroup: Option<File>,
     ) -> Result<(Pid, [OwnedFd; 2]), Outcome> {
-        self.try_start(placement, variables, directory, cgroup).map_err(|error| {
-            let fix = match error.raw_os_error() {
-                Some(libc::EAGAIN | libc::ENOMEM) => "raise `ulimit -u`, or run fewer instances",
-                Some(libc::E2BIG) => "shorten its arguments and environment",
-                _ => "check that it is a program for this system",
-            };
-            self.program.cannot_run(format_args!("{error}; {fix}"))
-        })
+        self.try_start(placement, variables, directory, cgroup)
+            .map_err(|error| refusal(self.program, &error))
+    }
+
+    /// Whether all that were started run their program by now. It waits for up to `patience`.
+    pub fn have_all_begun(&mut self, patience: Duration) -> Result<bool, Outcome> {
+        self.forks.have_all_begun(patience).map_err(|error| refusal(self.program, &error))
     }
 
     fn try_start(
@@ -77,14 +85,26 @@ impl<'a> Spawner<'a> {
     ) -> io::Result<(Pid, [OwnedFd; 2])> {
         let mut cores = CpuSet::new();
         placement.cores.iter().for_each(|&core| cores.set(core));
-        let (agent, open_files) = (process::getpid(), self.open_files);
-        let nodes = self.binds_memory.then(|| mask(&placement.numa_nodes));
-        let prepare = move || {
+        let (agent, nodes) =
+            (process::getpid(), self.binds_memory.then(|| mask(&placement.numa_nodes)));
+        let path = match directory {
+            Some(_) => c_string(std::path::absolute(&self.path)?)?,
+            None => c_string(&self.path)?,
+        };
+        let directory = directory.as_ref().map(c_string).transpose()?;
+        let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
+        let stdin =
+            (placement.instance != Instance(0)).then(|| File::open("/dev/null")).transpose()?;
+        let prepare = || {
+            process::setpgid(None, None)?;
             // For the day that the launcher and the agent are killed together.
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             if process::getppid() != Some(agent) {
                 return Err(io::ErrorKind::Interrupted.into());
             }
+            stdin.iter().try_for_each(dup2_stdin)?;
+            dup2_stdout(&stdout_end).and(dup2_stderr(&stderr_end))?;
+            directory.as_deref().map_or(Ok(()), process::chdir)?;
             if let Some(door) = &cgroup {
                 rustix::io::write(door, b"0")?;
             }
@@ -92,24 +112,42 @@ impl<'a> Spawner<'a> {
                 bind_memory(nodes);
             }
             signals::unblock_all();
-            setrlimit(Resource::Nofile, open_files)?;
+            setrlimit(Resource::Nofile, self.open_files)?;
             Ok(sched_setaffinity(None, &cores)?)
         };
 
-        let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
-        let stdin =
-            if placement.instance == Instance(0) { Stdio::inherit() } else { Stdio::null() };
-        let mut command = match directory {
-            Some(_) => Command::new(std::path::absolute(&self.path)?),
-            None => Command::new(&self.path),
-        };
-        directory.iter().for_each(|directory| _ = command.current_dir(directory));
-        command.arg0(&self.program.name).args(&self.program.arguments).envs(variables);
-        command.stdin(stdin).stdout(stdout_end).stderr(stderr_end).process_group(0);
+        let own: BTreeMap<_, _> = assignments(variables)?.into_iter().collect();
+        let inherited = self.inherited.iter().filter(|(name, _)| !own.contains_key(name));
+        let variables = inherited.map(|(_, one)| one).chain(own.values()).map(CString::as_c_str);
+        let arguments = self.arguments.iter().map(CString::as_c_str);
         // SAFETY: `prepare` only makes system calls: it takes no lock and allocates nothing.
-        unsafe { command.pre_exec(prepare) };
-        Ok((Pid::from_child(&command.spawn()?), [stdout.into(), stderr.into()]))
+        let pid = unsafe { self.forks.start(&path, arguments, variables, prepare)? };
+        Ok((pid, [stdout.into(), stderr.into()]))
     }
+}
+
+fn refusal(program: &Program, error: &io::Error) -> Outcome {
+    let fix = match error.raw_os_error() {
+        Some(libc::EAGAIN | libc::ENOMEM) => "raise `ulimit -u`, or run fewer instances",
+        Some(libc::E2BIG) => "shorten its arguments and environment",
+        _ => "check that it is a program for this system",
+    };
+    program.cannot_run(format_args!("{error}; {fix}"))
+}
+
+fn c_string(text: impl AsRef<OsStr>) -> io::Result<CString> {
+    Ok(CString::new(text.as_ref().as_bytes())?)
+}
+
+/// Each name, with its `NAME=VALUE`.
+fn assignments(
+    variables: impl IntoIterator<Item = (OsString, OsString)>,
+) -> io::Result<Vec<(OsString, CString)>> {
+    let joined = |(name, value): (OsString, OsString)| {
+        let whole = CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())?;
+        Ok((name, whole))
+    };
+    variables.into_iter().map(joined).collect()
 }
 
 fn mask(numbers: &[usize]) -> Vec<c_ulong> {

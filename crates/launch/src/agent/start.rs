@@ -36,7 +36,7 @@ pub(super) fn run(
     mut holdings: Holdings,
 ) -> io::Result<Option<Outcome>> {
     let mut network = assignment.network.clone();
-    let spawner = match Spawner::new(assignment) {
+    let mut spawner = match Spawner::new(assignment) {
         Ok(spawner) => spawner,
         Err(refusal) => return Ok(Some(refusal)),
     };
@@ -77,7 +77,7 @@ pub(super) fn run(
     if let Err(refusal) = agent.await_ranks(assignment)? {
         return Ok(refusal);
     }
-    if let Err(refusal) = agent.start_instances(assignment, &spawner)? {
+    if let Err(refusal) = agent.start_instances(assignment, &mut spawner)? {
         return Ok(Some(refusal));
     }
     agent.supervise().map(|()| None)
@@ -129,7 +129,7 @@ impl Agent<'_> {
     fn start_instances(
         &mut self,
         assignment: &Assignment,
-        spawner: &Spawner<'_>,
+        spawner: &mut Spawner<'_>,
     ) -> io::Result<Result<(), Outcome>> {
         let (dumps, mut last_word) = (Dumps::new().ok(), Instant::now());
         self.tell(&News::Starting)?;
@@ -166,6 +166,13 @@ impl Agent<'_> {
             if last_word.elapsed() > HEARTBEAT {
                 last_word = Instant::now();
                 self.tell(&News::Alive)?;
+            }
+        }
+        loop {
+            match spawner.have_all_begun(HEARTBEAT) {
+                Ok(true) => break,
+                Ok(false) => self.tell(&News::Alive)?,
+                Err(refusal) => return Ok(Err(refusal)),
             }
         }
         let pids = self.running.iter().map(|(pid, &instance)| (instance, pid.as_raw_pid()));

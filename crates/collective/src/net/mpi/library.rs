@@ -165,6 +165,14 @@ impl Communicator {
         Ok((rank as usize, size as usize))
     }
 
+    /// A program that initialises MPI itself may have asked for less.
+    pub fn allows_threads(&self) -> io::Result<bool> {
+        let mut level = 0;
+        // SAFETY: the signature is MPI's, and the pointer is to a live local.
+        unsafe { call!(self.library, "MPI_Query_thread", &mut level => *mut c_int)? };
+        Ok(level == THREAD_MULTIPLE)
+    }
+
     /// All ranks' `own`, which has one length on all, end to end.
     pub fn all_gather(&self, own: &[u8]) -> io::Result<Vec<u8>> {
         let (mut all, len) = (vec![0; own.len() * self.place()?.1], own.len() as c_int);

@@ -200,6 +200,10 @@ impl Transport for Mpi {
         with(|state| Ok(state.sends.contains_key(&peer))).unwrap_or(true)
     }
 
+    fn allows_threads(&self) -> bool {
+        with(|state| state.communicator.allows_threads()).unwrap_or(false)
+    }
+
     fn progress(
         &mut self,
         _: &[Instance],

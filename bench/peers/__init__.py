@@ -1,0 +1,1 @@
+"""Measures podrun beside its peers. `bench/compare.py` is the command."""

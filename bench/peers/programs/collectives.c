@@ -1,0 +1,114 @@
+/* Times a collective of MPI by the method of `podrun bench` (crates/cli/src/bench/timing.rs).
+ * Usage: collectives NAME BYTES... Prints "bytes median_us" for each size.
+ *
+ * "update" is no collective: each rank adds to its own buffer, in huge pages. Any all-reduce must
+ * read and write as much, so that measures the memory's bandwidth. */
+#include <mpi.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+
+enum { BATCHES = 7, BATCH_BYTES = 16 << 20, MAX_CALLS_PER_BATCH = 2000, PAGE = 4096 };
+enum kind { ALL_REDUCE, SHARED_ALL_REDUCE, BROADCAST, ALL_GATHER, BARRIER, UPDATE, KINDS };
+static const char *const NAMES[KINDS] = {"all-reduce", "shared-all-reduce", "broadcast",
+                                         "all-gather", "barrier",           "update"};
+static int rank, ranks;
+
+static int32_t pattern(size_t index, uint32_t round) {
+    return (int32_t)((((uint32_t)index + round) * 2654435761u) >> 22);
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+static int ascending(const void *a, const void *b) {
+    double left = *(const double *)a, right = *(const double *)b;
+    return (left > right) - (left < right);
+}
+
+/* The library's own allocator, and huge pages, as podrun's shared buffers have. */
+static float *best_memory(size_t bytes) {
+    char *memory;
+    MPI_Alloc_mem((MPI_Aint)bytes, MPI_INFO_NULL, &memory);
+    madvise(memory - (uintptr_t)memory % PAGE, bytes, MADV_HUGEPAGE);
+    return (float *)memory;
+}
+
+static void call(enum kind kind, float *buffer, float *gathered, int count) {
+    switch (kind) {
+    case BROADCAST: MPI_Bcast(buffer, count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
+    case ALL_GATHER:
+        MPI_Allgather(buffer, count, MPI_FLOAT, gathered, count, MPI_FLOAT, MPI_COMM_WORLD);
+        break;
+    case BARRIER: MPI_Barrier(MPI_COMM_WORLD); break;
+    case UPDATE:
+        for (int i = 0; i < count; i++) buffer[i] += 1;
+        break;
+    default: MPI_Allreduce(MPI_IN_PLACE, buffer, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    }
+}
+
+static void check(const float *values, size_t count, uint32_t round, int factor, int addend) {
+    size_t wrong = 0;
+    for (size_t i = 0; i < count; i++)
+        wrong += values[i] != (float)(factor * pattern(i, round) + addend);
+    if (wrong) {
+        fprintf(stderr, "%zu of %zu values are wrong\n", wrong, count);
+        MPI_Abort(MPI_COMM_WORLD, 1);
+    }
+}
+
+static double median_seconds(enum kind kind, size_t bytes) {
+    size_t count = bytes / sizeof(float), most = MAX_CALLS_PER_BATCH / (size_t)ranks;
+    size_t calls = BATCH_BYTES / (bytes ? bytes : 1);
+    calls = calls < 1 ? 1 : calls > most ? most : calls;
+    int is_special = kind == SHARED_ALL_REDUCE || kind == UPDATE;
+    float *buffer = is_special ? best_memory(bytes) : calloc(count + 1, sizeof(float));
+    float *gathered = calloc(kind == ALL_GATHER ? count * (size_t)ranks : 1, sizeof(float));
+    if (!buffer || !gathered) MPI_Abort(MPI_COMM_WORLD, 1);
+    double times[BATCHES + 1] = {0};
+    uint32_t round = 0;
+    for (int batch = 0; batch <= BATCHES; batch++) {
+        for (size_t done = 0; done < calls; done++) {
+            round++;
+            for (size_t i = 0; i < count; i++) buffer[i] = (float)(pattern(i, round) + rank);
+            MPI_Barrier(MPI_COMM_WORLD);
+            double start = now();
+            call(kind, buffer, gathered, (int)count);
+            times[batch] += (now() - start) / (double)calls;
+            MPI_Barrier(MPI_COMM_WORLD);
+        }
+        if (kind == ALL_GATHER)
+            for (int giver = 0; giver < ranks; giver++)
+                check(gathered + count * (size_t)giver, count, round, 1, giver);
+        else if (kind == BROADCAST) check(buffer, count, round, 1, 0);
+        else if (kind == UPDATE) check(buffer, count, round, 1, rank + 1);
+        else check(buffer, count, round, ranks, ranks * (ranks - 1) / 2);
+    }
+    if (is_special) MPI_Free_mem(buffer);
+    else free(buffer);
+    free(gathered);
+    MPI_Allreduce(MPI_IN_PLACE, times + 1, BATCHES, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    qsort(times + 1, BATCHES, sizeof(double), ascending);
+    return times[1 + BATCHES / 2];
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    enum kind kind = 0;
+    while (argc > 1 && kind < KINDS && strcmp(argv[1], NAMES[kind])) kind++;
+    if (argc < 3 || kind == KINDS) MPI_Abort(MPI_COMM_WORLD, 2);
+    for (int place = 2; place < argc; place++) {
+        double seconds = median_seconds(kind, strtoull(argv[place], NULL, 10));
+        if (rank == 0) printf("%s %f\n", argv[place], seconds * 1e6);
+    }
+    return MPI_Finalize();
+}
