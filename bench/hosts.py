@@ -42,7 +42,7 @@ def contenders(cluster: Any, size: int) -> dict[str, Callable[[], float]]:
         return lambda: float(cluster.hosts[0].run(line).stdout.split()[1])
 
     ranks = f"-H {hosts} ./collectives all-reduce {size}"
-    gloo = f"python {PROGRAMS}/collectives.py gloo all-reduce {size}"
+    gloo = f"python {PROGRAMS}/all_reduce.py gloo {size}"
     segments = f"--mca coll_tuned_allreduce_algorithm_segmentsize {1 << 20}"
     return {
         "podrun, TCP": ours(""),

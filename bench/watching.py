@@ -1,11 +1,10 @@
-"""Measures what supervision costs: the time to end a failed job, CPU, and memory.
+"""Measures what supervision costs: CPU and memory.
 
 It needs the podrun package. Records go to a folder that is removed afterwards.
 """
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -72,23 +71,11 @@ def watch(name: str, arguments: list[str]) -> None:
     print(f"| {name} | {share:.2%} | {ours} | {theirs} |")
 
 
-def ending_ms() -> float:
-    """One of four instances prints the time and exits, while the others sleep."""
-    program = "[ $RANK = 0 ] || exec sleep 999; sleep 0.2; date +%s%N; exit 7"
-    done = subprocess.run([*RUN, "-n", "4", "sh", "-c", program], capture_output=True)
-    return (time.time_ns() - int(done.stdout)) / 1e6
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only show that it works")
     is_quick = parser.parse_args().quick
-    rounds, secs, calls, output = (
-        (1, "0.1", "1", "1K") if is_quick else (30, "30", "1000000", "10GB")
-    )
-    times = [ending_ms() for _ in range(rounds)]
-    median = statistics.median(times)
-    print(f"From a death to the exit: {median:.1f} ms, and at most {max(times):.1f}.\n")
+    secs, calls, output = ("0.1", "1", "1K") if is_quick else ("30", "1000000", "10GB")
     print("| job | podrun's CPU | podrun's memory, MiB | instance 0's, MiB |\n|---|--:|--:|--:|")
     healthy = [sys.executable, "-c", HEALTHY, secs]
     watch("2 healthy instances", ["-n", "2", *healthy])

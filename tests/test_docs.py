@@ -9,7 +9,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Long runs are cut short, and the test command must not start itself.
 REPLACED = {
-    "python3 bench/compare.py": "python3 bench/compare.py --rounds 1 --max-bytes 8",
+    "scripts/bench": "scripts/bench --quick",
     "python bench/replicas.py": "python bench/replicas.py --rounds 1 --steps 1",
     "python bench/watching.py": "python bench/watching.py --quick",
     "exact.py": "exact.py --data $FEW_IMAGES",
@@ -29,7 +29,7 @@ REPLACED = {
     "python bench/hosts.py": "python bench/hosts.py --help",
 }
 # Blocks with one of these are long runs even so.
-LONG = re.compile(r"python3? bench/|cargo bench|podrun verify|examples/resne")
+LONG = re.compile(r"python bench/|scripts/bench|cargo bench|podrun verify|examples/resne")
 
 
 def blocks(language):

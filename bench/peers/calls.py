@@ -20,7 +20,7 @@ from peers.libraries import (
 Contenders = dict[str, Callable[[], dict[int, float]]]
 """Each runs once, and returns the time at each size."""
 
-FROM_PYTHON = [sys.executable, str(PROGRAMS / "collectives.py")]
+FROM_PYTHON = [sys.executable, str(PROGRAMS / "all_reduce.py")]
 BANDWIDTH_SIZE = 100 << 20
 ALL_SIZES = sorted([BANDWIDTH_SIZE, *(1 << power for power in range(3, 29))])
 FEWER_SIZES = [8, 64, 512, 4 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20]
@@ -32,8 +32,8 @@ def ours(instances: int, name: str, sizes: list[int]) -> dict[int, float]:
     return {row["bytes"]: row["median_us"] for row in results["sizes"]}
 
 
-def printed(command: list[str], name: str, sizes: list[int]) -> dict[int, float]:
-    lines = output_of([*command, name, *map(str, sizes)]).splitlines()
+def printed(command: list[str], sizes: list[int]) -> dict[int, float]:
+    lines = output_of([*command, *map(str, sizes)]).splitlines()
     found = {int(size): float(micros) for size, micros in map(str.split, lines)}
     if list(found) != sizes:
         sys.exit(f"{' '.join(command)} printed other sizes than it was given: {lines}")
@@ -45,13 +45,11 @@ def contenders(instances: int, name: str, sizes: list[int]) -> Contenders:
     for mpi in MPIS:
         more = mpi.settings.get(name.removeprefix("shared-"), {})
         for setting, variables in {"": "", **more}.items():
-            command = [*mpi.job(instances, variables), compiled(mpi)]
-            found[", ".join(filter(None, [mpi.name, setting]))] = partial(
-                printed, command, name, sizes
-            )
+            command = [*mpi.job(instances, variables), compiled(mpi), name]
+            found[", ".join(filter(None, [mpi.name, setting]))] = partial(printed, command, sizes)
     # The fastest MPI leaves it behind at all sizes, so its slow start is paid for in one table.
     if name == "all-reduce" and instances == 2:
-        found["Gloo"] = partial(printed, [*podrun_run(2), *FROM_PYTHON, "gloo"], name, sizes)
+        found["Gloo"] = partial(printed, [*podrun_run(2), *FROM_PYTHON, "gloo"], sizes)
     return found
 
 
@@ -75,8 +73,8 @@ def all_reduce(rounds: int, is_quick: bool) -> Tables:
 def shared(rounds: int, is_quick: bool) -> Tables:
     sizes = [*_cut([1 << power for power in range(16, 29, 2)], is_quick), BANDWIDTH_SIZE]
     runs = contenders(2, "shared-all-reduce", sorted(sizes))
-    update = [*OPEN_MPI_4.job(2), compiled(OPEN_MPI_4)]
-    runs["memory"] = partial(printed, update, "update", [BANDWIDTH_SIZE])
+    update = [*OPEN_MPI_4.job(2), compiled(OPEN_MPI_4), "update"]
+    runs["memory"] = partial(printed, update, [BANDWIDTH_SIZE])
     table = in_turns(runs, rounds)
     row = table[str(BANDWIDTH_SIZE)]
     bandwidth = {str(BANDWIDTH_SIZE): {OURS: row[OURS], "update in place": row.pop("memory")}}
@@ -103,9 +101,7 @@ def from_python(rounds: int, is_quick: bool) -> Tables:
     commands = {f"mpi4py, {mpi.name}": [*mpi.job(2), *FROM_PYTHON, "mpi4py"] for mpi in MPIS}
     commands[OURS] = [*podrun_run(2), *FROM_PYTHON, "podrun"]
     sizes = _cut([8, 64, 512, 4 << 10], is_quick)
-    runs: Contenders = {
-        name: partial(printed, command, "all-reduce", sizes) for name, command in commands.items()
-    }
+    runs: Contenders = {name: partial(printed, one, sizes) for name, one in commands.items()}
     return {"python": in_turns(runs, rounds)}
 
 

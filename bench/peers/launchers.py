@@ -1,5 +1,6 @@
 """Times the start and the end of jobs, in milliseconds."""
 
+import json
 import math
 import re
 import subprocess
@@ -8,7 +9,17 @@ import time
 from pathlib import Path
 
 from peers.figures import OURS, Table, Tables, add
-from peers.libraries import INTEL_MPI, MPICH, MPIS, OPEN_MPI_4, OPEN_MPI_5, PODRUN, PROGRAMS
+from peers.libraries import (
+    INTEL_MPI,
+    MPICH,
+    MPIS,
+    OPEN_MPI_4,
+    OPEN_MPI_5,
+    PODRUN,
+    PROGRAMS,
+    ROOT,
+    output_of,
+)
 
 RUNS_PER_ROUND = 6
 # Open MPI hangs now and then. The others of a job in which one dies end sooner than this.
@@ -33,7 +44,9 @@ def launchers(instances: int) -> dict[str, list[str]]:
 def run(command: list[str]) -> tuple[int | None, str]:
     """Its exit code, or None if it hangs, and its output."""
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
+    ) as process:
         try:
             # With a pipe to watch, the wait ends at once, and not at the next poll.
             output, _ = process.communicate(timeout=PATIENCE_SECS)
@@ -61,7 +74,7 @@ def death_to_exit(launcher: list[str], how: str) -> float:
     return (end - int(re.findall(r"\d{19}", output)[0])) / 1e6
 
 
-def measure(rounds: int, is_quick: bool) -> Tables:
+def in_turns(rounds: int, is_quick: bool) -> Tables:
     starts: Table = {}
     deaths: Table = {}
     for turn in range(rounds * (1 if is_quick else RUNS_PER_ROUND)):
@@ -77,3 +90,17 @@ def measure(rounds: int, is_quick: bool) -> Tables:
                 if is_whole_round or (name != "torchrun" and min(earlier) < 100):
                     add(deaths, row, name, death_to_exit(launcher, how))
     return {"starts": starts, "deaths": deaths}
+
+
+def measure(rounds: int, is_quick: bool) -> Tables:
+    """In a namespace of processes, which bounds the peers' signals and ends their orphans."""
+    apart = ["unshare", "--map-current-user", "--pid", "--kill-child", "--mount-proc"]
+    reaper = ["sh", "-c", '"$@"; exit', "sh"]
+    program = [sys.executable, "-m", __name__, json.dumps([rounds, is_quick])]
+    command = [*apart, *reaper, "env", f"PYTHONPATH={ROOT / 'bench'}", *program]
+    tables: Tables = json.loads(output_of(command, patience_secs=None))
+    return tables
+
+
+if __name__ == "__main__":
+    print(json.dumps(in_turns(*json.loads(sys.argv[1]))))

@@ -16,11 +16,11 @@ CORES = len(os.sched_getaffinity(0))
 PATIENCE_SECS = 600
 
 
-def output_of(command: list[str]) -> str:
+def output_of(command: list[str], patience_secs: int | None = PATIENCE_SECS) -> str:
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe) as process:
         try:
-            output, complaint = process.communicate(timeout=PATIENCE_SECS)
+            output, complaint = process.communicate(timeout=patience_secs)
         finally:
             process.terminate()
     if process.returncode != 0:
@@ -73,7 +73,7 @@ def compiled(mpi: Mpi) -> str:
     return _compiled(mpi.name, *mpi._folders())
 
 
-def _open_mpi(name: str, prefix: Path, btl: str, crowded: str) -> Mpi:
+def _open_mpi(name: str, prefix: Path, btl: str, binding: str) -> Mpi:
     tuned = "OMPI_MCA_coll_tuned_"
     ring = f"{tuned}use_dynamic_rules=1 {tuned}allreduce_algorithm=5"
     ring += f" {tuned}allreduce_algorithm_segmentsize={256 << 10}"
@@ -85,9 +85,13 @@ def _open_mpi(name: str, prefix: Path, btl: str, crowded: str) -> Mpi:
         "--oversubscribe" + " --allow-run-as-root" * (os.geteuid() == 0),
         # It binds to cores, and copies once, by default.
         f"OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,{btl}",
-        f"OMPI_MCA_mpi_yield_when_idle=1 {crowded}",
+        f"OMPI_MCA_mpi_yield_when_idle=1 {binding}=core:overload-allowed",
         {
-            "all-reduce": {"segmented ring": ring, "ring, two copies": f"{ring} {two_copies}"},
+            "all-reduce": {
+                "segmented ring": ring,
+                "ring, two copies": f"{ring} {two_copies}",
+                **either,
+            },
             "broadcast": either,
             "all-gather": either,
         },
@@ -95,8 +99,10 @@ def _open_mpi(name: str, prefix: Path, btl: str, crowded: str) -> Mpi:
     )
 
 
-OPEN_MPI_4 = _open_mpi("Open MPI 4.1", Path("/usr"), "vader", "")
-OPEN_MPI_5 = _open_mpi("Open MPI 5", ROOT / "target/openmpi5", "sm", "")
+OPEN_MPI_4 = _open_mpi("Open MPI 4.1", Path("/usr"), "vader", "OMPI_MCA_hwloc_base_binding_policy")
+OPEN_MPI_5 = _open_mpi(
+    "Open MPI 5", ROOT / "target/openmpi5", "sm", "PRTE_MCA_hwloc_default_binding_policy"
+)
 MPICH = Mpi(
     "MPICH",
     INSTALLED / "mpich",
@@ -110,7 +116,8 @@ INTEL_MPI = Mpi(
     INSTALLED / "intel",
     "",
     f"I_MPI_ROOT={INSTALLED}/intel I_MPI_FABRICS=shm",
-    "I_MPI_THREAD_YIELD=2 I_MPI_SPIN_COUNT=1",
+    "I_MPI_THREAD_YIELD=2 I_MPI_SPIN_COUNT=1 I_MPI_PIN=0",
+    {"all-reduce": {"ring": "I_MPI_ADJUST_ALLREDUCE=8"}},
 )
 # Intel's runs on x86-64 only.
 MPIS = [OPEN_MPI_4, OPEN_MPI_5, MPICH, *[INTEL_MPI] * (os.uname().machine == "x86_64")]

@@ -73,21 +73,8 @@ def on_two_hosts(rounds: int, is_quick: bool) -> Tables:
             def run(command: list[str]) -> str:
                 # The hosts share the machine's cores, and each would take the first.
                 bound = 'exec taskset -c "$((RANK % $(nproc --all)))" "$@"'
-                line = shlex.join(
-                    [
-                        "podrun",
-                        "run",
-                        "--no-tags",
-                        "-H",
-                        "node0,node1",
-                        "sh",
-                        "-c",
-                        bound,
-                        "sh",
-                        *command,
-                    ]
-                )
-                return str(cluster.login.run(line).stdout)
+                line = shlex.join(["sh", "-c", bound, "sh", *command])
+                return str(cluster.login.run(f"podrun run --no-tags -H node0,node1 {line}").stdout)
 
             for name in (DENSE, "ResNet-50, accumulation 1"):
                 table[name] = _steps(

@@ -30,7 +30,7 @@ pub enum Values<'a, T> {
     Output(usize),
 }
 
-/// One input, and the merges that follow it (see [`crate::tree`]).
+/// One input, and the merges that follow it (see `tree.rs`).
 #[derive(Clone, Copy)]
 pub struct Term<'a, T> {
     pub values: Values<'a, T>,
