@@ -29,7 +29,7 @@ REPLACED = {
     "python bench/hosts.py": "python bench/hosts.py --help",
 }
 # Blocks with one of these are long runs even so.
-LONG = re.compile(r"python bench/|scripts/bench|cargo bench|podrun verify|examples/resne")
+LONG = re.compile(r"python bench/|scripts/bench|cargo (bench|doc)|podrun verify|examples/resne")
 
 
 def blocks(language):

@@ -56,8 +56,13 @@ def test_from_git(shell, tmp_path, monkeypatch):
     check_installation(shell, tmp_path, f"git+file://{source}")
 
 
-def test_the_types_describe_the_native_module(shell):
-    assert "Success" in shell("python -m mypy.stubtest podrun._native").stdout
+def test_the_types_describe_the_native_module(shell, tmp_path):
+    # To check the frameworks too would take a minute.
+    (config := tmp_path / "mypy.ini").write_text(
+        "[mypy]\nfollow_imports = skip\n[mypy-podrun._native,numpy.*]\nfollow_imports = silent\n"
+    )
+    done = shell(f"python -m mypy.stubtest --mypy-config-file {config} podrun._native")
+    assert "Success" in done.stdout
 
 
 def test_the_wheel_has_the_crates_version():

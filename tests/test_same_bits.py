@@ -23,7 +23,7 @@ def alone(shell):
         (f"podrun run --no-tags -n 3 -r 3 {PROGRAM}", False),
         # The code for GPUs, with the CPU as their stand-in and Gloo as NCCL's.
         (f"podrun run --no-tags -n 2 -r 5 {PROGRAM} --over-gloo", False),
-        (f"{PROGRAM} --replicas 3 --over-gloo", False),
+        pytest.param(f"{PROGRAM} --replicas 3 --over-gloo", False, marks=pytest.mark.long),
     ],
 )
 def test_weights_buffers_and_optimizer_state_are_the_same(line, is_one_replica, alone, shell):

@@ -63,6 +63,7 @@ def test_other_frameworks_are_told_their_own_fix(framework, reducer, shell):
     assert why.endswith(f"trains a model of its own; compute them with {reducer}")
 
 
+@pytest.mark.long
 def test_a_sound_keras_program_is_the_same(shell):
     done = shell("podrun verify --steps 3 python tests/programs/small_keras.py")
     assert done.stdout.startswith("same: 3 steps gave the same bits")
