@@ -23,7 +23,8 @@ from peers.libraries import (
 
 RUNS_PER_ROUND = 6
 # Open MPI hangs now and then. The others of a job in which one dies end sooner than this.
-PATIENCE_SECS = 8
+PATIENCE_SECS = {"torchrun": 60, "others": 3}
+ALONE = "no launcher"
 
 
 def launchers(instances: int) -> dict[str, list[str]]:
@@ -43,13 +44,16 @@ def launchers(instances: int) -> dict[str, list[str]]:
 
 def run(command: list[str]) -> tuple[int | None, str]:
     """Its exit code, or None if it hangs, and its output."""
-    pipe = subprocess.PIPE
+    pipe, patience = (
+        subprocess.PIPE,
+        PATIENCE_SECS.get(Path(command[0]).name, PATIENCE_SECS["others"]),
+    )
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
     ) as process:
         try:
             # With a pipe to watch, the wait ends at once, and not at the next poll.
-            output, _ = process.communicate(timeout=PATIENCE_SECS)
+            output, _ = process.communicate(timeout=patience)
         except subprocess.TimeoutExpired:
             process.kill()
             return None, ""
@@ -77,6 +81,7 @@ def death_to_exit(launcher: list[str], how: str) -> float:
 def in_turns(rounds: int, is_quick: bool) -> Tables:
     starts: Table = {}
     deaths: Table = {}
+    floor: Table = {}
     for turn in range(rounds * (1 if is_quick else RUNS_PER_ROUND)):
         is_whole_round = turn % RUNS_PER_ROUND == 0
         for instances in (4, 64):
@@ -89,7 +94,11 @@ def in_turns(rounds: int, is_quick: bool) -> Tables:
                 earlier = deaths.get(row, {}).get(name, [0])
                 if is_whole_round or (name != "torchrun" and min(earlier) < 100):
                     add(deaths, row, name, death_to_exit(launcher, how))
-    return {"starts": starts, "deaths": deaths}
+            add(floor, row, ALONE, death_to_exit(["env", "RANK=0"], how))
+    for contenders in starts.values():
+        for name, times in contenders.items():
+            contenders[name] = [one for one in times if math.isfinite(one)] or times
+    return {"starts": starts, "deaths": deaths, "death-alone": floor}
 
 
 def measure(rounds: int, is_quick: bool) -> Tables:

@@ -111,6 +111,9 @@ def write(target: Path, tables: Tables, machine: str) -> str:
         for name, title in _TITLES.items()
         if name in tables
     ]
+    if "death-alone" in tables:
+        table = _medians(tables["death-alone"], "", ["until it is gone"])
+        parts.append(f"## An instance dies alone, without a launcher, ms\n\n{table}")
     if "memory" in tables:
         table = _medians(tables["memory"], "", [OURS, "DDP on Gloo", "stated buffers"])
         parts.append(f"## Peak memory of 2 instances together, MiB\n\n{table}")

@@ -263,3 +263,15 @@ def test_a_large_gradient_is_freed_before_the_backward_pass_ends():
     # The small one is the control.
     assert were_alive
     assert all(one == [False, True] for one in were_alive)
+
+
+def test_gradients_larger_than_the_caches_are_those_of_plain_pytorch():
+    model, inputs = nn.Linear(2049, 2051), torch.randint(9, (7, 2049)).float()
+    plain = copy.deepcopy(model)
+
+    def loss(model, micro_batch):
+        return model(micro_batch[0]).matmul(torch.arange(2051.0)).sum(), len(micro_batch[0])
+
+    Replicas(model).backward(loss, one_batch(inputs, micro=1))
+    loss(plain, [inputs])[0].backward()
+    assert torch.equal(model.weight.grad, plain.weight.grad / 7)

@@ -67,7 +67,7 @@ def ddp_backward(
         process_group=dist.new_group(backend=backend),
         bucket_cap_mb=bucket_mib,
         gradient_as_bucket_view=True,
-        broadcast_buffers=False,
+        forward_sync_buffers=False,
     )
     share = count // job.num_instances
     own = np.arange(len(data)).reshape(-1, job.num_instances, share, size)[:, job.instance]

@@ -15,7 +15,7 @@ use crate::across;
 use crate::call::{self, Call, Kind};
 use crate::element::{Arithmetic, Element, Op};
 use crate::error::{Error, Result};
-use crate::kernel::{Task, Term, Values};
+use crate::kernel::{Stores, Task, Term, Values};
 use crate::rendezvous::{Address, Report};
 use crate::shm::{
     Channel, Endpoint, Exchange, Gauges, INLINE_BYTES, Loan, MAILBOX_BYTES, SharedBuffer,
@@ -199,14 +199,15 @@ impl Group {
         if let Some(span) = &self.channel.span {
             return across::broadcast(&mut exchange, span, bytemuck::cast_slice_mut(data), source);
         }
-        let is_root = source == self.channel.position;
+        let (is_root, stores) =
+            (source == self.channel.position, Stores::for_bytes(size_of_val(data)));
         for piece in pieces(data.len(), MAILBOX_BYTES / size_of::<T>()) {
             if is_root {
                 put(exchange.outbox(), &data[piece.clone()]);
             }
             exchange.trade()?;
             if !is_root {
-                take(&mut data[piece], exchange.inbox(source));
+                stores.copy(&mut data[piece.clone()], &exchange.inbox(source)[..piece.len()]);
             }
         }
         Ok(())
@@ -225,13 +226,15 @@ impl Group {
             let (input, output) = (bytemuck::cast_slice(input), bytemuck::cast_slice_mut(output));
             return across::all_gather(&mut exchange, span, input, output);
         }
+        let stores = Stores::for_bytes(size_of_val(output));
         for piece in pieces(input.len(), self.channel.cell_len::<T>()) {
-            let place = |position: usize| position * input.len() + piece.start;
+            let start = |position: usize| position * input.len() + piece.start;
+            let place = |position| start(position)..start(position) + piece.len();
             let own = &input[piece.clone()];
             self.send(&mut exchange, |_| own)?;
-            put(&mut output[place(self.channel.position)..], own);
+            stores.copy(&mut output[place(self.channel.position)], own);
             for peer in self.peers() {
-                put(&mut output[place(peer)..], &exchange.cell(peer)[..own.len()]);
+                stores.copy(&mut output[place(peer)], &exchange.cell(peer)[..own.len()]);
             }
         }
         Ok(())

@@ -28,7 +28,7 @@ pub use hooks::{Hooks, set_hooks};
 pub use kernel::{instruction_set, processor};
 pub use net::mpi::library_beside as mpi_library_beside;
 pub use net::{Carrier, Host, Network, Switchboard, measure_bandwidth};
-pub use reducer::{GradientSums, Step, Sums, gradient_sums};
+pub use reducer::{GradientSums, Step, Sums, divide, gradient_sums};
 pub use rendezvous::{Address, Rendezvous, Report};
 pub use schedule::{Accumulation, Addition, MAX_MICRO_BATCHES, Part, Schedule};
 pub use shm::{Gauges, SharedBuffer, Standing};

@@ -150,7 +150,7 @@ pub fn init(py: Python<'_>, num_replicas: Option<i64>) -> PyResult<&'static Py<J
         let job = Arc::new(waiting::wait(py, || {
             wanted.map_or_else(podrun::init, podrun::init_with_replicas)
         })?);
-        waiting::admit_this_process();
+        waiting::shut_out_children(py)?;
         let everyone = Group::new(job.clone(), job.instance());
         Py::new(py, PyClassInitializer::from(everyone).add_subclass(Job(job)))
     })?;

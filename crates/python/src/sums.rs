@@ -6,7 +6,7 @@ use std::ops::Div;
 use std::sync::{PoisonError, RwLock};
 
 use podrun::{Error, Float, Result, Step, Sums};
-use podrun_collective::gradient_sums;
+use podrun_collective::{divide, gradient_sums};
 use pyo3::prelude::*;
 use self_cell::{MutBorrow, self_cell};
 
@@ -79,13 +79,9 @@ impl<T: Gradient> AnyStep for Phases<'_, T> {
 
     fn divide(&self, parameter: usize, divisor: f64, output: &mut Array) -> Result<()> {
         check_type::<T>(output)?;
-        let sums = self.finished.as_ref().and_then(|sums| sums.get(parameter));
-        let (sums, divisor) = (sums.ok_or_else(out_of_order)?, T::rounded(divisor));
-        output.update(|quotients: &mut [T]| {
-            assert_eq!(quotients.len(), sums.len());
-            quotients.iter_mut().zip(sums).for_each(|(quotient, &sum)| *quotient = sum / divisor);
-        });
-        Ok(())
+        let (sums, divisor) =
+            (self.finished.as_ref().ok_or_else(out_of_order)?, T::rounded(divisor));
+        output.update(|all| divide(sums, parameter, divisor, all)).ok_or_else(out_of_order)
     }
 }
 

@@ -1,19 +1,18 @@
 //! Makes a call that waits for other instances: without the GIL, and open to Ctrl-C.
 
 use std::cell::Cell;
-use std::process;
-use std::sync::OnceLock;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
 use crate::error::{Error, exception};
 
-/// The process that joined the job.
-static MEMBER: OnceLock<u32> = OnceLock::new();
+/// To ask for the process's id in each call would take a tenth of a small one's time.
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
 static CALLS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
@@ -22,8 +21,13 @@ thread_local! {
     static INTERRUPTION: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
-pub fn admit_this_process() {
-    MEMBER.get_or_init(process::id);
+pub fn shut_out_children(py: Python<'_>) -> PyResult<()> {
+    #[pyfunction]
+    fn note_fork() {
+        IS_FORKED.store(true, Relaxed);
+    }
+    let hooks = [("after_in_child", wrap_pyfunction!(note_fork, py)?)].into_py_dict(py)?;
+    py.import("os")?.call_method("register_at_fork", (), Some(&hooks)).map(drop)
 }
 
 pub fn collective<T: Send>(
@@ -32,7 +36,7 @@ pub fn collective<T: Send>(
     call: impl FnOnce() -> podrun::Result<T> + Send,
 ) -> PyResult<T> {
     // A child has the same shared memory, and would post in the instance's name.
-    if MEMBER.get() != Some(&process::id()) {
+    if IS_FORKED.load(Relaxed) {
         return Err(Error::new_err(
             "this process is a forked child of an instance, such as a loader worker; \
              only the instance itself can make collective calls",

@@ -37,13 +37,14 @@ def differentiate(
         with outlets.draining(scaled, micro_batch) as taken:
             gradients = torch.autograd.grad(scaled, parameters, allow_unused=True)
     return {
-        entry: None if gradient is None else _real(gradient.to_dense())
+        entry: None if gradient is None else _real_and_dense(gradient)
         for entry, gradient in zip(outlets.entries, gradients, strict=True)
         if entry not in taken
     }
 
 
-def _real(tensor: Tensor) -> Tensor:
+def _real_and_dense(tensor: Tensor) -> Tensor:
+    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 
 class Statistics:
@@ -24,7 +25,8 @@ class Statistics:
         starts = self._starts_beside(buffers)
         changes = torch._foreach_sub(buffers, starts)
         _copy(buffers, starts)
-        return torch.cat([change.view(-1).to(buffers[0].device) for change in changes]).to(dtype)
+        flat: Tensor = _flatten_dense_tensors([_on(buffers[0].device, one) for one in changes])
+        return flat.to(dtype)
 
     @contextmanager
     def rewound(self, buffers: list[Tensor]) -> Iterator[None]:
@@ -38,7 +40,7 @@ class Statistics:
             _copy(unseen, present)
 
     def _starts_beside(self, buffers: list[Tensor]) -> list[Tensor]:
-        return [start.to(one.device) for start, one in zip(self._starts, buffers, strict=True)]
+        return [_on(one.device, start) for start, one in zip(self._starts, buffers, strict=True)]
 
     def restore(self) -> None:
         _copy(self._buffers, self._starts)
@@ -49,6 +51,11 @@ class Statistics:
             # The count of batches goes up if any micro-batch passed through the layer.
             whole = change if buffer.is_floating_point() else change.ceil()
             buffer.add_(whole.view(buffer.shape).to(buffer.dtype))
+
+
+def _on(device: torch.device, tensor: Tensor) -> Tensor:
+    """Several times as fast as `to`, where there is nothing to move."""
+    return tensor if tensor.device == device else tensor.to(device)
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

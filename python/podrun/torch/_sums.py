@@ -47,10 +47,14 @@ class HostSums:
 
     def contribute(self, micro_batch: int, values: Mapping[int, Tensor | None]) -> None:
         arrays = [
-            (entry, None if one is None else one.to(self._dtype).contiguous().numpy(force=True))
-            for entry, one in values.items()
+            (entry, None if one is None else self._array(one)) for entry, one in values.items()
         ]
         self._sums.contribute(micro_batch, arrays)
+
+    def _array(self, tensor: Tensor) -> object:
+        # Even a conversion that changes nothing takes as long as to sum a small gradient.
+        typed = tensor if tensor.dtype == self._dtype else tensor.to(self._dtype)
+        return typed.contiguous().numpy(force=True)
 
     def finish(self) -> list[bool]:
         return self._sums.finish()

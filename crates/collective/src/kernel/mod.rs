@@ -7,6 +7,7 @@
 mod dispatch;
 pub(crate) mod half_float;
 mod processor;
+mod streaming;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ use bytemuck::Zeroable;
 pub(crate) use self::dispatch::dispatch;
 pub use self::dispatch::{InstructionSet, instruction_set};
 pub use self::processor::processor;
+pub(crate) use self::streaming::Stores;
 use crate::element::{Arithmetic, Element, Op, Stored};
 use crate::schedule::MAX_MICRO_BATCHES;
 

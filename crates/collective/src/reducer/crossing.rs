@@ -94,7 +94,7 @@ impl<T: Float> Crossing<T> {
     }
 
     fn keep(&mut self, sum: &Frame) {
-        self.harvest.result(self.pieces.range(self.summed)).copy_from_slice(sum.values());
+        self.harvest.keep(self.pieces.range(self.summed), sum.values());
         self.summed += 1;
     }
 }

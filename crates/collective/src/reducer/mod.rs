@@ -4,7 +4,7 @@ mod courier;
 mod crossing;
 mod step;
 
-use std::ops::Range;
+use std::ops::{Div, Range};
 use std::sync::Arc;
 
 use podrun_layout::{Instance, Replica, Shape};
@@ -97,4 +97,14 @@ impl<T: Float> Sums<'_, T> {
     pub fn get(&self, parameter: usize) -> Option<&[T]> {
         self.has_gradient[parameter].then(|| self.store.result(parameter))
     }
+}
+
+/// Fills `output` with the sum for `parameter`, over `divisor`. `None` if there is no such sum.
+pub fn divide<T: Float + Div<Output = T>>(
+    sums: &Sums<'_, T>,
+    parameter: usize,
+    divisor: T,
+    output: &mut [T],
+) -> Option<()> {
+    sums.get(parameter).map(|values| sums.store.stores().map(output, values, |sum| sum / divisor))
 }

@@ -24,7 +24,7 @@ use super::channel::Channel;
 use super::mapping::{Atomic, Mapping};
 use crate::element::{Float, Op};
 use crate::error::Result;
-use crate::kernel::{Task, Term, Values};
+use crate::kernel::{Stores, Task, Term, Values};
 use crate::schedule::{Addition, Part};
 
 /// Parameters start on whole kernel blocks.
@@ -177,6 +177,11 @@ impl<T: Float> Store<T> {
         unsafe { self.mapping.slice(self.geometry.offset::<T>(0, place.start), place.len()) }
     }
 
+    /// For whatever writes a whole row.
+    pub fn stores(&self) -> Stores {
+        Stores::for_bytes(self.geometry.row_len * size_of::<T>())
+    }
+
     fn have_all_published(&self, step: StepId, parameters: usize) -> bool {
         (0..self.geometry.replicas).all(|one| self.has_published(Replica(one), step, parameters))
     }
@@ -234,12 +239,14 @@ impl<T: Float> Harvest<T> {
         unsafe { mapping.slice(offset, stretch.len()) }
     }
 
-    pub fn result(&mut self, stretch: Range<usize>) -> &mut [T] {
+    /// Writes a stretch of the result.
+    pub fn keep(&mut self, stretch: Range<usize>, sums: &[T]) {
         let Store { geometry, mapping, .. } = &*self.store;
         assert!(Some(stretch.end) <= self.ready);
+        let offset = geometry.offset::<T>(0, stretch.start);
         // SAFETY: no desk combines in such a job, and all have begun this step, so none still reads
         // the last step's result.
-        unsafe { mapping.slice_mut(geometry.offset::<T>(0, stretch.start), stretch.len()) }
+        self.store.stores().copy(unsafe { mapping.slice_mut(offset, stretch.len()) }, sums);
     }
 }
 
@@ -261,11 +268,12 @@ impl<T: Float> Desk<'_, T> {
         let own = (merges > 0).then_some(Values::Output(0));
         let inputs = own.into_iter().chain(above.chain(gradient).map(Values::Input));
         let mut terms: SmallVec<[_; 8]> = inputs.map(|values| Term { values, merges: 0 }).collect();
-        match terms.len().checked_sub(1) {
+        match (terms.len().checked_sub(1), gradient) {
             // x + -0.0 is x for every x. With +0.0, a sum of -0.0 would change its sign.
-            None => output.fill(T::from(-0.0)),
-            Some(0) if gradient.is_none() => {}
-            Some(last) => {
+            (None, _) => output.fill(T::from(-0.0)),
+            (Some(0), None) => {}
+            (Some(0), Some(gradient)) => self.store.stores().copy(output, gradient),
+            (Some(last), _) => {
                 terms[last].merges = last;
                 Task { op: Op::Sum, terms: &terms, outputs: &mut [output] }.run();
             }
@@ -310,16 +318,24 @@ impl<T: Float> Desk<'_, T> {
                 // SAFETY: it is published, so nobody writes it until the step is closed.
                 let values =
                     unsafe { mapping.slice(offset(geometry.row(replica, slot)), bucket.len()) };
-                Term { values: Values::Input(values), merges }
+                (values, merges)
             };
             let terms: SmallVec<[_; 8]> = parts.iter().map(term).collect();
             // SAFETY: the bucket is this desk's, and all have begun this step, so none still reads
             // the last step's result.
             let output = unsafe { mapping.slice_mut::<T>(offset(0), bucket.len()) };
             if !terms.is_empty() {
-                Task { op: Op::Sum, terms: &terms, outputs: &mut [output] }.run();
+                store.stores().fill(output, |start, stretch| sum(&terms, start, stretch));
             }
             self.next_bucket += geometry.replicas;
         }
     }
+}
+
+/// Fills `output` with the sum of `terms`, each with its merges, from their element `start` on.
+fn sum<T: Float>(terms: &[(&[T], usize)], start: usize, output: &mut [T]) {
+    let terms: SmallVec<[_; 8]> = (terms.iter())
+        .map(|&(values, merges)| Term { values: Values::Input(&values[start..]), merges })
+        .collect();
+    Task { op: Op::Sum, terms: &terms, outputs: &mut [output] }.run();
 }

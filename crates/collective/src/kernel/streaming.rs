@@ -1,0 +1,108 @@
+//! Writes past the caches, for data that would have left them before it is read again.
+//!
+//! An ordinary store first fetches the line that it is about to overwrite. To do without that makes
+//! a copy into main memory more than twice as fast.
+#![allow(unsafe_code, reason = "streaming stores are intrinsics")]
+
+use bytemuck::Pod;
+
+/// With its source, this much fills the last-level cache that a core commonly has.
+const LEAST_BYTES: usize = 16 << 20;
+/// It stays in the first-level cache.
+const SCRATCH_LEN: usize = 2 << 10;
+
+/// How to write a piece of some larger whole.
+#[derive(Clone, Copy)]
+pub(crate) struct Stores {
+    pass_the_caches: bool,
+}
+
+impl Stores {
+    pub fn for_bytes(whole: usize) -> Self {
+        Self { pass_the_caches: cfg!(target_arch = "x86_64") && whole >= LEAST_BYTES }
+    }
+
+    pub fn copy<T: Pod>(self, target: &mut [T], source: &[T]) {
+        if self.pass_the_caches {
+            self.map(target, source, |value| value);
+        } else {
+            target.copy_from_slice(source);
+        }
+    }
+
+    /// `write` fills a stretch, which starts at the given element of `target`.
+    pub fn fill<T: Pod>(self, target: &mut [T], mut write: impl FnMut(usize, &mut [T])) {
+        if !self.pass_the_caches {
+            return write(0, target);
+        }
+        let mut scratch = [T::zeroed(); SCRATCH_LEN];
+        for (index, stretch) in target.chunks_mut(SCRATCH_LEN).enumerate() {
+            let scratch = &mut scratch[..stretch.len()];
+            write(index * SCRATCH_LEN, scratch);
+            self.copy(stretch, scratch);
+        }
+    }
+
+    pub fn map<T: Pod>(self, target: &mut [T], source: &[T], change: impl Fn(T) -> T) {
+        assert_eq!(target.len(), source.len());
+        #[cfg(target_arch = "x86_64")]
+        if self.pass_the_caches {
+            return stream(target, source, change);
+        }
+        store(target, source, change);
+    }
+}
+
+#[inline(always)]
+fn store<T: Pod>(target: &mut [T], source: &[T], change: impl Fn(T) -> T) {
+    target.iter_mut().zip(source).for_each(|(place, &value)| *place = change(value));
+}
+
+#[cfg(target_arch = "x86_64")]
+fn stream<T: Pod>(target: &mut [T], source: &[T], change: impl Fn(T) -> T) {
+    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+
+    #[derive(Clone, Copy)]
+    #[repr(C, align(64))]
+    struct Line([__m128i; 4]);
+    // SAFETY: it is 64 bytes of integers, without padding.
+    unsafe impl bytemuck::Zeroable for Line {}
+    // SAFETY: as above.
+    unsafe impl Pod for Line {}
+
+    let (head, lines, tail) = bytemuck::pod_align_to_mut::<T, Line>(target);
+    let (of_head, rest) = source.split_at(head.len());
+    let (of_lines, of_tail) = rest.split_at(rest.len() - tail.len());
+    store(head, of_head, &change);
+    store(tail, of_tail, &change);
+    for (line, values) in lines.iter_mut().zip(of_lines.chunks_exact(64 / size_of::<T>())) {
+        let mut changed: Line = bytemuck::Zeroable::zeroed();
+        store(bytemuck::cast_slice_mut(&mut changed.0), values, &change);
+        for (place, vector) in line.0.iter_mut().zip(changed.0) {
+            // SAFETY: the place is ours and aligned, and nothing uses it before the fence.
+            unsafe { _mm_stream_si128(place, vector) };
+        }
+    }
+    // SAFETY: every x86-64 processor has it.
+    unsafe { _mm_sfence() };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_stretch_is_written_and_no_more() {
+        let source: Vec<u16> = (1..200).collect();
+        for whole in [0, LEAST_BYTES] {
+            for (start, len) in (0..40).flat_map(|start| (0..150).map(move |len| (start, len))) {
+                let mut target = [0; 200];
+                let stretch = &mut target[start..start + len];
+                Stores::for_bytes(whole).map(stretch, &source[..len], |value| 2 * value);
+                let expected =
+                    |at| if (start..start + len).contains(&at) { at - start + 1 } else { 0 };
+                assert!((0..200).all(|at| usize::from(target[at]) == 2 * expected(at)));
+            }
+        }
+    }
+}
