@@ -19,7 +19,11 @@ pub(crate) struct Stores {
 
 impl Stores {
     pub fn for_bytes(whole: usize) -> Self {
-        Self { pass_the_caches: cfg!(target_arch = "x86_64") && whole >= LEAST_BYTES }
+        #[cfg(target_arch = "x86_64")]
+        let is_possible = std::arch::is_x86_feature_detected!("avx2");
+        #[cfg(not(target_arch = "x86_64"))]
+        let is_possible = false;
+        Self { pass_the_caches: is_possible && whole >= LEAST_BYTES }
     }
 
     pub fn copy<T: Pod>(self, target: &mut [T], source: &[T]) {
@@ -47,7 +51,8 @@ impl Stores {
         assert_eq!(target.len(), source.len());
         #[cfg(target_arch = "x86_64")]
         if self.pass_the_caches {
-            return stream(target, source, change);
+            // SAFETY: `for_bytes` has found the feature.
+            return unsafe { stream(target, source, change) };
         }
         store(target, source, change);
     }
@@ -59,12 +64,13 @@ fn store<T: Pod>(target: &mut [T], source: &[T], change: impl Fn(T) -> T) {
 }
 
 #[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
 fn stream<T: Pod>(target: &mut [T], source: &[T], change: impl Fn(T) -> T) {
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
 
     #[derive(Clone, Copy)]
     #[repr(C, align(64))]
-    struct Line([__m128i; 4]);
+    struct Line([__m256i; 2]);
     // SAFETY: it is 64 bytes of integers, without padding.
     unsafe impl bytemuck::Zeroable for Line {}
     // SAFETY: as above.
@@ -75,16 +81,18 @@ fn stream<T: Pod>(target: &mut [T], source: &[T], change: impl Fn(T) -> T) {
     let (of_lines, of_tail) = rest.split_at(rest.len() - tail.len());
     store(head, of_head, &change);
     store(tail, of_tail, &change);
-    for (line, values) in lines.iter_mut().zip(of_lines.chunks_exact(64 / size_of::<T>())) {
+    let of_lines = of_lines.chunks_exact(size_of::<Line>() / size_of::<T>());
+    let mut soon = of_lines.clone().skip(super::PREFETCH_BYTES / size_of::<Line>());
+    for (line, values) in lines.iter_mut().zip(of_lines) {
+        soon.next().into_iter().for_each(super::dispatch::prefetch);
         let mut changed: Line = bytemuck::Zeroable::zeroed();
         store(bytemuck::cast_slice_mut(&mut changed.0), values, &change);
         for (place, vector) in line.0.iter_mut().zip(changed.0) {
             // SAFETY: the place is ours and aligned, and nothing uses it before the fence.
-            unsafe { _mm_stream_si128(place, vector) };
+            unsafe { _mm256_stream_si256(place, vector) };
         }
     }
-    // SAFETY: every x86-64 processor has it.
-    unsafe { _mm_sfence() };
+    _mm_sfence();
 }
 
 #[cfg(test)]
