@@ -90,7 +90,8 @@ def crowded(rounds: int, is_quick: bool) -> Tables:
 
 
 def others(rounds: int, is_quick: bool) -> Tables:
-    sizes = _cut(FEWER_SIZES, is_quick)
+    # These are close, and quick to measure.
+    sizes, rounds = _cut(FEWER_SIZES, is_quick), rounds if is_quick else 2 * rounds + 1
     return {
         name: in_turns(contenders(2, name, [0] if name == "barrier" else sizes), rounds)
         for name in ("broadcast", "all-gather", "barrier")

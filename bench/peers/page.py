@@ -45,7 +45,7 @@ def _markdown(head: list[str], rows: Iterable[list[str]], first_number: int = 1)
 
 
 def _label(row: str) -> str:
-    return size_name(int(row)) if row.isdigit() else row
+    return "" if row == "0" else size_name(int(row)) if row.isdigit() else row
 
 
 def _comparison(table: Table) -> str:
@@ -83,7 +83,7 @@ def _growth(table: Table) -> str:
     return _medians(
         table,
         "instances",
-        [f"{name}, {_label(size)}".removesuffix(", 0 B") for name, size in calls],
+        [f"{name}, {_label(size)}".removesuffix(", ") for name, size in calls],
     )
 
 

@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from peers.figures import OURS, Table, best_settings, ratio, size_name
 
-_SHARED = f"{OURS}, in shared buffers"
+_SHARED = f"{OURS}, shared buffers"
 _STYLES = {OURS: ("#0b5cad", "o"), _SHARED: ("#c2410c", "s")}
 _PEERS = [("#6b7280", "^"), ("#111827", "v"), ("#15803d", "D"), ("#7e22ce", "x"), ("#a16207", "+")]
 
@@ -50,5 +50,5 @@ def draw(target: Path, ordinary: Table, shared: Table) -> None:
     ratios.set_ylim(bottom=0)
     _finish(speeds, "All-reduce, 2 instances on CPU cores", "GB/s")
     _finish(ratios, "Against the fastest peer at each size", "times as fast")
-    speeds.legend(frameon=False, fontsize=9)
+    speeds.legend(frameon=False, fontsize=9, loc="upper left")
     figure.savefig(target, metadata={"Software": None})

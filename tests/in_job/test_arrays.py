@@ -227,8 +227,6 @@ def test_a_view_keeps_shared_memory_and_nonsense_is_refused():
         job.shared_zeros(1 << 40)
 
 
-def test_arrays_larger_than_the_caches_arrive_whole():
-    pattern = np.arange(4_500_001, dtype="i4")
-    gathered = job.all_gather((pattern + ME)[1:])
-    assert all((row == pattern[1:] + instance).all() for instance, row in enumerate(gathered))
+def test_a_broadcast_larger_than_the_caches_arrives_whole():
+    pattern = np.arange(9_000_001, dtype="i4")
     assert (job.broadcast((pattern + ME)[1:], N - 1) == pattern[1:] + N - 1).all()

@@ -266,7 +266,7 @@ def test_a_large_gradient_is_freed_before_the_backward_pass_ends():
 
 
 def test_gradients_larger_than_the_caches_are_those_of_plain_pytorch():
-    model, inputs = nn.Linear(2049, 2051), torch.randint(9, (7, 2049)).float()
+    model, inputs = nn.Linear(4099, 2051), torch.randint(9, (7, 4099)).float()
     plain = copy.deepcopy(model)
 
     def loss(model, micro_batch):

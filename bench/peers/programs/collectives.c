@@ -40,6 +40,17 @@ static float *best_memory(size_t bytes) {
     return (float *)memory;
 }
 
+/* Two streams and a prefetch keep more lines on their way than a plain loop, which is slower. */
+static void update(float *buffer, int count) {
+    enum { LINE = 16, AHEAD = 512 };
+    float *halves[2] = {buffer, buffer + count / 2};
+    for (int i = 0; i + LINE <= count / 2; i += LINE)
+        for (int half = 0; half < 2; half++) {
+            __builtin_prefetch(halves[half] + i + AHEAD);
+            for (int lane = 0; lane < LINE; lane++) halves[half][i + lane] += 1;
+        }
+}
+
 static void call(enum kind kind, float *buffer, float *gathered, int count) {
     switch (kind) {
     case BROADCAST: MPI_Bcast(buffer, count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
@@ -47,9 +58,7 @@ static void call(enum kind kind, float *buffer, float *gathered, int count) {
         MPI_Allgather(buffer, count, MPI_FLOAT, gathered, count, MPI_FLOAT, MPI_COMM_WORLD);
         break;
     case BARRIER: MPI_Barrier(MPI_COMM_WORLD); break;
-    case UPDATE:
-        for (int i = 0; i < count; i++) buffer[i] += 1;
-        break;
+    case UPDATE: update(buffer, count); break;
     default: MPI_Allreduce(MPI_IN_PLACE, buffer, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     }
 }

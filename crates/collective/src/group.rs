@@ -226,15 +226,13 @@ impl Group {
             let (input, output) = (bytemuck::cast_slice(input), bytemuck::cast_slice_mut(output));
             return across::all_gather(&mut exchange, span, input, output);
         }
-        let stores = Stores::for_bytes(size_of_val(output));
         for piece in pieces(input.len(), self.channel.cell_len::<T>()) {
-            let start = |position: usize| position * input.len() + piece.start;
-            let place = |position| start(position)..start(position) + piece.len();
+            let place = |position: usize| position * input.len() + piece.start;
             let own = &input[piece.clone()];
             self.send(&mut exchange, |_| own)?;
-            stores.copy(&mut output[place(self.channel.position)], own);
+            put(&mut output[place(self.channel.position)..], own);
             for peer in self.peers() {
-                stores.copy(&mut output[place(peer)], &exchange.cell(peer)[..own.len()]);
+                put(&mut output[place(peer)..], &exchange.cell(peer)[..own.len()]);
             }
         }
         Ok(())

@@ -6,8 +6,8 @@
 
 use bytemuck::Pod;
 
-/// With its source, this much fills the last-level cache that a core commonly has.
-const LEAST_BYTES: usize = 16 << 20;
+/// The last-level cache that a core commonly has.
+const LEAST_BYTES: usize = 32 << 20;
 /// It stays in the first-level cache.
 const SCRATCH_LEN: usize = 2 << 10;
 

@@ -27,6 +27,8 @@ use crate::error::Result;
 
 /// What a member's cells hold together: little enough to stay in its second-level cache.
 const CELLS_BYTES: usize = 512 << 10;
+/// Larger cells save no time on rounds, and leave less of that cache to the data.
+const MAX_CELL_BYTES: usize = 128 << 10;
 pub(crate) const MAILBOX_BYTES: usize = 128 << 10;
 const CACHE_LINE: usize = 64;
 /// Not a power of two, so that the members' headers fall in different cache sets.
@@ -74,7 +76,7 @@ impl Channel {
         let members = span.as_ref().map_or(members, |span| span.on_host(span.own).to_vec());
         let position = members.partition_point(|&member| member < instance);
         let count = members.len();
-        let cell_bytes = CELLS_BYTES / count / CACHE_LINE * CACHE_LINE;
+        let cell_bytes = (CELLS_BYTES / count / CACHE_LINE * CACHE_LINE).min(MAX_CELL_BYTES);
         let bytes = count * 2 * MAILBOX_STRIDE + count * count * (cell_bytes + CACHE_LINE);
         let mapping = endpoint.map(id, bytes, &members)?;
         let (buffers, round, swaps) = Default::default();
