@@ -1,9 +1,10 @@
 """The sums of a step's gradients, and their form in shared memory."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 import podrun
@@ -51,7 +52,7 @@ class HostSums:
         ]
         self._sums.contribute(micro_batch, arrays)
 
-    def _array(self, tensor: Tensor) -> object:
+    def _array(self, tensor: Tensor) -> NDArray[Any]:
         # Even a conversion that changes nothing takes as long as to sum a small gradient.
         typed = tensor if tensor.dtype == self._dtype else tensor.to(self._dtype)
         return typed.contiguous().numpy(force=True)
