@@ -1,5 +1,6 @@
 """The goals, and whether the figures meet them."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -26,6 +27,8 @@ def _between(table: Table, least: int, most: int = 1 << 40) -> Table:
 
 def _each(work: str, table: Table, least: float = 1, peer: str | None = None) -> Verdict:
     ratios = [ratio(row, peer) for row in table.values()]
+    if not all(map(math.isfinite, ratios)):
+        return Verdict(work, _aim(least), "no figure: the peer never ended", False)
     reached = " to ".join(dict.fromkeys(f"{of(ratios):.2f}" for of in (min, max)))
     return Verdict(work, _aim(least), reached, min(ratios) >= least)
 
