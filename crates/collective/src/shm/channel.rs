@@ -31,8 +31,9 @@ const CELLS_BYTES: usize = 512 << 10;
 const MAX_CELL_BYTES: usize = 128 << 10;
 pub(crate) const MAILBOX_BYTES: usize = 128 << 10;
 const CACHE_LINE: usize = 64;
+const PAGE: usize = 4 << 10;
 /// Not a power of two, so that the members' headers fall in different cache sets.
-const MAILBOX_STRIDE: usize = MAILBOX_BYTES + 6 * CACHE_LINE;
+const MAILBOX_STRIDE: usize = MAILBOX_BYTES + PAGE + 6 * CACHE_LINE;
 
 /// A message this small shares its header's cache line, and so costs a single hand-over.
 pub(crate) const INLINE_BYTES: usize = CACHE_LINE - size_of::<Header>();
@@ -108,9 +109,8 @@ impl Channel {
     #[inline]
     #[track_caller]
     pub fn begin(&self, call: Call, bytes: usize) -> Result<Exchange<'_>> {
-        let data_offset = if bytes <= INLINE_BYTES { size_of::<Header>() } else { CACHE_LINE };
         let caller = Location::caller();
-        Ok(Exchange { channel: self, call, caller, data_offset, _turn: self.endpoint.take_turn()? })
+        Ok(Exchange { channel: self, call, caller, bytes, _turn: self.endpoint.take_turn()? })
     }
 
     #[inline]
@@ -139,11 +139,26 @@ pub(crate) struct Exchange<'a> {
     pub channel: &'a Channel,
     pub call: Call,
     pub caller: &'static Location<'static>,
-    data_offset: usize,
+    /// What a member has to send in all.
+    bytes: usize,
     _turn: Turn<'a>,
 }
 
 impl Exchange<'_> {
+    /// Where the data of a mailbox starts.
+    ///
+    /// Large arrays start near the start of a page, and on an AMD EPYC `memcpy` takes up to four
+    /// times as long if its target is less than a line ahead of its source, within their pages. So
+    /// large messages start in the middle of one.
+    #[inline]
+    fn data_of(&self, mailbox: usize) -> usize {
+        match self.bytes {
+            0..=INLINE_BYTES => mailbox + size_of::<Header>(),
+            bytes if bytes <= PAGE / 2 => mailbox + CACHE_LINE,
+            _ => (mailbox + CACHE_LINE + PAGE / 2).next_multiple_of(PAGE) - PAGE / 2,
+        }
+    }
+
     /// This member's mailbox for the next round.
     #[inline]
     pub fn outbox<T: Pod>(&mut self) -> &mut [T] {
@@ -151,9 +166,7 @@ impl Exchange<'_> {
         let mailbox = channel.mailbox(channel.position, channel.round.load(Relaxed) + 1);
         // SAFETY: all have posted the last round, so none reads it until `trade` posts the next.
         // That needs `self`, which the slice borrows. The turn keeps our other threads out.
-        unsafe {
-            channel.mapping.slice_mut(mailbox + self.data_offset, MAILBOX_BYTES / size_of::<T>())
-        }
+        unsafe { channel.mapping.slice_mut(self.data_of(mailbox), MAILBOX_BYTES / size_of::<T>()) }
     }
 
     /// The mailbox that `peer` posted in the last round.
@@ -162,7 +175,7 @@ impl Exchange<'_> {
         let channel = self.channel;
         let mailbox = channel.mailbox(peer, channel.round.load(Relaxed));
         // SAFETY: it is refilled only after we post the next round, which needs `&mut self`.
-        unsafe { channel.mapping.slice(mailbox + self.data_offset, MAILBOX_BYTES / size_of::<T>()) }
+        unsafe { channel.mapping.slice(self.data_of(mailbox), MAILBOX_BYTES / size_of::<T>()) }
     }
 
     /// What `peer` sent in the last swap.
