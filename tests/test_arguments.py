@@ -1,5 +1,6 @@
 """`podrun.ArgumentParser`: flags that take True or False, and named configs."""
 
+import argparse
 import json
 
 import pytest
@@ -80,11 +81,20 @@ def test_a_config_reaches_every_kind_of_option(tmp_path):
     assert parser.parse_args(["--T-max", "2"]).rate is None
 
 
+@pytest.mark.parametrize(("entry", "expected"), [("amp: yes", True), ("no-amp: yes", False)])
+def test_a_config_may_name_either_half_of_a_pair_of_flags(entry, expected, tmp_path):
+    (path := tmp_path / "configs.yml").write_text(f"a:\n  {entry}")
+    parser = podrun.ArgumentParser(configs=path)
+    parser.add_argument("--amp", action=argparse.BooleanOptionalAction)
+    assert parser.parse_args(["--config", "a"]).amp is expected
+
+
 @pytest.mark.parametrize(
     "saved",
     [
         "\ufeff" + CONFIGS.replace("\n", "\r\n"),
         CONFIGS.encode("utf-16"),
+        "Version: 1\n" + CONFIGS,
         CONFIGS.replace("batch_size", "Batch-Size").replace("large", "LARGE"),
         CONFIGS.replace("\n  ", "\n\t").replace(": ", ":\t"),
         CONFIGS.replace("64", '"64"').replace("\n", " \n\n"),
@@ -110,6 +120,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(saved, parse):
         ("--config a", "a:\n  base: b\nb:\n  base: a", "yml:4: a is its own base"),
         ("--config a", "a:\n  base: b", "yml:2: there is no config 'b' to be the base"),
         ("--config a", "b: &b {}\na:\n  <<: *b", "yml:3: write `base: NAME`"),
+        ("--config a", "version: 2\na: {}", "yml:1: podrun reads version: 1; write that"),
         ("--config a", "a:\n  rate:1", "yml:2: a must map options to values"),
         ("--config a", "a:\n  cuts: [", "that is not YAML"),
         ("--config a", b"a: \xe9\n", "save it as UTF-8"),

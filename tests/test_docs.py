@@ -21,6 +21,7 @@ REPLACED = {
     "python bench/memory.py": "python bench/memory.py --image-size 32",
     "--config resnet8_test": "--config resnet8_test --dataset-path $FEW_IMAGES",
     "ddp.py": "ddp.py --data $FEW_IMAGES",
+    "python train.py": "python $README_PROGRAM",
     # tests/test_package.py does it in full.
     "pip install": "pip install --dry-run --no-build-isolation",
     "scripts/test": "bash -nv scripts/test",
@@ -61,23 +62,31 @@ def test_a_port_takes_ten_lines_at_most_and_is_exact(block, shell, script):
 
 
 @pytest.mark.parametrize("block", blocks("sh"))
-def test_the_commands_work(block, shell, few_images, monkeypatch, tmp_path):
+def test_the_commands_work(block, shell, script, few_images, monkeypatch, tmp_path):
     monkeypatch.setenv("PODRUN_HOME", str(tmp_path))
     monkeypatch.setenv("FEW_IMAGES", str(few_images))
+    monkeypatch.setenv("README_PROGRAM", str(script(blocks("python")[0].values[0])))
     for command, shorter in REPLACED.items():
         block = block.replace(command, shorter)
     done = shell(block)
     assert done.stdout or done.stderr
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
-def test_the_manual_names_every_option(shell):
-    manual = "".join(page.read_text() for page in PAGES)
+def test_the_pages_by_task_name_every_option(shell):
+    manual = "".join(page.read_text() for page in PAGES if page.name != "commands.md")
     helps = shell(
         """
         for one in run verify status logs stop demo bench doctor 'cache prune' 'partition create' \\
@@ -90,7 +99,17 @@ def test_the_manual_names_every_option(shell):
     assert {option for option in options if option not in manual} == set()
 
 
+def test_bash_completes_commands_and_options(shell):
+    def completed(*words):
+        setting = f"COMP_WORDS=(podrun {' '.join(words)}); COMP_CWORD={len(words)}"
+        asking = f"_podrun podrun {words[-1]} {('podrun', *words)[-2]}; echo ${{COMPREPLY[@]}}"
+        return shell(f"source <(podrun completions bash); {setting}; {asking}").stdout.split()
+
+    assert completed("ver") == ["verify"]
+    assert completed("run", "--stall") == ["--stall-warning", "--stall-timeout"]
+
+
 def test_the_command_installs_without_python(shell, tmp_path):
     line = "cargo install --locked --path crates/cli"
-    assert line in (ROOT / "README.md").read_text()
+    assert line in (ROOT / "docs/install.md").read_text()
     assert "weights=" in shell(f"{line} --root {tmp_path}; {tmp_path}/bin/podrun demo").stdout

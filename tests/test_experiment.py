@@ -174,7 +174,7 @@ def test_a_name_stays_text(name, pretend, shell):
         ("true {num_epochs}", "give --num-epochs"),
         ("--resume nothing", 'there is no experiment "nothing"'),
         ("--resume last --seed 1", "an experiment keeps its seed"),
-        ("--settings absent.toml", "cannot read absent.toml"),
+        ("--settings absent.toml", 'cannot read "absent.toml"'),
     ],
 )
 def test_bad_input_is_refused_before_any_work(options, message, pretend, shell):
@@ -230,3 +230,8 @@ def test_a_mistake_in_the_file_is_named_with_its_line(line, message, pretend, sh
     error = shell("podrun experiment", code=2).stderr
     assert error.startswith("podrun: error: podrun.toml, line 13: ")
     assert message in error
+
+
+def test_a_file_of_a_later_version_is_refused(pretend, shell):
+    Path("podrun.toml").write_text("version = 2")
+    assert "line 1: this podrun reads version = 1" in shell("podrun experiment", code=2).stderr

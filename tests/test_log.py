@@ -44,6 +44,15 @@ def test_mlperfs_parser_reads_the_events_of_instance_0(shell, script):
     assert kinds == ["INTERVAL_START", "POINT_IN_TIME", "POINT_IN_TIME", "INTERVAL_END"]
 
 
+def test_the_record_has_the_logs_step_and_any_number_of_metrics(shell, tmp_path):
+    metrics = '**{f"m{number}": number for number in range(250)}'
+    shell(f"podrun run python -c 'import podrun; podrun.Log().metrics(7, {metrics})'")
+    (file,) = tmp_path.glob("home/runs/*/metrics.jsonl")
+    reports = [json.loads(line) for line in file.read_text().splitlines()]
+    assert {one["step"] for one in reports} == {7}
+    assert sum(len(one["metrics"]) for one in reports) == 250
+
+
 def test_tensorboard_reads_each_step_once_after_a_resume(shell, script, tmp_path):
     shell(f"podrun run -n 2 python {script(PROGRAM)} 1; python program.py 2")
     assert len(list((tmp_path / "board").iterdir())) == 2

@@ -11,6 +11,7 @@ import pytest
 
 import podrun
 
+BUILD_SECS = 3600
 JOB = """
 import sys, numpy, podrun, podrun.horovod, popdist
 job = podrun.init()
@@ -40,20 +41,56 @@ def test_from_a_built_wheel(shell, tmp_path):
     check_installation(shell, tmp_path, wheel)
 
 
-@pytest.mark.long
-def test_from_git(shell, tmp_path, monkeypatch):
-    """The repository is made of the files as they are now, committed or not."""
+@pytest.fixture
+def repository(shell, tmp_path):
+    """It is made of the files as they are now, committed or not."""
     source = tmp_path / "source"
     shutil.copytree(".", source, ignore=shutil.ignore_patterns("target", ".git", ".*_cache"))
-    # Saves minutes: all is built, and seems newer than the clone. A missing file still shows.
+    identity = "-c user.name=test -c user.email=test@localhost"
+    shell(f"cd {source}; git init; git add .; git {identity} commit --message test")
+    return source
+
+
+@pytest.fixture
+def _built_already(shell, tmp_path, monkeypatch):
+    """Saves minutes: all is built, and seems newer than any clone. A missing file still shows."""
     shell(f"mkdir {tmp_path}/target; cp -a target/release {tmp_path}/target")
     later = time.time() + 3600
     for file in (tmp_path / "target").rglob("*"):
         os.utime(file, (later, later))
     monkeypatch.setenv("CARGO_TARGET_DIR", f"{tmp_path}/target")
-    identity = "-c user.name=test -c user.email=test@localhost"
-    shell(f"cd {source}; git init; git add .; git {identity} commit --message test")
-    check_installation(shell, tmp_path, f"git+file://{source}")
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("_built_already")
+def test_from_git(shell, repository, tmp_path):
+    check_installation(shell, tmp_path, f"git+file://{repository}")
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("_built_already")
+def test_the_commands_from_git_by_cargo(shell, repository, tmp_path):
+    line = f"cargo install --locked --git file://{repository} podrun-cli --root ."
+    done = shell(f"cd {tmp_path}; {line}; bin/podrun demo; bin/poprun true", secs=BUILD_SECS)
+    assert "weights=" in done.stdout
+
+
+@pytest.mark.long
+def test_the_source_distribution_gives_a_manylinux_wheel(shell, tmp_path):
+    shell("scripts/package", secs=BUILD_SECS)
+    (wheel,) = Path("dist").resolve().glob("podrun-*-cp311-abi3-manylinux_2_28_*.whl")
+    check_installation(shell, tmp_path, wheel)
+
+
+@pytest.mark.long
+def test_each_crate_builds_from_its_package(shell):
+    line = "cargo package --workspace --locked --allow-dirty"
+    assert "Verifying podrun-cli" in shell(line, secs=BUILD_SECS).stderr
+
+
+@pytest.mark.long
+def test_the_oldest_rust_takes_the_code_for_aarch64(shell):
+    shell("scripts/check-aarch64", secs=BUILD_SECS)
 
 
 def test_the_types_describe_the_native_module(shell, tmp_path):

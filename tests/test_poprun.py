@@ -311,7 +311,7 @@ def test_the_reset(kind, option, is_reset, quick, shell):
     with subprocess.Popen(["sleep", "600"], env=os.environ | {"PODRUN_PARTITION_ID": mark}) as left:
         log = shell(f"poprun {option} true").stderr
         left.terminate()
-        assert (left.wait() == -9) == ("dead jobs had left" in log) == is_reset
+        assert (left.wait() == -9) == ("that dead jobs had left" in log) == is_reset
 
 
 def test_config_files(quick, shell):

@@ -124,3 +124,10 @@ def test_the_demo_draws_a_bar_on_a_terminal():
     session.expect(r"\r\[#+-+\] epoch 15/30[^\n]*\r\[#+\] epoch 30/30")
     session.expect(r"\naccuracy=0\.9\d+ weights=[0-9a-f]{64}\r\n")
     assert exit_code(session) == 0
+
+
+def test_popdist_knows_its_place_under_another_launcher(shell):
+    getters = ["isPopdistEnvSet", "getInstanceIndex", "getNumInstances", "getLocalInstanceIndex"]
+    line = f"python -c 'from popdist import *; print({'(), '.join(getters)}())'"
+    assert shell(line).stdout == "False 0 1 0\n"
+    assert shell(f"RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 {line}").stdout == "True 5 8 1\n"

@@ -114,6 +114,9 @@ class ArgumentParser(argparse.ArgumentParser):
         try:
             if count == 0:
                 is_on = _truth(words[0])
+                if isinstance(action, argparse.BooleanOptionalAction):
+                    offs = [name for name in action.option_strings if name.startswith("--no-")]
+                    return is_on != (entry.key in map(_configs.normal, offs))
                 is_dest = action.const is None or entry.key == _configs.normal(action.dest)
                 return is_on if is_dest else action.const if is_on else action.default
             values = [self._get_value(action, word) for word in words]

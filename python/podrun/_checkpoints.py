@@ -2,18 +2,17 @@
 
 import atexit
 import os
-import random
 import signal
 import sys
 import threading
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from datetime import timedelta
 from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
 
-from podrun import _native, _pytrees, _state
+from podrun import _global_generators, _holders, _native, _state
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _GENERATORS = "podrun.generators"
@@ -68,8 +67,8 @@ class Checkpoints:
         try:
             if saved:
                 tree = _state.decode(*saved)
-                _restore(state, tree)
-                set_generators(tree[_GENERATORS])
+                _holders.restore(state, tree)
+                _global_generators.restore(tree[_GENERATORS])
         except BaseException:
             self.close()
             raise
@@ -95,7 +94,7 @@ class Checkpoints:
         found = _native.Checkpoints.load(_native.init(), os.fspath(directory), step)
         if found is None:
             return None
-        _restore(state, _state.decode(*found[1]))
+        _holders.restore(state, _state.decode(*found[1]))
         return found[0]
 
     @property
@@ -167,80 +166,9 @@ class Checkpoints:
             getattr(holder, "_podrun_prepare", lambda: None)()
 
     def _snapshot(self) -> tuple[str, _state.Tensors]:
-        tree = {name: _content(name, holder) for name, holder in self._state.items()}
-        return _state.encode({**tree, _GENERATORS: generators()})
-
-
-def _restore(state: Mapping[str, Any], saved: dict[str, Any]) -> None:
-    for name, holder in state.items():
-        if name not in saved:
-            raise _native.CheckpointError(
-                f"the checkpoint has no {name!r}; if it is of another program, choose another "
-                "directory"
-            )
-        if hasattr(holder, "load_state_dict"):
-            holder.load_state_dict(saved[name])
-        elif isinstance(holder, np.random.Generator):
-            holder.bit_generator.state = saved[name]
-        elif isinstance(holder, MutableMapping):
-            entries = {
-                key: _pytrees.restored(f"{name}.{key}", value, holder.get(key))
-                for key, value in saved[name].items()
-            }
-            holder.clear()
-            holder.update(entries)
-        elif _form(holder) == _form(saved[name]):
-            (holder.detach() if hasattr(holder, "detach") else holder)[...] = saved[name]
-        else:
-            forms = f"{_form(saved[name])}, not {_form(holder)}"
-            raise _native.CheckpointError(f"the checkpoint's {name!r} is {forms}")
-
-
-def _form(array: Any) -> str:
-    is_array = hasattr(array, "dtype")
-    return f"{array.dtype} {list(array.shape)}" if is_array else f"a {type(array).__name__}"
+        tree = {name: _holders.content(name, holder) for name, holder in self._state.items()}
+        return _state.encode({**tree, _GENERATORS: _global_generators.capture()})
 
 
 def _is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and 1 <= int(value) < 2**63
-
-
-def _content(name: str, holder: Any) -> Any:
-    if not isinstance(name, str) or name.startswith(("$", "podrun.")):
-        raise ValueError(f"{name!r} cannot name a part of the state; take a plain word")
-    if hasattr(holder, "load_state_dict"):
-        return holder.state_dict()
-    if isinstance(holder, np.random.Generator):
-        return holder.bit_generator.state
-    if isinstance(holder, MutableMapping):
-        entries = {key: _pytrees.flattened(value) for key, value in holder.items()}
-        return holder if all(entries[key] is holder[key] for key in holder) else entries
-    if isinstance(holder, np.ndarray) or hasattr(holder, "detach"):
-        return holder
-    raise TypeError(
-        f"{name!r} is a {type(holder).__name__}, which cannot be restored in place; "
-        "put your own values in a dictionary, and give that"
-    )
-
-
-def generators() -> dict[str, Any]:
-    version, words, spare = random.getstate()
-    states = {
-        "python": [version, np.array(words, "u4"), spare],
-        "numpy": np.random.get_state(legacy=False),
-    }
-    if torch := sys.modules.get("torch"):
-        states["torch"] = torch.get_rng_state()
-        if torch.cuda.is_initialized():
-            states["cuda"] = torch.cuda.get_rng_state()
-    return states
-
-
-def set_generators(states: dict[str, Any]) -> None:
-    version, words, spare = states["python"]
-    random.setstate((version, tuple(words.tolist()), spare))
-    np.random.set_state(states["numpy"])
-    if (torch := sys.modules.get("torch")) and "torch" in states:
-        torch.set_rng_state(states["torch"])
-        if "cuda" in states and torch.cuda.is_available():
-            torch.cuda.set_rng_state(states["cuda"])

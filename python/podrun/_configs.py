@@ -9,6 +9,7 @@ from podrun._optional import require
 
 MAX_FILE_BYTES = 1 << 20
 _BASE = "base"
+_VERSION = "1"
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -29,6 +30,12 @@ class Entry:
 def entries(path: Path, name: str) -> list[Entry]:
     """Those of the config's bases come first."""
     configs = _mapping(path, _document(path), "the file must map names to configs")
+    _, version = configs.get("version", (None, None))
+    if version is not None and version.id == "scalar":
+        del configs["version"]
+        if version.value != _VERSION:
+            fix = "write that, or upgrade podrun"
+            raise ConfigError(f"{_place(path, version)}: podrun reads version: {_VERSION}; {fix}")
     known = ", ".join(key.value for key, _ in configs.values()) or "none"
     if normal(name) not in configs:
         raise ConfigError(f"there is no config {name!r} in {path}; it has: {known}")

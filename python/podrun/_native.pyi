@@ -20,19 +20,21 @@ __all__ = [
     "PeerLostError",
     "Schedule",
     "__version__",
+    "bare_place",
     "count_loading",
     "count_step",
     "init",
     "local_place",
-    "meet",
     "mlperf_line",
     "narrow",
     "num_calls",
     "readers",
     "replica_memory",
+    "report_at",
     "report_software",
     "request_stop",
     "seed",
+    "subset",
 ]
 __version__: str
 
@@ -86,7 +88,7 @@ class Group:
 
 @final
 class Job(Group):
-    """This instance's handle on its job, and the group of all instances."""
+    """This instance's handle on its job, and the `Group` of all instances."""
 
     @property
     def instance(self) -> int:
@@ -110,18 +112,22 @@ class Job(Group):
         """Adds named numbers to the job's record. Those of instance 0 are kept."""
 
 def init(num_replicas: int | None = None) -> Job:
-    """Joins the job that `podrun run` started, without waiting. Later calls return the same job.
+    """Joins the job that `podrun run`, `mpirun`, `srun` or `torchrun` started. Later calls return
+    the same job.
 
-    Without a launcher the job is one instance, with `num_replicas` replicas (1 by default).
+    Without a launcher the job is one instance. Unless `podrun run` has set it, `num_replicas` is
+    the number of replicas in the job (by default, one for each instance).
     """
 
 # The rest is for podrun's own adapters.
 
-def meet(
+def subset(
     parent: Group, instances: Iterable[int], timeout: timedelta | None = None
 ) -> Group | None: ...
 def narrow(group: Group, to: Group) -> Group: ...
 def local_place(job: Job) -> tuple[int, int]: ...
+def bare_place() -> tuple[int, int, int]: ...
+def report_at(job: Job, step: int, metrics: list[tuple[str, float]]) -> None: ...
 def replica_memory(job: Job) -> int: ...
 def mlperf_line(job: Job, key: str, details: str) -> str | None: ...
 def count_step(job: Job) -> None: ...

@@ -3,7 +3,7 @@
 import sys
 import traceback
 
-_OURS = ("podrun", "popdist", "torch", "keras")
+_OURS = ("podrun", "popdist", "torch", "keras", "contextlib")
 
 
 def describe() -> str | None:

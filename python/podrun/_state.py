@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from podrun._bytes import as_bytes
+
 Tensors: TypeAlias = list[tuple[str, str, list[int], Any]]
 """Each tensor's name, its type in safetensors, its shape and its bytes."""
 
@@ -53,8 +55,6 @@ class _Encoder:
             )
             return {kind: self._tensor(path, array.dtype.name, array.shape, raw)}
         if torch and isinstance(value, torch.Tensor):
-            from podrun.torch._start import as_bytes
-
             dtype = str(value.dtype).removeprefix("torch.")
             return {"$tensor": self._tensor(path, dtype, value.shape, as_bytes(value.to_dense()))}
         if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
@@ -64,7 +64,8 @@ class _Encoder:
             return {"$jax": [self.encode(np.asarray(value), path), value.weak_type]}
         if isinstance(value, Mapping):
             return self._mapping(value, path)
-        if isinstance(value, list | tuple | set | frozenset):
+        # A named tuple would come back without its names.
+        if isinstance(value, list | tuple | set | frozenset) and not hasattr(value, "_fields"):
             items = [self.encode(item, f"{path}.{place}") for place, item in enumerate(value)]
             kinds = [name for name, kind in _COLLECTIONS.items() if isinstance(value, kind)]  # type: ignore[arg-type]
             return {f"${kinds[0]}": items} if kinds else items

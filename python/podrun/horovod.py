@@ -2,7 +2,7 @@
 
 They take NumPy arrays and tensors of PyTorch, TensorFlow or JAX, and return the kind that they
 were given. They run eagerly, and no gradient flows through them. `name` is only a label: calls
-are matched by their order.
+are matched by their order. The operations are `Average`, `Sum`, `Min` and `Max`.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""The names of `popdist`. The getters work before `init`, and without a launcher."""
+"""The names of `popdist`. The getters work before `init`, under any launcher or none."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -30,32 +30,39 @@ __all__ = [
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+_INSTANCE, _INSTANCES, _ON_HOST = range(3)
+
 _is_initialized = False
 _subsets: dict[frozenset[int], podrun.Group | None] = {}
 
 
-def _number(name: str, without_launcher: int) -> int:
-    return int(os.environ.get(name, without_launcher))
+def _number(name: str, otherwise: int) -> int:
+    return int(os.environ.get(name, otherwise))
+
+
+def _place(name: str, part: int) -> int:
+    """Other launchers set other variables, and give each instance one replica."""
+    return int(os.environ.get(name) or _native.bare_place()[part])
 
 
 def isPopdistEnvSet() -> bool:
     """Whether a launcher started this process."""
-    return "POPDIST_NUM_TOTAL_REPLICAS" in os.environ
+    return "POPDIST_NUM_TOTAL_REPLICAS" in os.environ or getNumInstances() > 1
 
 
 def getInstanceIndex() -> int:
     """This instance's number."""
-    return _number("PODRUN_INSTANCE", 0)
+    return _place("PODRUN_INSTANCE", _INSTANCE)
 
 
 def getNumInstances() -> int:
     """Instances in the job."""
-    return _number("PODRUN_NUM_INSTANCES", 1)
+    return _place("PODRUN_NUM_INSTANCES", _INSTANCES)
 
 
 def getNumTotalReplicas() -> int:
     """Replicas in the job."""
-    return _number("POPDIST_NUM_TOTAL_REPLICAS", 1)
+    return _place("POPDIST_NUM_TOTAL_REPLICAS", _INSTANCES)
 
 
 def getNumLocalReplicas() -> int:
@@ -70,12 +77,12 @@ def getNumIpusPerReplica() -> int:
 
 def getReplicaIndexOffset() -> int:
     """The number of this instance's first replica."""
-    return _number("POPDIST_REPLICA_INDEX_OFFSET", 0)
+    return _place("POPDIST_REPLICA_INDEX_OFFSET", _INSTANCE)
 
 
 def getLocalInstanceIndex() -> int:
     """This instance's number on its host."""
-    return _number("POPDIST_LOCAL_INSTANCE_INDEX", 0)
+    return _place("POPDIST_LOCAL_INSTANCE_INDEX", _ON_HOST)
 
 
 def isUniformReplicasPerInstance() -> bool:
@@ -95,8 +102,8 @@ def getDeviceId(ipusPerReplica: int = 0) -> int:
             f"the program needs {ipusPerReplica} devices per replica, and the job has "
             f"{getNumIpusPerReplica()}; run it with `--devices-per-replica {ipusPerReplica}`"
         )
-    first = os.environ.get("PODRUN_DEVICES", "cpu:0").partition(",")[0]
-    return int(first.partition(":")[2])
+    first = os.environ.get("PODRUN_DEVICES", "").partition(",")[0]
+    return int(first.partition(":")[2] or getLocalInstanceIndex())
 
 
 def init() -> None:
@@ -140,7 +147,7 @@ def execute_on_instances(
     """
     job, chosen = podrun.init(), frozenset(instances)
     if chosen not in _subsets:
-        _subsets[chosen] = _native.meet(job, chosen)
+        _subsets[chosen] = _native.subset(job, chosen)
     subset = _subsets[chosen]
     if subset is None:
         return None

@@ -5,7 +5,7 @@ import math
 import os
 import signal
 import threading
-from collections import Counter
+from collections import Counter, namedtuple
 from datetime import timedelta
 from fractions import Fraction
 from pathlib import Path
@@ -105,6 +105,7 @@ def test_a_signal_to_one_stops_all_and_then_the_handlers_are_back(directory):
     [
         ({"own": {"lock": threading.Lock()}}, {}, "cannot save own.lock, which is a lock"),
         ({"own": {"text": np.array(["a"])}}, {}, "its elements are str"),
+        ({"own": {"best": namedtuple("Best", "loss")(1)}}, {}, "own.best, which is a Best"),
         ({"epoch": 3}, {}, "put your own values in a dictionary"),
         ({}, {"every": 0}, "whole numbers from 1"),
         ({}, {"keep": 1.5}, "whole numbers from 1"),

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use podrun_cache::{Cache, Part, Removed};
-use podrun_launch::{Outcome, speech};
+use podrun_launch::{Outcome, refusal, speech};
+use podrun_layout::text::counted;
 use serde_json::json;
 
 use crate::limits;
 use crate::stdout::{print, table};
-use crate::usage::refusal;
 
 const AUTO: &str = "auto";
 
@@ -28,18 +28,21 @@ pub struct Options {
 #[derive(Subcommand)]
 enum Action {
     /// Show how much each compiler keeps
+    #[command(after_help = "Example: podrun cache list --json")]
     List {
         /// Give it as JSON
         #[arg(long)]
         json: bool,
     },
     /// Remove the files that were used longest ago
+    #[command(after_help = "Example: podrun cache prune --max-size 5GiB")]
     Prune {
         /// What may be left, such as 5GiB
         #[arg(long, value_name = "SIZE", value_parser = size, allow_negative_numbers = true)]
         max_size: u64,
     },
     /// Remove all compiled code
+    #[command(after_help = "Example: podrun cache clear --cache ~/compiled")]
     Clear,
 }
 
@@ -80,10 +83,7 @@ pub fn cache(options: &Options) -> Result<(), Outcome> {
     {
         return Err(refusal(format!("there is no directory {directory:?}; check the path")));
     }
-    cache
-        .exposure()
-        .iter()
-        .for_each(|warning| speech::say(&format!("podrun: warning: {warning}\n")));
+    cache.exposure().iter().for_each(speech::warn);
     let failure = |error| Outcome::failure(1, format!("the cache in {directory:?}: {error}"));
     let max_bytes = match options.action {
         Action::List { json } => {
@@ -93,7 +93,7 @@ pub fn cache(options: &Options) -> Result<(), Outcome> {
         Action::Clear => 0,
     };
     let Removed { files, bytes } = cache.prune(max_bytes).map_err(failure)?;
-    print(&format!("removed {files} files, {}", ByteSize(bytes)))
+    print(&format!("removed {}, {}", counted(files, "file"), ByteSize(bytes)))
 }
 
 fn listed(cache: &Cache, parts: &[Part], as_json: bool) -> String {

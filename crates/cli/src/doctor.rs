@@ -5,7 +5,7 @@ use podrun_launch::doctor::{self, Check};
 use podrun_launch::{HostChoice, Outcome};
 use serde_json::json;
 
-use crate::hosts::Access;
+use crate::hosts::HostAccess;
 use crate::stdout::{print, table};
 
 #[derive(Args)]
@@ -15,7 +15,7 @@ pub struct Options {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    access: Access,
+    access: HostAccess,
 }
 
 pub fn doctor(options: &Options) -> Result<Outcome, Outcome> {

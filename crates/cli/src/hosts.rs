@@ -1,17 +1,15 @@
 //! The options that name hosts, and set them up.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use podrun_launch::provision::{self, Tree};
-use podrun_launch::{HostChoice, Hosts, Outcome};
+use podrun_launch::{HostChoice, Hosts, Outcome, refusal};
 use podrun_layout::hosts::{self, ListedHost};
 
-use crate::usage::refusal;
+use crate::text_file;
 
-const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_FILE_MIB: u64 = 16;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Engine {
@@ -31,7 +29,7 @@ enum Transport {
 /// Which hosts, and how to get there.
 #[derive(Args, Default)]
 #[command(next_help_heading = "Hosts")]
-pub struct Access {
+pub struct HostAccess {
     /// Hosts, such as a,b[0-3]; a:4 gives one 4 slots [default: this one, or Slurm's allocation]
     #[arg(short = 'H', long = "host", alias = "hosts", value_name = "HOSTS")]
     pub hosts: Vec<String>,
@@ -56,14 +54,14 @@ pub struct Access {
 #[command(next_help_heading = "Hosts")]
 pub struct HostOptions {
     #[command(flatten)]
-    pub access: Access,
+    pub access: HostAccess,
     /// What moves tensors between hosts; on one host, between instances [default: mpi under that engine, or else tcp]
     #[arg(long, ignore_case = true)]
     transport: Option<Transport>,
 }
 
 impl HostOptions {
-    /// See [`Access::open`].
+    /// See [`HostAccess::open`].
     pub fn open(&self, rest: HostChoice, is_dry_run: bool) -> Result<Hosts, Outcome> {
         let transport = self.transport.map(|transport| match transport {
             Transport::Shm => podrun_launch::Transport::Shm,
@@ -80,7 +78,7 @@ impl HostOptions {
     }
 }
 
-impl Access {
+impl HostAccess {
     /// The hosts, set up; those of `rest` if it lists any. Where another task of `srun` runs the
     /// job, the error is a success.
     pub fn open(&self, rest: HostChoice) -> Result<Hosts, Outcome> {
@@ -119,9 +117,7 @@ impl Access {
 
     fn provision(&self, others: &[&str]) -> Result<(), Outcome> {
         if others.is_empty() && (self.copy_key || self.sync || self.sync_venv) {
-            podrun_launch::speech::say(
-                "podrun: note: there is no other host, so nothing is copied\n",
-            );
+            podrun_launch::speech::note("there is no other host, so nothing is copied");
             return Ok(());
         }
         let trees = [self.sync.then(Tree::of_work), self.sync_venv.then(Tree::of_environment)];
@@ -134,15 +130,6 @@ impl Access {
 }
 
 fn read(path: &Path) -> Result<Vec<ListedHost>, Outcome> {
-    let mut bytes = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    let hosts = match read {
-        Err(error) => Err(format!("{error}; check the path")),
-        Ok(len) if len as u64 > MAX_FILE_BYTES => {
-            Err("it is over 16 MiB; name a list of hosts".into())
-        }
-        Ok(_) => hosts::parse_file(&bytes),
-    };
-    hosts.map_err(|why| refusal(format!("the host file {path:?}: {why}")))
+    let text = text_file::read(path, MAX_FILE_MIB).map_err(refusal)?;
+    hosts::parse_file(&text).map_err(|why| refusal(format!("the host file {path:?}: {why}")))
 }

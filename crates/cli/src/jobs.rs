@@ -5,12 +5,11 @@ use std::thread;
 use std::time::Duration;
 
 use clap::Args;
-use podrun_launch::Outcome;
+use podrun_launch::{Outcome, refusal};
 use podrun_record::{Entry, Record, Store};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::stdout::print;
-use crate::usage::refusal;
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -61,7 +60,7 @@ pub fn read(entry: &Entry) -> Result<Record, Outcome> {
 /// A shared home shows the records of other hosts too.
 pub fn check_is_here(record: &Record) -> Result<(), String> {
     let elsewhere = || format!("the job runs on host {}; give the command there", record.host);
-    (record.host == podrun_launch::host_name()).then_some(()).ok_or_else(elsewhere)
+    (record.host == podrun_net::host_name()).then_some(()).ok_or_else(elsewhere)
 }
 
 pub fn logs(options: &LogsOptions) -> Result<Outcome, Outcome> {
@@ -69,7 +68,7 @@ pub fn logs(options: &LogsOptions) -> Result<Outcome, Outcome> {
     let copy = || {
         let mut log = entry.log()?;
         if log.is_cut {
-            eprintln!("podrun: note: this log is long, and only its newest lines are kept");
+            podrun_launch::speech::note("this log is long, and only its newest lines are kept");
         }
         loop {
             let goes_on = options.follow && entry.is_live();

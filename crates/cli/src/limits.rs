@@ -104,8 +104,7 @@ fn size(text: &str) -> Result<u64, &'static str> {
 }
 
 fn restarts(text: &str) -> Result<usize, String> {
-    let count = usage::count(text).ok().filter(|&count| count <= MAX_RESTARTS);
-    count.ok_or_else(|| format!("give a number from 0 to {MAX_RESTARTS}"))
+    usage::within(0..=MAX_RESTARTS, text)
 }
 
 #[cfg(test)]

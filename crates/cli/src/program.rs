@@ -6,9 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use clap::Args;
-use podrun_launch::{Outcome, Program};
-
-use crate::usage::refusal;
+use podrun_launch::{Outcome, Program, refusal};
 
 #[derive(Args)]
 pub struct ProgramOptions {

@@ -7,11 +7,10 @@ use clap::Args;
 use podrun_lab::experiment::{self, Experiment};
 use podrun_lab::report::{Report, Run};
 use podrun_lab::sweep::Results;
-use podrun_launch::Outcome;
+use podrun_launch::{Outcome, refusal};
 
 use crate::jobs;
 use crate::stdout::print;
-use crate::usage::refusal;
 
 #[derive(Args)]
 #[command(

@@ -5,14 +5,13 @@ use std::ops::RangeInclusive;
 use std::process::Stdio;
 
 use clap::Args;
-use podrun_launch::{Launch, Outcome, Program, Tags};
+use podrun_launch::{Launch, Outcome, Program, Tags, refusal};
 use podrun_layout::{Layout, ranges};
 
 use crate::dry_run;
-use crate::job::{self, LayoutOptions};
+use crate::launching::{self, LayoutOptions};
 use crate::limits::Supervision;
 use crate::program::ProgramOptions;
-use crate::usage::refusal;
 
 #[derive(Args)]
 #[command(after_help = "Example: podrun run -n 4 --output-from 0 python train.py --epochs 3")]
@@ -70,7 +69,7 @@ pub fn prepare(options: Options) -> Result<Launch, Outcome> {
         approve(&plan.0)?;
         return Err(dry_run::show(&plan, layout.json)?);
     };
-    let mut launch = job::launch_of(program, demand, limits.limits());
+    let mut launch = launching::launch_of(program, demand, limits.limits());
     (launch.warnings, launch.approve) = (Some(warnings), Box::new(approve));
     launch.is_detached = options.detach;
     launch.output.tags = if options.no_tags { Tags::Nothing } else { Tags::Numbers };

@@ -7,14 +7,14 @@ use std::path::PathBuf;
 use clap::{Args, CommandFactory, Parser};
 use podrun_lab::jobs::{Jobs, Line, Shown};
 use podrun_lab::sweep::{Axis, Grid, Range, Source, Sweep, Swept, layout_option};
-use podrun_launch::{Hosts, Outcome, is_here, speech};
+use podrun_launch::{Hosts, Outcome, is_here, refusal, speech};
 use podrun_layout::InstanceCount;
 
-use crate::job::instance_count;
+use crate::launching::instance_count;
 use crate::limits::LimitOptions;
 use crate::series::{self, Given, Shared};
 use crate::stdout::print;
-use crate::usage::{self, positive, refusal};
+use crate::usage::{self, positive};
 
 /// Or one trial that hangs would hold up all after it.
 const STALL_TIMEOUT: &str = "--stall-timeout=600";
@@ -174,7 +174,7 @@ pub fn sweep(typed: Given) -> Result<Outcome, Outcome> {
         return options.shared.show(&sweep.lines());
     }
     let mut jobs = Jobs::new()?;
-    let lease = options.shared.reserve(most_devices(&options))?;
+    let lease = options.shared.reserve(most_devices(&options, options.shared.hosts()?.len()))?;
     let is_json = options.shared.json;
     let Swept { results, files, winner } =
         sweep.run(&mut jobs, &|line| if is_json { Ok(()) } else { print(line) })?;
@@ -233,8 +233,8 @@ fn line(options: &Options, given: &Given) -> Result<Line, Outcome> {
     options.shared.line(given, own, program)
 }
 
-/// Of any trial.
-fn most_devices(options: &Options) -> usize {
+/// Of any trial. Without counts, it has an instance on each host.
+fn most_devices(options: &Options, hosts: usize) -> usize {
     let most = |option| {
         let axes = options.param.iter().filter(|axis| layout_option(&axis.name) == Some(option));
         axes.flat_map(|axis| &axis.values).filter_map(|value| positive(value).ok()).max()
@@ -243,7 +243,7 @@ fn most_devices(options: &Options) -> usize {
         Some(InstanceCount::Exactly(count)) => Some(count),
         _ => most(LAYOUT[0]),
     };
-    let replicas = options.num_replicas.or(most(LAYOUT[1])).or(instances).unwrap_or(1);
+    let replicas = options.num_replicas.or(most(LAYOUT[1])).or(instances).unwrap_or(hosts.max(1));
     replicas.saturating_mul(options.devices_per_replica.or(most(LAYOUT[2])).unwrap_or(1))
 }
 

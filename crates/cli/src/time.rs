@@ -3,14 +3,14 @@
 use clap::{CommandFactory, Parser};
 use podrun_lab::figures::{self, rounded};
 use podrun_lab::time::{self, Plan, Run, Timing};
-use podrun_launch::Outcome;
+use podrun_launch::{Outcome, refusal};
 use podrun_layout::{InstanceCount, Request};
 use serde_json::json;
 
 use crate::limits::LimitOptions;
 use crate::series::{self, Given, Shared};
 use crate::stdout::{print, table};
-use crate::usage::{self, positive, refusal};
+use crate::usage::{self, positive};
 
 const MAX_LAYOUTS: usize = 100;
 const FIRST_PASS: &str = "--mlperf-logging True --num-epochs 1 --ckpts-per-epoch 0 --wandb False";
@@ -126,7 +126,7 @@ pub fn time(typed: Given) -> Result<Outcome, Outcome> {
     let _lease = options.shared.reserve(devices)?;
     let (timings, ended) = time::measure(&plan, &mut jobs);
     if !timings.is_empty() {
-        let as_json = || format!("{:#}", json!({ "layouts": timings }));
+        let as_json = || format!("{:#}", json!({ "version": 1, "layouts": timings }));
         print(&if options.shared.json { as_json() } else { in_words(&timings) })?;
     }
     ended.map(|()| Outcome::default())

@@ -1,20 +1,20 @@
 //! Turns a bad command line into one line: the cause, and the fix.
 
 use std::ffi::OsString;
+use std::ops::RangeInclusive;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{ArgMatches, Args, Command, Parser};
-use podrun_launch::Outcome;
+use clap::{ArgMatches, Args, Command, FromArgMatches};
+use podrun_launch::{Outcome, refusal};
 
-/// The outcome of bad input: exit code 2.
-pub fn refusal(why: impl ToString) -> Outcome {
-    Outcome::failure(2, why)
+/// Parses `words`, the arguments of `command`. Exits after `--help` or `--version`.
+pub fn parse<T: FromArgMatches>(command: Command, words: &[OsString]) -> Result<T, Outcome> {
+    T::from_arg_matches(&matches(command, words)?).map_err(refusal)
 }
 
-/// Parses `words`, the arguments of `program`. Exits after `--help` or `--version`.
-pub fn parse<T: Parser>(program: &str, words: &[OsString]) -> Result<T, Outcome> {
-    let matches = matches(T::command(), program, words)?;
-    T::from_arg_matches(&matches).map_err(refusal)
+/// Like [`parse`], for options that are no command by themselves.
+pub fn options<T: Args>(name: &'static str, words: &[OsString]) -> Result<T, Outcome> {
+    parse(T::augment_args(Command::new(name)), words)
 }
 
 /// The options of one command, whose name comes first. Mistakes and `--help` are left to others.
@@ -24,8 +24,8 @@ pub fn if_valid<T: Args>(words: &[OsString]) -> Option<T> {
 }
 
 /// Like [`parse`], but before they have their types.
-pub fn matches(command: Command, program: &str, words: &[OsString]) -> Result<ArgMatches, Outcome> {
-    let line = std::iter::once(program.into()).chain(words.iter().cloned());
+pub fn matches(command: Command, words: &[OsString]) -> Result<ArgMatches, Outcome> {
+    let line = std::iter::once(command.get_name().into()).chain(words.iter().cloned());
     command.clone().try_get_matches_from(line).map_err(|error| match error.kind() {
         ErrorKind::DisplayHelp
         | ErrorKind::DisplayVersion
@@ -43,7 +43,7 @@ pub fn cause_of(error: &clap::Error) -> String {
 fn in_one_line(error: &clap::Error, command: &Command, words: &[OsString]) -> String {
     let cause = cause_of(error);
     let refused = [ContextKind::InvalidArg, ContextKind::InvalidValue].map(|kind| error.get(kind));
-    let program = command.get_name();
+    let program = command.get_bin_name().unwrap_or(command.get_name());
     let fix = |word: &str| match program {
         "podrun" => habit(word).map(String::from),
         _ => ambiguity(word, command),
@@ -102,8 +102,13 @@ pub fn positive(text: &str) -> Result<usize, &'static str> {
     Some(count(text)?).filter(|&count| count > 0).ok_or("give at least 1")
 }
 
-pub fn repeats(text: &str) -> Result<usize, &'static str> {
-    positive(text).ok().filter(|&count| count <= 1000).ok_or("give a number from 1 to 1000")
+pub fn within(range: RangeInclusive<usize>, text: &str) -> Result<usize, String> {
+    let fix = || format!("give a number from {} to {}", range.start(), range.end());
+    count(text).ok().filter(|count| range.contains(count)).ok_or_else(fix)
+}
+
+pub fn repeats(text: &str) -> Result<usize, String> {
+    within(1..=1000, text)
 }
 
 pub fn truth(text: &str) -> Result<bool, &'static str> {

@@ -4,16 +4,16 @@ use std::io;
 
 use clap::Args;
 use podrun_lab::verify::{self, Difference, OTHER_SIZES, Report, Size, Stage};
-use podrun_launch::{Demand, Hosts, Limits, Outcome, Program, Series};
+use podrun_launch::{Demand, Hosts, Limits, Outcome, Program, Series, refusal};
 use podrun_layout::{InstanceCount, Inventory, Request};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::job::{self, Counts};
+use crate::launching::{self, Counts};
 use crate::limits::LimitOptions;
 use crate::program::ProgramOptions;
 use crate::stdout::print;
-use crate::usage::{self, refusal};
+use crate::usage;
 
 const MAX_STEPS: usize = 10_000;
 
@@ -49,7 +49,7 @@ struct Trial {
 pub fn verify(options: Options) -> Result<Outcome, Outcome> {
     let (request, mut warnings) = (options.counts.request(1), Vec::new());
     let here = Inventory {
-        name: podrun_launch::host_name(),
+        name: podrun_net::host_name(),
         ..podrun_devices::inventory().map_err(refusal)?.0
     };
     let shape = podrun_layout::plan(&request, std::slice::from_ref(&here)).map_err(refusal)?.shape;
@@ -59,7 +59,7 @@ pub fn verify(options: Options) -> Result<Outcome, Outcome> {
         refusal("there is no program to verify; name one, as in `podrun verify python train.py`")
     })?;
     program.locate()?;
-    warnings.iter().for_each(|warning| eprintln!("podrun: warning: {warning}"));
+    warnings.iter().for_each(podrun_launch::speech::warn);
 
     let limits = options.limits.limits();
     let series = Series::new()?;
@@ -77,7 +77,7 @@ pub fn trial() -> Result<Outcome, Outcome> {
     let Trial { request, program, limits, shows_output } = podrun_launch::next_in_series()?;
     let access = crate::partition::store(None)?.keeping_off();
     let demand = Demand { request, hosts: Hosts::local(), uses_gpus: true, access };
-    let mut launch = job::launch_of(program, demand, limits);
+    let mut launch = launching::launch_of(program, demand, limits);
     launch.is_recorded = false;
     launch.warnings = None;
     launch.output.shown.retain(|_| shows_output);
@@ -128,7 +128,10 @@ fn in_words(report: &Report) -> String {
 fn as_json(report: &Report) -> String {
     let Report { steps, runs, difference } = report;
     let same = difference.is_none();
-    format!("{:#}", json!({ "same": same, "steps": steps, "runs": runs, "difference": difference }))
+    format!(
+        "{:#}",
+        json!({ "version": 1, "same": same, "steps": steps, "runs": runs, "difference": difference })
+    )
 }
 
 fn listed(sizes: &[Size]) -> String {
@@ -136,6 +139,5 @@ fn listed(sizes: &[Size]) -> String {
 }
 
 fn steps(text: &str) -> Result<usize, String> {
-    let steps = usage::count(text).ok().filter(|steps| (1..=MAX_STEPS).contains(steps));
-    steps.ok_or_else(|| format!("give a number from 1 to {MAX_STEPS}"))
+    usage::within(1..=MAX_STEPS, text)
 }

@@ -3,14 +3,15 @@
 use std::env;
 use std::ffi::OsString;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Command, CommandFactory, Parser, Subcommand};
 use comfy_table::Table;
-use podrun_launch::{Outcome, speech};
+use podrun_launch::{Outcome, refusal, speech};
+use podrun_layout::variables;
 use podrun_partitions::{Allocation, Partition, Pool, Wish, check_name};
 
 use crate::partition::{self, Target, view};
 use crate::stdout::print;
-use crate::usage::{self, refusal};
+use crate::usage;
 
 /// V-IPU's. Nothing listens on it.
 pub const PORT: u16 = 8090;
@@ -33,27 +34,34 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Action {
     /// List partitions or allocations
+    #[command(after_help = "Example: vipu list partitions")]
     #[command(subcommand)]
     List(Listed),
     /// Make a partition
+    #[command(after_help = "Example: vipu create partition pod4 --size 4")]
     #[command(subcommand)]
     Create(Noun<New>),
     /// Show a partition
+    #[command(after_help = "Example: vipu get partition pod4")]
     #[command(subcommand)]
     Get(Noun<Shown>),
     /// End your processes that dead jobs have left on a partition
+    #[command(after_help = "Example: vipu reset partition pod4")]
     #[command(subcommand)]
     Reset(Noun<Target>),
     /// Give a partition's devices back
+    #[command(after_help = "Example: vipu remove partition pod4")]
     #[command(subcommand)]
     Remove(Noun<Target>),
 }
 
 #[derive(Subcommand)]
 enum Listed {
-    #[command(alias = "partition")]
+    /// List partitions
+    #[command(alias = "partition", after_help = "Example: vipu list partitions")]
     Partitions(Form),
-    #[command(alias = "allocation")]
+    /// List the pools of hosts
+    #[command(alias = "allocation", after_help = "Example: vipu list allocations")]
     Allocations(Form),
 }
 
@@ -71,6 +79,7 @@ struct Form {
 
 #[derive(Args)]
 struct Shown {
+    /// Its name
     #[arg(value_parser = check_name)]
     name: String,
     #[command(flatten)]
@@ -79,6 +88,7 @@ struct Shown {
 
 #[derive(Args)]
 struct New {
+    /// Its name
     #[arg(value_parser = check_name)]
     name: String,
     /// Its number of devices
@@ -92,13 +102,25 @@ struct New {
     reconfigurable: bool,
 }
 
+pub fn parser() -> Command {
+    // A verb's one noun has the verb's help.
+    Arguments::command().mut_subcommands(|verb| {
+        let help = verb.get_about().cloned().zip(verb.get_after_help().cloned());
+        match help.filter(|_| verb.get_subcommands().count() == 1) {
+            Some((about, example)) => {
+                verb.mut_subcommand("partition", |noun| noun.about(about).after_help(example))
+            }
+            None => verb,
+        }
+    })
+}
+
 pub fn main(words: &[OsString]) -> Result<Outcome, Outcome> {
     speech::set_style(|line| {
         Some(line.strip_prefix("podrun:").map_or(line.into(), |rest| format!("vipu:{rest}")))
     });
-    let Arguments { api_host, server_version, action } = usage::parse("vipu", words)?;
-    let host =
-        api_host.or_else(|| env::var("VIPU_CLI_API_HOST").ok().filter(|host| !host.is_empty()));
+    let Arguments { api_host, server_version, action } = usage::parse(parser(), words)?;
+    let host = api_host.or_else(|| variables::text("VIPU_CLI_API_HOST"));
     let store = partition::store(host.as_deref())?;
     if server_version {
         // A store answers only a client of its own version.

@@ -25,6 +25,8 @@ pub enum Op {
 }
 
 /// A type that collectives carry: `f32`, `f64`, `f16`, `bf16`, and integers of 8 to 64 bits.
+///
+/// No other type can be one.
 pub trait Element: Stored {}
 
 /// A type that gradients are summed in: `f32` or `f64`.

@@ -12,7 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why a podrun call failed. The message names the cause and the fix.
 ///
 /// After a `Mismatch` or a `PeerLost` the job cannot go on: each later collective fails alike.
-#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The call itself is wrong. Nothing was changed.
@@ -39,12 +39,18 @@ pub enum Error {
     /// The job was asked to end, and all instances have saved the same step. The program should
     /// exit.
     #[error("stopped after step {step}, which is saved")]
+    #[non_exhaustive]
     Stopped {
         /// The last step.
         step: u64,
         /// The signal that asked.
         signal: i32,
     },
+}
+
+/// Other crates cannot make this variant, so that it may gain fields.
+pub fn stopped(step: u64, signal: i32) -> Error {
+    Error::Stopped { step, signal }
 }
 
 impl Error {

@@ -48,7 +48,7 @@ fn everyone(address: Option<&Address>, instance: Instance, instances: usize) -> 
 }
 
 /// Like [`Group::subgroup`], but only `instances` need to call it, and it does not wait.
-pub fn meet(parent: &Group, instances: &[Instance]) -> Result<Option<Group>> {
+pub fn subset(parent: &Group, instances: &[Instance]) -> Result<Option<Group>> {
     let (members, digest) = as_set(instances);
     if let Some(why) = parent.stranger_among(&members) {
         return Err(Error::InvalidArgument(why));

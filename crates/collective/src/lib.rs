@@ -7,6 +7,7 @@
 mod across;
 mod bare;
 mod call;
+mod datagram;
 mod element;
 mod error;
 mod group;
@@ -21,8 +22,8 @@ mod tree;
 
 pub use bare::{Contact, join_bare};
 pub use element::{Element, Float, Op};
-pub use error::{Error, Result};
-pub use group::{Group, alone, gauges, join, meet, neighbours, report};
+pub use error::{Error, Result, stopped};
+pub use group::{Group, alone, gauges, join, neighbours, report, subset};
 pub use half::{bf16, f16};
 pub use hooks::{Hooks, set_hooks};
 pub use kernel::{instruction_set, processor};

@@ -9,12 +9,6 @@ mod template;
 pub mod time;
 pub mod verify;
 
-use podrun_launch::Outcome;
-
-fn refusal(why: impl ToString) -> Outcome {
-    Outcome::failure(2, why)
-}
-
 fn say(line: &str) {
     podrun_launch::speech::say(&format!("podrun: {line}\n"));
 }

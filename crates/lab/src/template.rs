@@ -1,9 +1,9 @@
 //! Puts values in the place of `{name}` in the words of a command. All other braces stay text.
 
-/// `--Batch_size` and `batch-size` are one name.
+use podrun_layout::text::option_name;
+
 pub(crate) fn same_name(one: &str, other: &str) -> bool {
-    let normal = |name: &str| name.trim_start_matches('-').replace('_', "-").to_lowercase();
-    normal(one) == normal(other)
+    option_name(one) == option_name(other)
 }
 
 /// The word in pieces: text, and then the name between the braces that follow it.

@@ -5,11 +5,12 @@ use podrun_net::Key;
 use serde::Serialize;
 
 use crate::agents::Agents;
-use crate::facts::{self, named};
+use crate::facts;
 use crate::inbox::Inbox;
 use crate::protocol::{News, Offer, Order, VERSION};
 use crate::setup::routes::{self, Reach};
 use crate::setup::{Setup, cannot_start};
+use crate::wording::named;
 use crate::{Hosts, Outcome};
 
 /// Below these hard limits on open files and processes, even a small job with loaders may fail.
@@ -122,7 +123,7 @@ pub fn examine(hosts: &Hosts) -> Result<Vec<Check>, Outcome> {
     let (mut checks, offers) = (Checks::default(), answers.given);
     for (index, failure) in answers.failed {
         // Exit code 2 is a host's own refusal, so its login has worked.
-        let check = if failure.code == 2 { "start" } else { "login" };
+        let check = if failure.is_refusal() { "start" } else { "login" };
         checks.fail(&agents.all[index].name, check, &failure.cause.unwrap_or_default());
     }
     for (index, offer) in &offers {

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use crate::wording::{grouped, named};
 use crate::{Program, tool};
 
 pub(crate) const PYTHON: &str = "Python";
@@ -16,7 +17,6 @@ const FILE: &str = "the file ";
 const SOURCES: [&str; 6] = ["py", "sh", "toml", "yaml", "yml", "json"];
 const MAX_SOURCE_BYTES: u64 = 4 << 20;
 const QUERY_PATIENCE: Duration = Duration::from_secs(20);
-const MOST_NAMES: usize = 4;
 
 pub(crate) type Facts = BTreeMap<String, String>;
 
@@ -79,26 +79,4 @@ pub(crate) fn differences(
             .then(|| format!("the hosts differ in {subject}: {}; {advice}", each.join(", and ")))
     };
     subjects.into_iter().filter_map(difference).collect()
-}
-
-/// Each text once, with the hosts that it is true of.
-pub(crate) fn grouped<'a>(
-    of_hosts: impl Iterator<Item = (String, &'a str)>,
-) -> Vec<(String, Vec<&'a str>)> {
-    let (mut groups, mut places) = (Vec::<(String, Vec<&str>)>::new(), BTreeMap::new());
-    for (text, name) in of_hosts {
-        let place = *places.entry(text.clone()).or_insert(groups.len());
-        match groups.get_mut(place) {
-            Some((_, names)) => names.push(name),
-            None => groups.push((text, vec![name])),
-        }
-    }
-    groups
-}
-
-/// `host a`, or `hosts a,b,c,d and 2 more`.
-pub(crate) fn named(names: &[&str]) -> String {
-    let (shown, rest) = names.split_at(names.len().min(MOST_NAMES));
-    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-    format!("host{} {}{more}", if names.len() == 1 { "" } else { "s" }, shown.join(","))
 }

@@ -7,8 +7,8 @@ use podrun_layout::hosts::{ListedHost, Slots};
 use podrun_net::Subnets;
 use serde::{Deserialize, Serialize};
 
-use crate::Outcome;
-use crate::engine::slurm::Allocation;
+use crate::allocation::Allocation;
+use crate::{Outcome, refusal};
 
 /// What starts processes on hosts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,7 +114,7 @@ impl Hosts {
 
     /// Fills in what the user has left open. In a Slurm allocation, that comes from it.
     pub fn choose(choice: HostChoice) -> Result<Self, Outcome> {
-        Self::try_choose(choice).map_err(|why| Outcome::failure(2, why))
+        Self::try_choose(choice).map_err(refusal)
     }
 
     fn try_choose(

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::inbox::Inbox;
 use crate::protocol::{Offer, Order};
 use crate::setup::{Setup, cannot_start};
-use crate::{Engine, HostChoice, Hosts, Kind, Outcome, Program, facts, is_here, roles};
+use crate::{Engine, HostChoice, Hosts, Kind, Outcome, Program, is_here, roles, wording};
 
 /// What a host has said.
 #[derive(Serialize, Deserialize)]
@@ -61,7 +61,7 @@ pub(crate) fn serve() -> io::Result<()> {
         Kind::TimeLimit => {
             let others: Vec<_> =
                 question.0.iter().map(|one| &**one).filter(|one| !is_here(one)).collect();
-            let (hosts, time) = (facts::named(&others), humantime::format_duration(question.2));
+            let (hosts, time) = (wording::named(&others), humantime::format_duration(question.2));
             let fix = "check with `podrun doctor`, or allow more time";
             Outcome::failure(1, format!("{hosts} took longer than {time} to answer; {fix}"))
         }

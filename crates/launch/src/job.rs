@@ -224,7 +224,7 @@ impl Job {
         if until < end { Err(supervisor::out_of_time()) } else { Ok(()) }
     }
 
-    /// Only while no printer runs.
+    /// To the log too. It does not pass the printer, so it may cut into an open line.
     fn say(&self, lines: &str) {
         self.journal.log.write(lines);
         crate::speech::say(lines);

@@ -19,9 +19,7 @@ fn tolerate<T>(result: io::Result<T>) -> Option<T> {
     let warn = |error: &io::Error| {
         if !HAS_WARNED.swap(true, Relaxed) {
             let fix = "PODRUN_HOME chooses another place";
-            crate::speech::say(&format!(
-                "podrun: warning: cannot record this job: {error}; {fix}\n"
-            ));
+            crate::speech::warn(format!("cannot record this job: {error}; {fix}"));
         }
     };
     result.inspect_err(warn).ok()
@@ -77,7 +75,7 @@ impl Journal {
     pub fn open(program: &Program, layout: &Layout, socket: Option<String>) -> Self {
         let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
         let known = Record {
-            host: crate::host_name(),
+            host: podrun_net::host_name(),
             socket,
             layout: shape(layout),
             hosts: hosts(layout),

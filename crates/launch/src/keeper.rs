@@ -19,7 +19,7 @@ use crate::engine::{self, slurm, ssh};
 use crate::link::{LEASE, Link};
 use crate::protocol::{Login, News, Order, VERSION};
 use crate::signals::Signals;
-use crate::{Outcome, orphans, roles, tool};
+use crate::{Outcome, orphans, refusal, roles, tool};
 
 /// The time that the agent has to clean up by itself.
 const AGENT_GRACE: Duration = Duration::from_secs(1);
@@ -129,7 +129,7 @@ fn agent_command(
         Ok(()) => _ = command.env("PWD", &directory),
         Err(error) if needs_directory => {
             let fix = "add --sync, or start in a directory that all hosts have";
-            return Err(Outcome::failure(2, format!("cannot enter {directory:?}: {error}; {fix}")));
+            return Err(refusal(format!("cannot enter {directory:?}: {error}; {fix}")));
         }
         Err(_) => {}
     }

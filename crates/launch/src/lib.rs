@@ -6,6 +6,7 @@
 
 mod agent;
 mod agents;
+mod allocation;
 mod attempt;
 pub mod doctor;
 mod engine;
@@ -22,9 +23,11 @@ mod monitor;
 mod orphans;
 mod outcome;
 mod output;
+mod own_socket;
 mod program;
 mod protocol;
 pub mod provision;
+mod readiness;
 mod restarts;
 mod roles;
 mod sample;
@@ -38,13 +41,13 @@ mod supervisor;
 mod terminal;
 mod tool;
 mod verdict;
+mod wording;
 
 pub use engine::ssh::{answer_over_ssh, ask_over_ssh};
 pub use hosts::{Engine, HostChoice, Hosts, MpiOptions, Transport, has_open_mpi, is_here};
 pub use job::{Launch, Limits, launch, plan};
-pub use outcome::{Kind, Outcome};
+pub use outcome::{Kind, Outcome, refusal};
 pub use output::{OutputOptions, Tags};
-pub use podrun_net::host_name;
 pub use program::Program;
 pub use roles::{ourselves, serve};
 pub use series::{Series, next_in_series};

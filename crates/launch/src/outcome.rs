@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+const BAD_INPUT: u8 = 2;
+
 /// The exit code and the report of a job.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {
@@ -31,10 +33,20 @@ pub enum Kind {
     Stopped,
 }
 
+/// The outcome of bad input.
+pub fn refusal(why: impl ToString) -> Outcome {
+    Outcome::failure(BAD_INPUT, why)
+}
+
 impl Outcome {
     /// A failure with no details.
     pub fn failure(code: u8, cause: impl ToString) -> Self {
         Self { code, cause: Some(cause.to_string()), ..Self::default() }
+    }
+
+    /// Whether it has the exit code of a [`refusal`].
+    pub fn is_refusal(&self) -> bool {
+        self.code == BAD_INPUT
     }
 
     /// The lines for stderr, with the cause last.

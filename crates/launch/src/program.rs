@@ -93,9 +93,7 @@ impl Program {
 
     /// The first executable file of that name in `PATH`, or else the first file.
     fn search(&self, name: &Path) -> Option<PathBuf> {
-        let given = self.variables.iter().rfind(|(name, _)| name == "PATH");
-        let list = given.map(|(_, list)| list.clone()).or_else(|| env::var_os("PATH"));
-        let list = list.unwrap_or_else(|| "/usr/bin:/bin".into());
+        let list = self.variable("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
         let files = env::split_paths(&list).map(|folder| Path::new(".").join(folder).join(name));
         let files: Vec<_> = files.filter(|file| file.is_file()).collect();
         files.iter().find(|file| is_executable(file)).or(files.first()).cloned()

@@ -22,6 +22,16 @@ pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The most output that one message carries.
 pub(crate) const CHUNK_BYTES: usize = 64 << 10;
 
+pub(crate) fn check_version(theirs: &str) -> Result<(), String> {
+    let differs = || {
+        format!(
+            "it has podrun {}, and this host has {VERSION}; install one version on both",
+            theirs.escape_debug()
+        )
+    };
+    (theirs == VERSION).then_some(()).ok_or_else(differs)
+}
+
 /// The launcher's first message to a keeper.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Login {

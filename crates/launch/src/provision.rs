@@ -1,6 +1,5 @@
 //! Sets other hosts up for a job: the user's key, the working directory, the virtual environment.
 
-use std::ffi::OsString;
 use std::io::{self, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -10,19 +9,15 @@ use std::{env, fs};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::Outcome;
 use crate::engine::ssh;
 use crate::setup::login::working_directory;
 use crate::tool::Transcript;
+use crate::{Outcome, refusal};
 
 /// In a copied directory on another host: the files that a copy has replaced, by its time.
 const REPLACED: &str = ".podrun-replaced";
 const COPIES_AT_ONCE: usize = 8;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
-
-fn refusal(why: impl ToString) -> Outcome {
-    Outcome::failure(2, why)
-}
 
 fn cannot_run(tool: &str, error: &io::Error) -> Outcome {
     Outcome::failure(1, format!("cannot run {tool}: {error}; install it"))
@@ -126,11 +121,17 @@ impl Tree {
 
     /// To the same path on each host. Nothing there is deleted, and what is replaced is kept.
     pub fn copy_to(&self, hosts: &[&str]) -> Result<(), Outcome> {
+        let Some(root) = self.root.to_str() else {
+            return Err(refusal(format!(
+                "cannot copy {:?}, which is not UTF-8; rename it",
+                self.root
+            )));
+        };
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(':', "");
         for some in hosts.chunks(COPIES_AT_ONCE) {
             let start = |host: &&str| {
                 let transcript = Transcript::new()?;
-                Ok((self.rsync(host, &time, &transcript)?.spawn()?, transcript))
+                Ok((self.rsync(root, host, &time, &transcript)?.spawn()?, transcript))
             };
             let started: Vec<io::Result<_>> = some.iter().map(start).collect();
             let finish =
@@ -155,9 +156,13 @@ impl Tree {
         Ok(())
     }
 
-    fn rsync(&self, host: &str, time: &str, transcript: &Transcript) -> io::Result<Command> {
-        let root =
-            self.root.to_str().ok_or_else(|| io::Error::from(io::ErrorKind::InvalidFilename))?;
+    fn rsync(
+        &self,
+        root: &str,
+        host: &str,
+        time: &str,
+        transcript: &Transcript,
+    ) -> io::Result<Command> {
         let mut command = Command::new("rsync");
         command.args([
             "--links",
@@ -186,10 +191,7 @@ impl Tree {
             .map_or((String::new(), host), |(user, name)| (format!("{user}@"), name));
         let target =
             if name.contains(':') { format!("{user}[{name}]:.") } else { format!("{host}:.") };
-        command
-            .arg("--")
-            .arg(OsString::from_iter([self.root.as_os_str(), "/".as_ref()]))
-            .arg(target);
+        command.arg("--").arg(format!("{root}/")).arg(target);
         command
             .env("SSH_ASKPASS_REQUIRE", "never")
             .stdout(transcript.pen()?)

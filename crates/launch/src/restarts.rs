@@ -23,7 +23,11 @@ impl Restarts {
     /// The pause before the next start. Otherwise why there is none, if the user should be told.
     pub fn after(&mut self, failure: &Outcome) -> Result<Duration, Option<String>> {
         if self.made == self.allowed {
-            return Err((self.made > 0).then(|| format!("all {} restarts are used up", self.made)));
+            return Err(match self.made {
+                0 => None,
+                1 => Some("the one restart is used up".into()),
+                made => Some(format!("all {made} restarts are used up")),
+            });
         }
         let furthest = self.failures.iter().map(|&(step, _)| step).max();
         if let Some(failed_at) = &failure.failed_at {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::{Outcome, agent, keeper};
+use crate::{Outcome, agent, keeper, refusal};
 
 /// The command `podrun internal ROLE`.
 pub fn ourselves(role: &str) -> Command {
@@ -17,7 +17,7 @@ pub fn ourselves(role: &str) -> Command {
 /// Runs this process in one of this crate's roles. `words` are those after `internal`.
 pub fn serve(words: &[OsString]) -> Outcome {
     let Some((role, arguments)) = words.split_first() else {
-        return Outcome::failure(2, "name a role");
+        return refusal("name a role");
     };
     let served = match &*role.to_string_lossy() {
         "agent" => agent::serve(),

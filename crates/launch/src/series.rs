@@ -2,15 +2,17 @@
 
 use std::cell::Cell;
 use std::io;
+use std::os::fd::AsFd;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use podrun_net::message;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::protocol::Status;
+use crate::readiness::readable;
 use crate::signals::{self, Signals};
 use crate::{Kind, Outcome};
 
@@ -46,9 +48,7 @@ impl Series {
         job: &impl Serialize,
         running: &mut [&mut Child],
     ) -> Result<Child, Outcome> {
-        let has_news =
-            || poll(&mut [PollFd::new(&self.signals, PollFlags::IN)], Some(&Timespec::default()));
-        while has_news().is_ok_and(|count| count > 0) {
+        while let Ok([true]) = readable([self.signals.as_fd()], Some(Duration::ZERO)) {
             self.take_signal(running).map_err(cannot_launch)?;
         }
         self.check()?;

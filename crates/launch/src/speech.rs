@@ -1,5 +1,6 @@
 //! The launcher's own lines on stderr, in the form that its command has chosen.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::OnceLock;
 
@@ -16,6 +17,16 @@ pub fn set_style(style: Style) {
 pub(crate) fn styled(lines: &str) -> String {
     let Some(style) = STYLE.get() else { return lines.into() };
     lines.lines().filter_map(style).map(|line| line + "\n").collect()
+}
+
+/// Says one line, as a warning.
+pub fn warn(text: impl Display) {
+    say(&format!("podrun: warning: {text}\n"));
+}
+
+/// Says one line, as a note.
+pub fn note(text: impl Display) {
+    say(&format!("podrun: note: {text}\n"));
 }
 
 /// Writes `lines`, each of which ends in a newline.

@@ -1,15 +1,13 @@
 //! The view of a live job, and the socket at which its launcher gives that to its own user.
 
 use std::io::{self, Read, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::Duration;
 
-use rustix::net::sockopt::socket_peercred;
-use rustix::process::getuid;
 use serde::{Deserialize, Serialize};
 
+use crate::own_socket::{self, is_ours};
 use crate::sample::Sample;
 use crate::stall::{self, Report};
 
@@ -71,10 +69,7 @@ impl View {
 
     /// Asks the launcher that listens at `socket`.
     pub fn fetch(socket: &str) -> io::Result<Self> {
-        let mut stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(socket)?)?;
-        if !is_ours(&stream) {
-            return Err(io::Error::other("another user answers in its place"));
-        }
+        let mut stream = own_socket::connect(socket)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         let mut answer = Vec::new();
         stream.read_to_end(&mut answer)?;
@@ -93,14 +88,9 @@ impl View {
     }
 }
 
-pub(crate) fn is_ours(stream: &UnixStream) -> bool {
-    socket_peercred(stream).is_ok_and(|peer| peer.uid == getuid())
-}
-
 /// Returns the socket's name. Nothing is read from an asker: to connect is to ask.
 pub(crate) fn listen(on_ask: impl Fn(UnixStream) + Send + 'static) -> io::Result<String> {
-    let name = format!("podrun-status-{:016x}", podrun_net::random_id()?);
-    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+    let (listener, name) = own_socket::listen("status")?;
     let serve = move || listener.incoming().map_while(Result::ok).filter(is_ours).for_each(on_ask);
     thread::Builder::new().spawn(serve).map(|_| name)
 }

@@ -39,9 +39,9 @@ pub fn parse_list(text: &str) -> Result<Vec<ListedHost>, String> {
 }
 
 /// Reads a host file.
-pub fn parse_file(bytes: &[u8]) -> Result<Vec<ListedHost>, String> {
+pub fn parse_file(text: &str) -> Result<Vec<ListedHost>, String> {
     let mut list = List::default();
-    for (line, number) in crate::text::decode(bytes).lines().zip(1..) {
+    for (line, number) in text.lines().zip(1..) {
         let content = line.split('#').next().unwrap_or_default();
         list.add_line(content).map_err(|why| format!("line {number}: {why}"))?;
     }

@@ -1,4 +1,18 @@
-//! Text files as people save them.
+//! Text as people save it, type it and read it.
+
+/// `1 host`, `2 hosts`, `2 processes`.
+pub fn counted(count: usize, noun: &str) -> String {
+    match count {
+        1 => format!("1 {noun}"),
+        _ if noun.ends_with('s') => format!("{count} {noun}es"),
+        _ => format!("{count} {noun}s"),
+    }
+}
+
+/// `--Batch_size` and `batch-size` are one option. This gives the second form.
+pub fn option_name(typed: &str) -> String {
+    typed.trim().trim_start_matches('-').replace('_', "-").to_lowercase()
+}
 
 /// UTF-8 or UTF-16 with any line ends, as plain text with `\n`.
 pub fn decode(bytes: &[u8]) -> String {

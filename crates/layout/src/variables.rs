@@ -18,3 +18,8 @@ pub const RENDEZVOUS: &str = "PODRUN_RENDEZVOUS";
 pub const SECRET: &str = "PODRUN_SECRET";
 /// If set, all checkpoints go below this folder, and not where the program says.
 pub const CHECKPOINT_DIR: &str = "PODRUN_CHECKPOINT_DIR";
+
+/// The value of any variable, trimmed. A blank one counts as not set.
+pub fn text(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+}

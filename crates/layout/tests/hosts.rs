@@ -1,6 +1,7 @@
 //! Host lists and host files, as people write them.
 
 use podrun_layout::hosts::{ListedHost, parse_file, parse_list};
+use podrun_layout::text::decode;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -38,9 +39,9 @@ fn the_files_of_open_mpi_mpich_and_deepspeed_read_alike_however_they_are_saved()
         b"a\rb 1\ra\r",
         &wide,
     ] {
-        assert_eq!(shown(&parse_file(bytes).unwrap()), "a*2 b*1");
+        assert_eq!(shown(&parse_file(&decode(bytes)).unwrap()), "a*2 b*1");
     }
-    let more = parse_file(b"a slots=2 max_slots=4 user=me\nb max-slots=3\n").unwrap();
+    let more = parse_file("a slots=2 max_slots=4 user=me\nb max-slots=3\n").unwrap();
     assert_eq!(shown(&more), "me@a*2<4 b*3<3");
 }
 
@@ -63,7 +64,7 @@ fn what_is_wrong_is_named_with_its_line() {
         ("n[0-4000000000]", "more than 65536 hosts"),
         ("n[0-999]m[0-999]", "more than 65536 hosts"),
     ] {
-        let error = parse_file(text.as_bytes()).unwrap_err();
+        let error = parse_file(text).unwrap_err();
         assert!(error.contains(expected), "{text}: {error}");
     }
 }

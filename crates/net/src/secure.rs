@@ -123,7 +123,7 @@ impl Secure {
 
 impl Reader {
     /// Reads fail from then on. `None` lets them wait for ever.
-    pub fn set_deadline(&mut self, deadline: Option<Instant>) {
+    pub(crate) fn set_deadline(&mut self, deadline: Option<Instant>) {
         self.deadline = deadline;
     }
 

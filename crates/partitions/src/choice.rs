@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use podrun_launch::inspection::HostState;
+use podrun_layout::text::counted;
 use podrun_layout::{even_share, limits};
 use serde::{Deserialize, Serialize};
 
@@ -158,7 +159,11 @@ pub(crate) fn choose(
 fn shortage(options: &Options, hosts: &[Candidate<'_>], others: &[&Partition]) -> String {
     let size = options.size;
     if options.takes_all_hosts && size < hosts.len() {
-        return format!("{size} devices cannot lie on {} hosts; name fewer hosts", hosts.len());
+        return format!(
+            "{} cannot lie on {} hosts; name fewer hosts",
+            counted(size, "device"),
+            hosts.len()
+        );
     }
     let rooms: Vec<_> =
         hosts.iter().map(|host| format!("{} on {}", host.room(), host.name)).collect();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use podrun_launch::inspection::{HostState, inspect};
-use podrun_launch::{Access, Hosts, Outcome};
+use podrun_launch::{Access, Hosts, Outcome, refusal};
 
 use crate::choice::Options;
 use crate::requests::{self, Answer, DEFAULT_ALLOCATION, Request, Target};
@@ -59,7 +59,7 @@ impl Partitions {
 
     /// The one called `name`.
     pub fn get(&self, name: &str) -> Result<Partition, Outcome> {
-        self.list()?.partition(name).cloned().map_err(|why| Outcome::failure(2, why))
+        self.list()?.partition(name).cloned().map_err(refusal)
     }
 
     /// For a job that names no partition. Slurm keeps its own jobs apart.
@@ -143,7 +143,7 @@ impl Partitions {
             Pool::Hosts(hosts) => (None, hosts.iter().map(|host| for_any_host(host)).collect()),
             Pool::Allocation(name) => {
                 let found = self.list()?.allocation(name).cloned();
-                let found = found.map_err(|why| Outcome::failure(2, why))?;
+                let found = found.map_err(refusal)?;
                 // The store's host may call itself by a name that leads nowhere from here.
                 let by_store = self.location.host.clone().filter(|_| found.owner.is_empty());
                 (Some(name.clone()), by_store.map_or(found.hosts, |host| vec![host]))

@@ -8,7 +8,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use podrun_collective::{Contact, Error, Result};
-use podrun_layout::{Instance, hosts, limits, variables};
+use podrun_layout::variables::{self, text};
+use podrun_layout::{Instance, hosts, limits};
 use podrun_net::Key;
 
 const LEAST_SECRET_BYTES: usize = 16;
@@ -21,17 +22,41 @@ pub(crate) struct Started {
     pub contact: Contact,
 }
 
-/// `None` if this process is alone. torchrun comes first, since the others may have started it.
+/// What a launcher has said of this process, before it has met the others.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// Its number.
+    pub instance: Instance,
+    /// How many there are.
+    pub instances: usize,
+    /// Its number on its host, or 0 if the launcher does not say.
+    pub on_host: usize,
+    contact: Way,
+}
+
+type Way = fn() -> Result<Contact>;
+
+/// `None` if this process is alone.
 pub(crate) fn detect() -> Result<Option<Started>> {
-    type Way = fn() -> Result<Contact>;
-    let launchers: [(&str, &str, Way); 4] = [
-        ("RANK", "WORLD_SIZE", by_master),
-        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", || Ok(Contact::Mpi)),
-        ("PMI_RANK", "PMI_SIZE", || if is_in_step() { by_slurm() } else { by_master() }),
+    let started = |Place { instance, instances, contact, .. }| {
+        Ok(Started { instance, instances, contact: contact()? })
+    };
+    place()?.map(started).transpose()
+}
+
+/// `None` if this process is alone. torchrun comes first, since the others may have started it.
+pub fn place() -> Result<Option<Place>> {
+    let by_pmi: Way = || if is_in_step() { by_slurm() } else { by_master() };
+    let launchers: [([&str; 3], Way); 4] = [
+        (["RANK", "WORLD_SIZE", "LOCAL_RANK"], by_master),
+        (["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"], || {
+            Ok(Contact::Mpi)
+        }),
+        (["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"], by_pmi),
         // A batch script has a SLURM_PROCID too, but no step.
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", by_slurm),
+        (["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"], by_slurm),
     ];
-    for (rank_name, size_name, way) in launchers {
+    for ([rank_name, size_name, local_name], contact) in launchers {
         let (Some(rank), Some(instances)) = (number(rank_name), number(size_name)) else {
             continue;
         };
@@ -41,8 +66,9 @@ pub(crate) fn detect() -> Result<Option<Started>> {
                  unset them"
             )));
         }
-        let started = || Ok(Started { instance: Instance(rank), instances, contact: way()? });
-        return (instances > 1).then(started).transpose();
+        let on_host = number(local_name).or_else(|| number("SLURM_LOCALID")).unwrap_or(0);
+        let place = Place { instance: Instance(rank), instances, on_host, contact };
+        return Ok((instances > 1).then_some(place));
     }
     // Each process would train on its own, and nobody would notice.
     match number("WORLD_SIZE").filter(|_| env::var_os("SLURM_JOB_ID").is_none()) {
@@ -52,10 +78,6 @@ pub(crate) fn detect() -> Result<Option<Started>> {
         ))),
         _ => Ok(None),
     }
-}
-
-fn text(name: &str) -> Option<String> {
-    env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 fn number(name: &str) -> Option<usize> {

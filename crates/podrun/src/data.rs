@@ -50,6 +50,7 @@ impl DataOrder {
     }
 
     /// The same steps, with the samples in the data set's own order in every epoch.
+    #[must_use]
     pub fn unshuffled(self) -> Self {
         Self { is_shuffled: false, ..self }
     }
@@ -66,8 +67,8 @@ impl DataOrder {
     }
 
     /// Steps in each epoch.
-    pub fn steps_per_epoch(&self) -> usize {
-        self.num_samples.div_ceil(self.size.global)
+    pub fn steps_per_epoch(&self) -> u64 {
+        self.num_samples.div_ceil(self.size.global) as u64
     }
 
     /// Micro-batches in the longest step.
@@ -76,10 +77,10 @@ impl DataOrder {
     }
 
     /// The batch of `step`, counted from 0 across epochs.
-    pub fn batch(&self, step: usize) -> Batch {
+    pub fn batch(&self, step: u64) -> Batch {
         let epoch = step / self.steps_per_epoch();
-        let start = step % self.steps_per_epoch() * self.size.global;
-        let shuffle_key = shuffle::derive(self.seed, Stream::Shuffle, &[epoch as u64]);
+        let start = (step % self.steps_per_epoch()) as usize * self.size.global;
+        let shuffle_key = shuffle::derive(self.seed, Stream::Shuffle, &[epoch]);
         Batch {
             places: start..start + self.size.global.min(self.num_samples - start),
             micro_batch_size: self.size.micro,
@@ -100,7 +101,7 @@ pub struct Batch {
     shuffle_key: Option<u64>,
     data_set_len: usize,
     seed: u64,
-    step: usize,
+    step: u64,
 }
 
 impl Batch {
@@ -133,7 +134,7 @@ impl Batch {
 
     /// The seed for one micro-batch's random draws, such as dropout and augmentation.
     pub fn seed(&self, micro_batch: usize) -> u64 {
-        shuffle::derive(self.seed, Stream::MicroBatch, &[self.step as u64, micro_batch as u64])
+        shuffle::derive(self.seed, Stream::MicroBatch, &[self.step, micro_batch as u64])
     }
 }
 

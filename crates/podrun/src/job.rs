@@ -12,7 +12,8 @@ use podrun_layout::{Instance, Replica, Shape, limits};
 use crate::environment::{self, Launched};
 use crate::{bare, replicas};
 
-const MAX_METRICS: usize = 100;
+/// So many fit in a message to the agent.
+const METRICS_AT_ONCE: usize = 100;
 const MAX_METRIC_NAME_BYTES: usize = 100;
 
 /// Joins the job that `podrun run`, `mpirun`, `srun` or `torchrun` started. Without a launcher,
@@ -159,21 +160,9 @@ impl Job {
     }
 
     /// Adds named values, such as a loss, to the job's record, with the present step. Only those of
-    /// instance 0 are kept. It takes up to 100 at once, with names of up to 100 bytes.
+    /// instance 0 are kept. A name has up to 100 bytes.
     pub fn report(&self, metrics: &[(&str, f64)]) -> Result<()> {
-        let is_too_long = |(name, _): &(&str, f64)| name.len() > MAX_METRIC_NAME_BYTES;
-        if metrics.len() > MAX_METRICS || metrics.iter().any(is_too_long) {
-            return Err(Error::InvalidArgument(format!(
-                "a report has at most {MAX_METRICS} metrics, with names of at most \
-                 {MAX_METRIC_NAME_BYTES} bytes; split it, or shorten them"
-            )));
-        }
-        if self.instance == Instance(0) {
-            let values = metrics.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
-            let step = podrun_collective::gauges(self).step();
-            podrun_collective::report(self, Report::Metrics(step, values));
-        }
-        Ok(())
+        report_at(self, podrun_collective::gauges(self).step(), metrics)
     }
 
     /// Calls `load`, and counts its time as time spent on data in the job's record.
@@ -186,6 +175,20 @@ impl Job {
     fn schedule(&self, micro_batches: usize, accumulation: Accumulation) -> Schedule {
         Schedule { micro_batches, replicas: self.shape.num_replicas, accumulation }
     }
+}
+
+/// [`Job::report`], for a program that counts its steps itself.
+pub fn report_at(job: &Job, step: u64, metrics: &[(&str, f64)]) -> Result<()> {
+    if let Some((name, _)) = metrics.iter().find(|(name, _)| name.len() > MAX_METRIC_NAME_BYTES) {
+        return Err(Error::InvalidArgument(format!(
+            "the metric {name:?} has a name of over {MAX_METRIC_NAME_BYTES} bytes; shorten it"
+        )));
+    }
+    for some in metrics.chunks(METRICS_AT_ONCE).filter(|_| job.instance == Instance(0)) {
+        let values = some.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
+        podrun_collective::report(job, Report::Metrics(step, values));
+    }
+    Ok(())
 }
 
 impl Deref for Job {

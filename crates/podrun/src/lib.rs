@@ -53,9 +53,9 @@ pub use podrun_layout::{Instance, Replica};
 /// For podrun's own adapters. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::checkpoint::{
-        Tensor, after_prepared_step, leave_signals_alone, load, saved_steps, tensors_of,
-    };
+    pub use crate::bare::{Place, place as bare_place};
+    pub use crate::checkpoint::{Tensor, after_prepared_step, load, saved_steps, tensors_of};
+    pub use crate::job::report_at;
     pub use crate::metric::Metrics;
     pub use crate::shuffle::{Stream, derive};
 

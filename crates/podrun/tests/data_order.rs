@@ -10,7 +10,7 @@ fn samples(batch: &Batch) -> Vec<usize> {
     (0..batch.num_micro_batches()).flat_map(|index| batch.samples(index)).collect()
 }
 
-fn epoch(order: &DataOrder, epoch: usize) -> Vec<usize> {
+fn epoch(order: &DataOrder, epoch: u64) -> Vec<usize> {
     let steps = order.steps_per_epoch();
     (epoch * steps..(epoch + 1) * steps).flat_map(|step| samples(&order.batch(step))).collect()
 }
@@ -25,7 +25,7 @@ proptest! {
     #[test]
     fn an_epoch_has_each_sample_once(
         (num_samples, micro, micro_batches) in (1..3000usize, 1..9usize, 1..9usize),
-        (seed, number) in (any::<u64>(), 0..1000usize),
+        (seed, number) in (any::<u64>(), 0..1000u64),
     ) {
         let size = BatchSize { global: micro * micro_batches, micro };
         let mut seen = epoch(&DataOrder::new(num_samples, size, seed).unwrap(), number);

@@ -5,9 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use podrun::internal::{
-    Tensor, after_prepared_step, leave_signals_alone, load, saved_steps, tensors_of,
-};
+use podrun::internal::{Tensor, after_prepared_step, load, saved_steps, tensors_of};
 use podrun::{CheckpointOptions, Error, Every, State};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
@@ -54,7 +52,7 @@ impl Checkpoints {
         let (py, time) = (every.py(), every.extract::<Duration>().map(Every::Time));
         let in_steps = |(steps, saves)| Every::Fraction { steps, saves };
         let every = time.or_else(|_| every.extract().map(in_steps))?;
-        let options = leave_signals_alone(CheckpointOptions::default()).every(every).keep(keep);
+        let options = CheckpointOptions::default().catch_signals(false).every(every).keep(keep);
         let options = start_from.into_iter().fold(options, CheckpointOptions::start_from);
         let options = options.on_all_instances(is_on_all_instances);
         let options = settings.iter().fold(options, |all, (name, value)| all.setting(name, value));

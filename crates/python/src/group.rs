@@ -150,13 +150,13 @@ impl Group {
 /// Like `subgroup`, but only `instances` call it. Its calls fail after `timeout`.
 #[pyfunction]
 #[pyo3(signature = (parent, instances, timeout = None))]
-pub fn meet(
+pub fn subset(
     parent: &Group,
     instances: &Bound<'_, PyAny>,
     timeout: Option<Duration>,
 ) -> PyResult<Option<Group>> {
     let chosen = numbers(instances)?;
-    let group = parent.call(instances.py(), |group| podrun_collective::meet(group, &chosen))?;
+    let group = parent.call(instances.py(), |group| podrun_collective::subset(group, &chosen))?;
     Ok(group.map(|group| Group { timeout, ..parent.child(group) }))
 }
 

@@ -62,9 +62,7 @@ impl Job {
     #[pyo3(signature = (**metrics))]
     fn report(&self, py: Python<'_>, metrics: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
         let items = metrics.map(|metrics| metrics.items().extract()).transpose()?;
-        let items: Vec<(String, f64)> = items.unwrap_or_default();
-        let named: Vec<_> = items.iter().map(|(name, value)| (&**name, *value)).collect();
-        py.detach(|| self.0.report(&named)).map_err(exception)
+        report_at(py, self, gauges(&self.0).step(), items.unwrap_or_default())
     }
 
     fn __repr__(&self) -> String {
@@ -77,6 +75,25 @@ impl Job {
             self.num_replicas()
         )
     }
+}
+
+#[pyfunction]
+pub fn report_at(
+    py: Python<'_>,
+    job: &Job,
+    step: u64,
+    metrics: Vec<(String, f64)>,
+) -> PyResult<()> {
+    let named: Vec<_> = metrics.iter().map(|(name, value)| (&**name, *value)).collect();
+    py.detach(|| podrun::internal::report_at(&job.0, step, &named)).map_err(exception)
+}
+
+/// By the variables of torchrun, `mpirun` or `srun`: this instance, how many there are, and its
+/// number on its host. It joins nothing.
+#[pyfunction]
+pub fn bare_place() -> PyResult<(usize, usize, usize)> {
+    let place = podrun::internal::bare_place().map_err(exception)?;
+    Ok(place.map_or((0, 1, 0), |place| (place.instance.0, place.instances, place.on_host)))
 }
 
 /// This instance's place among those on its machine, and their number.

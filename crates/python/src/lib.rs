@@ -23,11 +23,11 @@ mod _native {
     #[pymodule_export]
     use crate::error::{CheckpointError, Error, MismatchError, PeerLostError};
     #[pymodule_export]
-    use crate::group::{Group, meet, narrow};
+    use crate::group::{Group, narrow, subset};
     #[pymodule_export]
     use crate::job::{
-        Job, count_loading, count_step, init, local_place, mlperf_line, replica_memory,
-        report_software, request_stop,
+        Job, bare_place, count_loading, count_step, init, local_place, mlperf_line, replica_memory,
+        report_at, report_software, request_stop,
     };
     #[pymodule_export]
     use crate::metric::Metrics;

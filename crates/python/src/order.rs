@@ -30,17 +30,17 @@ impl DataOrder {
     }
 
     #[getter]
-    fn steps_per_epoch(&self) -> usize {
+    fn steps_per_epoch(&self) -> u64 {
         self.0.steps_per_epoch()
     }
 
     /// The numbers of samples and of micro-batches in a step of any epoch.
-    fn size(&self, step: usize) -> (usize, usize) {
+    fn size(&self, step: u64) -> (usize, usize) {
         let batch = self.0.batch(step);
         (batch.num_samples(), batch.num_micro_batches())
     }
 
-    fn samples(&self, epoch: usize, step: usize, micro_batch: usize) -> Vec<usize> {
+    fn samples(&self, epoch: u64, step: u64, micro_batch: usize) -> Vec<usize> {
         let overall = epoch.wrapping_mul(self.0.steps_per_epoch()).wrapping_add(step);
         self.0.batch(overall).samples(micro_batch).collect()
     }

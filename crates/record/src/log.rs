@@ -11,6 +11,8 @@ use crate::store::private_file;
 
 const NEWER: &str = "log";
 const OLDER: &str = "log.1";
+/// An empty file, which shows that lines have been dropped.
+const CUT: &str = "log.cut";
 const FILE_BYTES: usize = 4 << 20;
 /// A longer line is broken.
 const LINE_BYTES: usize = 64 << 10;
@@ -61,6 +63,9 @@ impl Log {
     pub fn write(&mut self, lines: &[u8]) -> io::Result<()> {
         let Some(mut file) = self.file.take() else { return Ok(()) };
         if self.len > FILE_BYTES {
+            if self.folder.join(OLDER).exists() && !self.folder.join(CUT).exists() {
+                private_file(&self.folder.join(CUT))?;
+            }
             fs::rename(self.folder.join(NEWER), self.folder.join(OLDER))?;
             (file, self.len) = (private_file(&self.folder.join(NEWER))?, 0);
         }
@@ -81,10 +86,8 @@ pub struct LogReader {
 
 impl LogReader {
     pub(crate) fn open(folder: &Path) -> io::Result<Self> {
-        let older = File::open(folder.join(OLDER));
-        let is_cut = older.is_ok();
-        let file = older.or_else(|_| File::open(folder.join(NEWER)))?;
-        Ok(Self { folder: folder.into(), file, is_cut })
+        let file = File::open(folder.join(OLDER)).or_else(|_| File::open(folder.join(NEWER)))?;
+        Ok(Self { folder: folder.into(), file, is_cut: folder.join(CUT).exists() })
     }
 
     /// Copies what has not been read yet.

@@ -112,7 +112,7 @@ impl Entry {
     /// Its record, as last written.
     pub fn read(&self) -> io::Result<Record> {
         let value: serde_json::Value = serde_json::from_slice(&fs::read(self.path.join(RECORD))?)?;
-        if value["version"] != VERSION {
+        if value["version"].as_u64() > Some(VERSION.into()) {
             return Err(io::Error::other("a newer podrun wrote it; upgrade podrun"));
         }
         Ok(serde_json::from_value(value)?)

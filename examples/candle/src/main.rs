@@ -11,7 +11,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 const SEED: u64 = 0;
-const EPOCHS: usize = 6;
+const EPOCHS: u64 = 6;
 const BATCH_SIZE: BatchSize = BatchSize { global: 48, micro: 8 };
 
 /// 64 pixels from 0 to 16, and then the digit.
@@ -23,10 +23,11 @@ fn main() -> Result<()> {
         [option] if option == "--plain" => Accumulation::Plain,
         _ => anyhow::bail!("the only option is --plain"),
     };
-    let job = podrun::init()?;
     // candle would size its pools by the cores, and sums differ with the number of threads.
-    // SAFETY: no other thread runs yet.
-    unsafe { std::env::set_var("RAYON_NUM_THREADS", job.threads_per_replica().to_string()) };
+    let threads = std::env::var_os("PODRUN_THREADS_PER_REPLICA").unwrap_or("1".into());
+    // SAFETY: no other thread runs yet; `init` may start some.
+    unsafe { std::env::set_var("RAYON_NUM_THREADS", threads) };
+    let job = podrun::init()?;
 
     let rows = include_str!("../../../crates/cli/data/digits.csv").lines();
     let rows = rows.map(|row| row.split(',').map(str::parse).collect());

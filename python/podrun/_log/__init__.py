@@ -20,7 +20,7 @@ class _Dashboard(Protocol):
 
 
 class Log:
-    """All instances make it, and call it, alike. Only instance 0 writes.
+    """Logs a run. All instances make it, and call it, alike, and only instance 0 writes.
 
     Args:
         mlperf: Whether events are printed, as `:::MLLOG` lines.
@@ -56,11 +56,11 @@ class Log:
             raise ValueError("this log has been closed")
         self._step = step = whole_number("step", step, least=self._step)
         numbers = {name: float(value) for name, value in metrics.items()}
-        self._job.report(**numbers)
+        _native.report_at(self._job, step, list(numbers.items()))
         for dashboard in self._dashboards:
             dashboard.add(step, numbers)
 
-    def event(self, key: str, value: object = None, /, **metadata: object) -> None:
+    def event(self, key: str, /, value: object = None, **metadata: object) -> None:
         """An event of MLPerf. `init_stop`, `run_start` and `run_stop` wait for all instances."""
         if self._prints_events:
             details = json.dumps(_plain([value, metadata]))

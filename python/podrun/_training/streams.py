@@ -1,5 +1,6 @@
 """Feeds on a stream of batches, such as a `tf.data.Dataset`. Each batch of it is an *item*."""
 
+import copy
 import functools
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -120,7 +121,7 @@ class Stream(Feed):
             yield batch
 
     def history(self) -> Any:
-        return {"passes": self._passes, "last": self._last_checksum()}
+        return {"passes": copy.deepcopy(self._passes), "last": self._last_checksum()}
 
     def replay(self, history: Any) -> None:
         """All of it is read again: its order and its draws may depend on all that came before."""

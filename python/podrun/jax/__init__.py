@@ -12,7 +12,7 @@
 Import this before JAX computes anything: it fixes XLA's thread count.
 """
 
-from podrun._training import xla
+from podrun._training import xla as _xla
 from podrun._training.batch import Batch
 from podrun.jax._loader import Loader
 from podrun.jax._means import mean, value_and_grad
@@ -20,4 +20,4 @@ from podrun.jax._weights import broadcast
 
 __all__ = ["Batch", "Loader", "broadcast", "mean", "value_and_grad"]
 
-xla.pin_kernels()
+_xla.pin_kernels()

@@ -31,9 +31,9 @@ class Loader(FeedEpochs):
     sample once. All instances make it, and iterate it, alike.
 
     Args:
-        data: An array, or a tuple or dictionary of arrays, whose first axis runs over the samples.
-            Or a list or another object with `__getitem__` and `__len__`, that gives one sample.
-            Or a stream: any other iterable, that gives whole global batches.
+        dataset: An array, or a tuple or dictionary of arrays, whose first axis runs over the
+            samples. Or a list or another object with `__getitem__` and `__len__`, that gives one
+            sample. Or a stream: any other iterable, that gives whole global batches.
         micro_batch_size: Samples in one forward and backward pass.
         global_batch_size: Samples in a step, over all replicas. A stream has its own.
         shuffle: Whether each epoch has a new order.
@@ -42,7 +42,7 @@ class Loader(FeedEpochs):
 
     def __init__(
         self,
-        data: Any,
+        dataset: Any,
         *,
         micro_batch_size: int,
         global_batch_size: int | None = None,
@@ -51,11 +51,11 @@ class Loader(FeedEpochs):
         drop_last: bool = False,
     ) -> None:
         job, size = podrun.init(), whole_number("micro_batch_size", micro_batch_size)
-        is_arrays = isinstance(data, tuple | Mapping) or hasattr(data, "__array__")
-        is_indexed = is_arrays or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
-        if not (is_indexed or isinstance(data, Iterable)):
+        is_arrays = isinstance(dataset, tuple | Mapping) or hasattr(dataset, "__array__")
+        is_indexed = is_arrays or (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
+        if not (is_indexed or isinstance(dataset, Iterable)):
             raise TypeError(
-                f"cannot load from a {type(data).__name__}; give arrays, an object with "
+                f"cannot load from a {type(dataset).__name__}; give arrays, an object with "
                 "__getitem__ and __len__, or an iterable of batches"
             )
         if not is_indexed and (global_batch_size is not None or shuffle or drop_last):
@@ -66,14 +66,14 @@ class Loader(FeedEpochs):
 
         def feed(seed: int) -> Feed:
             if not is_indexed:
-                return Stream(job, _TREES, seed, Iterated(job, data), Steps(size))
+                return Stream(job, _TREES, seed, Iterated(job, dataset), Steps(size))
             if global_batch_size is None:
                 raise TypeError("global_batch_size is missing; give the samples in one step")
             whole = whole_number("global_batch_size", global_batch_size)
             order = Order(whole, size, shuffle, drop_last)
             if is_arrays:
-                return Arrays(job, _TREES, seed, _TREES.as_numpy(data), order)
-            return Samples(job, _TREES, seed, data, order)
+                return Arrays(job, _TREES, seed, _TREES.as_numpy(dataset), order)
+            return Samples(job, _TREES, seed, dataset, order)
 
         super().__init__(job, whole_number("seed", seed, least=0), feed)
         self._podrun_settings = {

@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from fractions import Fraction
 from typing import Any
 
 import keras
 
 import podrun
-from podrun import _checkpoints
+from podrun import _global_generators
 from podrun.keras._progress import Progress
 
 _finished: set[str] = set()
@@ -25,9 +26,10 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
         self,
         directory: str | os.PathLike[str],
         *,
-        every: int | timedelta = timedelta(minutes=10),
-        keep: int = 3,
+        every: int | Fraction | timedelta = timedelta(minutes=10),
+        keep: int | None = 3,
         all_instances: bool = False,
+        start_from: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
         self._directory = os.path.abspath(directory)
@@ -35,6 +37,7 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
             "every": every,
             "keep": keep,
             "all_instances": all_instances,
+            "start_from": start_from,
         }
         self._is_open = False
 
@@ -84,7 +87,7 @@ class Store:
 
     def _restore(self, progress: Progress, may_stop: bool) -> None:
         progress.restore(self.saved, may_stop)
-        _checkpoints.set_generators(self.generators)
+        _global_generators.restore(self.generators)
 
     def _podrun_prepare(self) -> None:
         metrics = self._progress.metrics if self._progress else None
@@ -110,11 +113,11 @@ def opened(callbacks: list[Any], settings: Mapping[str, object]) -> Iterator[Sto
             "for its own; give each `fit` one Checkpoints callback, with a directory of its own"
         )
     # Until the data has been read up to its place, the program runs as it did the first time.
-    at_start = _checkpoints.generators()
+    at_start = _global_generators.capture()
     store.checkpoints = podrun.Checkpoints(callback._directory, {"fit": store}, **callback._options)
     try:
-        store.generators = _checkpoints.generators()
-        _checkpoints.set_generators(at_start)
+        store.generators = _global_generators.capture()
+        _global_generators.restore(at_start)
         for logger in callbacks:
             if store.saved and isinstance(logger, keras.callbacks.CSVLogger):
                 logger.append = True

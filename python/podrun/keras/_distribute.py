@@ -1,7 +1,6 @@
 """The one call, and how it takes over a model's methods."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import keras
 
 import podrun
+from podrun import _native
 from podrun._numbers import whole_number
 from podrun._training import alike, notes, process
 from podrun._training.stepper import is_exact
@@ -105,8 +105,8 @@ def _replace(
 
 
 def _warn_of_a_lone_fit(model: Any) -> None:
-    counts = (os.environ.get(name) for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"))
-    if any(count not in (None, "1") for count in counts):
+    _, instances, _ = _native.bare_place()
+    if instances > 1:
         notes.warn_here(
             f"{model.name!r} trains on this instance alone; give it to podrun.keras.distribute, "
             "also after it is loaded or cloned"

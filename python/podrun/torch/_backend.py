@@ -80,7 +80,7 @@ class ProcessGroup(dist.ProcessGroup):
             raise ValueError(f"the ranks {self.members} are out of order; sort them")
         if backend_options is not None:
             raise ValueError('the back end "podrun" has no pg_options; leave them out')
-        group = _native.meet(job, self.members, options.timeout)
+        group = _native.subset(job, self.members, options.timeout)
         assert group is not None
         self.group = group
         self._name: str = options.group_id

@@ -1,5 +1,6 @@
 """Which device each replica computes on, and what moves bytes between GPUs."""
 
+import math
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -32,7 +33,7 @@ def are_shared() -> bool:
 
 def _gpus_by_place(job: podrun.Job) -> list[str]:
     """Another launcher has planned none. It shows an instance all the host's GPUs, or its own."""
-    first = _native.local_place(job)[0] * len(job.replicas)
+    first = _native.local_place(job)[0] * math.ceil(job.num_replicas / job.num_instances)
     own = range(first, first + len(job.replicas))
     return [f"cuda:{index % torch.cuda.device_count()}" for index in own]
 

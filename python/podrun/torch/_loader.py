@@ -98,6 +98,7 @@ class Loader(Epochs[Indexed | Streamed]):
             return Indexed(job, dataset, seeded, shuffle, sampler)
 
         self.dataset = dataset
+        """As it was given."""
         super().__init__(job, settings.seed, source)
         self._podrun_settings = {
             "data": self._source.summary,

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from podrun._bytes import as_bytes
 from podrun._training import generators, notes
 from podrun.torch import _randomness
 from podrun.torch._model import Replica, Survey, statistics_of
-from podrun.torch._start import as_bytes
 from podrun.torch._statistics import Statistics
 
 

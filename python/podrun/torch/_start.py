@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import podrun
+from podrun._bytes import as_bytes
 from podrun._training import alike
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -41,13 +42,6 @@ def broadcast_weights(job: podrun.Job, model: nn.Module) -> None:
             if not torch.equal(first, own):
                 with torch.no_grad():
                     tensor.copy_(first.view(tensor.dtype).view(tensor.shape))
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """A dense tensor's elements in row-major order, on the CPU."""
-    flat = tensor.detach().resolve_conj().cpu().flatten()
-    is_packed = flat.stride() == (1,)
-    return (flat if is_packed else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
 
 
 def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:

@@ -18,11 +18,11 @@ from torch.utils.data import IterableDataset
 
 import podrun
 from podrun import _native
+from podrun._bytes import as_bytes
 from podrun._training import notes
 from podrun._training.batch import Batch, MicroBatch, own_share
 from podrun.torch import _randomness
 from podrun.torch._reading import Settings
-from podrun.torch._start import as_bytes
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import hashlib
 import torch
 from torch import nn
 
-from podrun.torch._start import as_bytes
+from podrun._bytes import as_bytes
 
 # Instructions for bfloat16, on x86 and on Arm.
 _BFLOAT16 = ("avx512_bf16", "amx_bf16", "bf16")

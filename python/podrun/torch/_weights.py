@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 import podrun
+from podrun._bytes import as_bytes
 from podrun._training import alike, notes
-from podrun.torch._start import as_bytes
 
 
 class WeightCheck:

@@ -6,15 +6,15 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use podrun::Instance;
-use podrun_launch::{Demand, Outcome};
+use podrun_launch::{Demand, Outcome, refusal};
+use podrun_layout::text::counted;
 use podrun_layout::{InstanceCount, Request};
 use serde_json::json;
 
 use self::timing::{BATCHES, Collective};
 use crate::hosts::HostOptions;
-use crate::job;
+use crate::launching;
 use crate::limits;
-use crate::usage::refusal;
 
 const SIZES: (u64, u64) = (8, 16 << 30);
 
@@ -22,7 +22,7 @@ const SIZES: (u64, u64) = (8, 16 << 30);
 #[command(after_help = "Example: podrun bench -n 4 --max-size 1MiB")]
 pub struct Options {
     /// Processes in the job; `auto` is one per core [default: one per host or slot, and at least 2]
-    #[arg(short = 'n', long, value_name = "N|auto", value_parser = job::instance_count, allow_negative_numbers = true)]
+    #[arg(short = 'n', long, value_name = "N|auto", value_parser = launching::instance_count, allow_negative_numbers = true)]
     num_instances: Option<InstanceCount>,
     /// The first size; each next one is twice as large [default: 8]
     #[arg(long, value_name = "SIZE", value_parser = size, conflicts_with = "sizes")]
@@ -50,7 +50,7 @@ pub struct Measuring {
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {
-    let bytes = text.parse().ok().map(|size: ByteSize| size.0);
+    let bytes = limits::bytes(text).map(|size| size.0);
     let bytes = bytes.filter(|bytes| (SIZES.0..=SIZES.1).contains(bytes) && bytes % 4 == 0);
     bytes
         .map(|bytes| bytes as usize)
@@ -99,7 +99,7 @@ pub fn launch(options: &Options) -> Result<Outcome, Outcome> {
         uses_gpus: false,
         access: crate::partition::store(None)?.keeping_off(),
     };
-    Ok(job::launch_ourselves(
+    Ok(launching::launch_ourselves(
         arguments.into_iter().map(Into::into).collect(),
         demand,
         limits::usual(),
@@ -112,7 +112,7 @@ pub fn measure(options: &Measuring) -> Result<()> {
     let (instances, kernel) = (job.num_instances(), podrun_collective::instruction_set());
     let (collective, is_first) = (name(options.collective), job.instance() == Instance(0));
     if is_first && !options.json {
-        println!("{collective}, f32, {instances} instances, {kernel} kernel");
+        println!("{collective}, f32, {}, {kernel} kernel", counted(instances, "instance"));
         println!(
             "{:>10} {:>12} {:>12} {:>12} {:>8}",
             "size", "median us", "least us", "most us", "GB/s"

@@ -14,7 +14,7 @@ use podrun_launch::Outcome;
 
 pub use self::train::train;
 use crate::dry_run;
-use crate::job::{self, LayoutOptions};
+use crate::launching::{self, LayoutOptions};
 use crate::limits::Supervision;
 
 const MAX_EPOCHS: usize = 100_000;
@@ -34,7 +34,7 @@ pub struct Options {
 struct Recipe {
     /// Passes over the training data
     #[arg(long, value_name = "E", default_value = "30", value_parser = epochs, allow_negative_numbers = true)]
-    epochs: usize,
+    epochs: u64,
     /// The seed of the first weights, the data order and dropout
     #[arg(long, value_name = "S", default_value = "0", value_parser = seed, allow_negative_numbers = true)]
     seed: u64,
@@ -64,7 +64,7 @@ pub fn launch(options: &Options) -> Result<Outcome, Outcome> {
     let demand = layout.demand(2, supervision.min_hosts, false)?;
     if layout.dry_run {
         return dry_run::show(
-            &podrun_launch::plan(&demand, Some(&job::podrun_with(Vec::new())))?,
+            &podrun_launch::plan(&demand, Some(&launching::podrun_with(Vec::new())))?,
             layout.json,
         );
     }
@@ -76,12 +76,11 @@ pub fn launch(options: &Options) -> Result<Outcome, Outcome> {
     }
     // The instances write to pipes, so they cannot tell.
     arguments.extend(io::stderr().is_terminal().then(|| "--on-terminal".into()));
-    Ok(job::launch_ourselves(arguments, demand, supervision.limits()))
+    Ok(launching::launch_ourselves(arguments, demand, supervision.limits()))
 }
 
-fn epochs(text: &str) -> Result<usize, String> {
-    let epochs = text.parse().ok().filter(|epochs| (1..=MAX_EPOCHS).contains(epochs));
-    epochs.ok_or_else(|| format!("give a number from 1 to {MAX_EPOCHS}"))
+fn epochs(text: &str) -> Result<u64, String> {
+    crate::usage::within(1..=MAX_EPOCHS, text).map(|epochs| epochs as u64)
 }
 
 fn seed(text: &str) -> Result<u64, String> {

@@ -39,7 +39,7 @@ pub fn train(options: &Training) -> Result<()> {
     let progress = Progress { epochs, on_terminal: options.on_terminal };
     let steps = order.steps_per_epoch();
     let mut checkpoints = trainer.resume(&options.recipe, &order)?;
-    let first = checkpoints.as_ref().map_or(0, |checkpoints| checkpoints.step() as usize);
+    let first = checkpoints.as_ref().map_or(0, Checkpoints::step);
     let mut loss = Metric::new();
     for step in first..epochs * steps {
         let rate = PEAK_RATE * (1.0 - step as f32 / (epochs * steps) as f32);

@@ -10,13 +10,12 @@ use std::path::{Path, PathBuf};
 use clap::CommandFactory;
 use podrun_lab::experiment::{Experiment, Run};
 use podrun_lab::jobs::{Job, Jobs, Line, Shown};
-use podrun_launch::{Outcome, speech};
+use podrun_launch::{Outcome, refusal, speech};
 
 pub use self::options::Options;
 use self::plan::Plan;
 use crate::series::Given;
 use crate::stdout::print;
-use crate::usage::refusal;
 
 /// What makes an experiment the one that it is.
 const FIXED: [&str; 5] = ["config", "seed", "num-seeds", "experiment-name", "program"];
@@ -69,10 +68,7 @@ fn settle(typed: Given) -> Result<(Given, Option<Experiment>), Outcome> {
             &mut experiment.working_directory,
             std::path::absolute(".").map_err(refusal)?,
         );
-        speech::say(&format!(
-            "podrun: note: {} is gone, so the program runs here\n",
-            gone.display()
-        ));
+        speech::note(format!("{} is gone, so the program runs here", gone.display()));
     }
     let mut stored = Given(experiment.settings.clone());
     if COUNTS[..2].iter().any(|name| typed.has(name)) {

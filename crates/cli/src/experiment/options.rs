@@ -99,8 +99,5 @@ fn seeds(text: &str) -> Result<Seeds, String> {
 }
 
 fn num_seeds(text: &str) -> Result<usize, String> {
-    positive(text)
-        .ok()
-        .filter(|&count| count <= MAX_SEEDS)
-        .ok_or_else(|| format!("give a number from 1 to {MAX_SEEDS}"))
+    crate::usage::within(1..=MAX_SEEDS, text)
 }

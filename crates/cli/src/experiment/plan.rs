@@ -5,12 +5,11 @@ use std::path::Path;
 use podrun_lab::experiment::{Experiment, Layout, Training, Wish};
 use podrun_lab::jobs::Line;
 use podrun_launch::provision::Tree;
-use podrun_launch::{Outcome, is_here};
+use podrun_launch::{Outcome, is_here, refusal};
 use podrun_layout::{InstanceCount, Request};
 
 use super::Options;
 use crate::series::{self, Given};
-use crate::usage::refusal;
 
 const MOST_RANDOM_SEED: u64 = 1_000_000;
 /// What says what to do this once.

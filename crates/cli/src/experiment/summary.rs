@@ -3,6 +3,7 @@
 use podrun_lab::experiment::{Experiment, Run};
 use podrun_lab::figures::{Spread, rounded};
 use podrun_lab::jobs::Line;
+use podrun_layout::text::counted;
 use serde_json::json;
 
 use super::plan::Plan;
@@ -15,6 +16,7 @@ pub fn as_json(plan: &Plan, experiment: &Experiment, lines: &[Line]) -> String {
         entry
     };
     let all = json!({
+        "version": 1,
         "name": experiment.name,
         "config": plan.training.config(),
         "layout": plan.layout,
@@ -35,8 +37,11 @@ pub fn in_words(experiment: &Experiment) -> String {
         let figures = all
             .map_or([None; 4], |all| [Some(all.mean), all.deviation, Some(all.min), Some(all.max)]);
         let [mean, deviation, min, max] = figures.map(|figure| figure.map_or("-".into(), rounded));
-        let finite =
-            format!("{} of {} seeds", all.map_or(0, |all| all.count), experiment.runs.len());
+        let finite = format!(
+            "{} of {}",
+            all.map_or(0, |all| all.count),
+            counted(experiment.runs.len(), "seed")
+        );
         [name.escape_debug().to_string(), mean, deviation, min, max, finite]
     };
     let (spreads, heads) =

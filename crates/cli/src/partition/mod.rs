@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use podrun_launch::{Outcome, speech};
+use podrun_launch::{Outcome, refusal, speech};
 use podrun_layout::limits::REPLICAS;
 use podrun_partitions::{Change, Location, Partition, Partitions, Pool, Wish, check_name};
 
-use crate::hosts::Access;
+use crate::hosts::HostAccess;
 use crate::limits::positive_duration;
 use crate::stdout::print;
-use crate::usage::{self, refusal};
+use crate::usage;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -31,7 +31,9 @@ pub struct Options {
 #[derive(Subcommand)]
 enum Action {
     /// Take devices that no partition has
+    #[command(after_help = "Example: podrun partition create mine --size 8 -H node0,node1")]
     Create {
+        /// Its name
         #[arg(value_parser = check_name)]
         name: String,
         #[command(flatten)]
@@ -41,15 +43,19 @@ enum Action {
         reconfigurable: bool,
     },
     /// List all partitions
+    #[command(after_help = "Example: podrun partition list --json")]
     List(Form),
     /// Show one's devices, and ask its hosts whether a job runs on it
+    #[command(after_help = "Example: podrun partition show mine")]
     Show {
+        /// Its name
         #[arg(value_parser = check_name)]
         name: String,
         #[command(flatten)]
         form: Form,
     },
     /// Give one more devices or fewer, from its own hosts or allocation unless others are named
+    #[command(after_help = "Example: podrun partition resize mine --size 2")]
     Resize {
         #[command(flatten)]
         target: Target,
@@ -57,10 +63,13 @@ enum Action {
         shape: Shape,
     },
     /// End your processes that dead jobs have left on one
+    #[command(after_help = "Example: podrun partition reset mine")]
     Reset(Target),
     /// Give one's devices back
+    #[command(after_help = "Example: podrun partition remove mine")]
     Remove(Target),
     /// Pools of hosts for partitions: create, list, remove
+    #[command(after_help = "Example: podrun partition allocation create rack1 -H node[0-3]")]
     #[command(subcommand)]
     Allocation(PoolAction),
 }
@@ -68,15 +77,19 @@ enum Action {
 #[derive(Subcommand)]
 enum PoolAction {
     /// Name a pool of hosts; one called `default` takes the place of the store's host
+    #[command(after_help = "Example: podrun partition allocation create rack1 -H node[0-3]")]
     Create {
+        /// Its name
         #[arg(value_parser = check_name)]
         name: String,
         #[command(flatten)]
         hosts: Names,
     },
     /// List all pools
+    #[command(after_help = "Example: podrun partition allocation list")]
     List(Form),
     /// Remove one from which no partition comes
+    #[command(after_help = "Example: podrun partition allocation remove rack1")]
     Remove(Target),
 }
 
@@ -89,6 +102,7 @@ struct Form {
 
 #[derive(Args)]
 pub struct Target {
+    /// Its name
     #[arg(value_parser = check_name)]
     pub name: String,
     /// Even if it is another user's; but for a reset, also if it is in use or a host is gone
@@ -120,7 +134,8 @@ struct Names {
 
 impl Names {
     fn read(self) -> Result<Option<Vec<String>>, Outcome> {
-        let access = Access { hosts: self.hosts, host_file: self.host_file, ..Access::default() };
+        let access =
+            HostAccess { hosts: self.hosts, host_file: self.host_file, ..HostAccess::default() };
         Ok(access.listed()?.map(|hosts| hosts.into_iter().map(|host| host.name).collect()))
     }
 }
@@ -138,8 +153,7 @@ impl Shape {
 }
 
 pub fn size(text: &str) -> Result<usize, String> {
-    let size = usage::count(text).ok().filter(|size| (1..=REPLICAS).contains(size));
-    size.ok_or_else(|| format!("give a number from 1 to {REPLICAS}"))
+    usage::within(1..=REPLICAS, text)
 }
 
 /// The usual store, or that on `host`.
@@ -150,7 +164,7 @@ pub fn store(host: Option<&str>) -> Result<Partitions, Outcome> {
 
 /// Says its warning.
 pub fn accept(Change { partition, warning }: Change) -> Partition {
-    warning.iter().for_each(|warning| speech::say(&format!("podrun: warning: {warning}\n")));
+    warning.iter().for_each(speech::warn);
     partition
 }
 
@@ -159,7 +173,7 @@ pub fn give_back(store: &Partitions, partition: &Partition) -> bool {
     // By force, so that no host is asked: the job may have ended because one was lost.
     let removed = store.remove(partition, true).map_err(|failure| {
         let (name, why) = (&partition.name, failure.cause.unwrap_or_default());
-        speech::say(&format!("podrun: warning: partition {name} was not removed: {why}\n"));
+        speech::warn(format!("partition {name} was not removed: {why}"));
     });
     removed.is_ok()
 }

@@ -2,19 +2,20 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, CommandFactory};
-use podrun_launch::Outcome;
+use podrun_launch::{Outcome, refusal};
+use podrun_layout::text::option_name;
 
 use super::options::Options;
-use crate::usage::{self, refusal};
+use crate::{text_file, usage};
 
 const VERSION_NAME: &str = "config-version";
 const VERSION: &str = "1";
-const MAX_BYTES: u64 = 1 << 20;
+const MAX_MIB: u64 = 1;
 /// They are about the file or the launcher, and not about the job.
 const NOT_KEPT: [&str; 7] = [
     "export-config",
@@ -84,26 +85,19 @@ fn unquoted(value: &str) -> String {
 
 /// The file's options, as arguments. With `has_hosts`, the command line names hosts of its own.
 pub fn import(path: &Path, has_hosts: bool) -> Result<Vec<OsString>, Outcome> {
-    let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
-        Err(error) => {
-            return Err(refusal(format!("cannot read {path:?}: {error}; check the path")));
-        }
-        Ok(len) if len as u64 > MAX_BYTES => {
-            return Err(refusal(format!("{path:?} is over 1 MiB; name a file of options")));
-        }
-        Ok(0) => return Err(refusal(format!("{path:?} is empty; export it again"))),
-        Ok(_) => {}
+    let text = text_file::read(path, MAX_MIB).map_err(refusal)?;
+    if text.is_empty() {
+        return Err(refusal(format!("{path:?} is empty; export it again")));
     }
     let mut arguments = Vec::new();
-    for (line, number) in podrun_layout::text::decode(&bytes).lines().map(str::trim).zip(1..) {
+    for (line, number) in text.lines().map(str::trim).zip(1..) {
         if line.is_empty() || line.starts_with(['#', ';']) {
             continue;
         }
         let placed = |why: &str| refusal(format!("{path:?}, line {number}: {why}"));
         let (name, value) =
             line.split_once('=').ok_or_else(|| placed("it has no `=`; write name=value"))?;
-        let name = name.trim().trim_start_matches('-').to_ascii_lowercase().replace('_', "-");
+        let name = option_name(name);
         let value = unquoted(value);
         match &*name {
             VERSION_NAME if value == VERSION => continue,
@@ -116,7 +110,7 @@ pub fn import(path: &Path, has_hosts: bool) -> Result<Vec<OsString>, Outcome> {
             _ => {}
         }
         let argument = [OsString::from(format!("--{name}={value}"))];
-        usage::matches(Options::command(), "poprun", &argument)
+        usage::matches(Options::command(), &argument)
             .map_err(|failure| placed(&failure.cause.unwrap_or_default()))?;
         arguments.extend(argument);
     }

@@ -4,9 +4,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{env, process};
 
-use podrun_launch::{Outcome, speech};
-
-use crate::usage::refusal;
+use podrun_launch::{Outcome, refusal, speech};
 
 /// Each level's name, its letter, and how our own lines of it begin. The least come first.
 const LEVELS: [(&str, char, &str); 5] = [
@@ -47,7 +45,7 @@ pub fn show_all() {
 }
 
 pub fn info(text: &str) {
-    speech::say(&format!("podrun: note: {text}\n"));
+    speech::note(text);
 }
 
 pub fn debug(text: &str) {

@@ -14,16 +14,21 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, ValueEnum};
-use podrun_launch::{Demand, HostChoice, Hosts, Launch, Outcome, Program, Tags};
-use podrun_layout::{Binding, InstanceCount, Layout, Request};
+use podrun_launch::{Demand, HostChoice, Hosts, Launch, Outcome, Program, Tags, refusal};
+use podrun_layout::text::counted;
+use podrun_layout::{Binding, InstanceCount, Layout, Request, variables};
 
 use self::mpi_arguments::Sorted;
 use self::options::{LayoutOptions, Options, Placement, VersionFormat};
 use self::partition::{Lease, Need};
-use crate::hosts::{Access, Engine};
+use crate::hosts::{Engine, HostAccess};
 use crate::stdout::print;
-use crate::usage::{self, refusal};
-use crate::{cache, job, limits};
+use crate::usage;
+use crate::{cache, launching, limits};
+
+pub fn parser() -> clap::Command {
+    Options::command()
+}
 
 pub fn main(words: &[OsString]) -> Result<Outcome, Outcome> {
     log::start();
@@ -37,7 +42,7 @@ pub fn main(words: &[OsString]) -> Result<Outcome, Outcome> {
 /// With those of the config file that they name.
 fn parse(words: &[OsString]) -> Result<(Options, ArgMatches), Outcome> {
     let parse = |words: &[OsString]| {
-        let matches = usage::matches(Options::command(), "poprun", words)?;
+        let matches = usage::matches(parser(), words)?;
         Ok::<_, Outcome>((Options::from_arg_matches(&matches).map_err(refusal)?, matches))
     };
     let (mut options, mut matches) = parse(words)?;
@@ -81,7 +86,7 @@ fn run(words: &[OsString]) -> Result<Outcome, Outcome> {
     unused::tell(&options, &mpi);
 
     let (demand, lease) = demand(&options, request, &mpi, &mut program)?;
-    let mut launch = job::launch_of(program, demand, limits::usual());
+    let mut launch = launching::launch_of(program, demand, limits::usual());
     (launch.output.tags, launch.output.directory) = (Tags::OfOpenMpi, mpi.output_directory);
     launch.output.shown = shown.map_or(launch.output.shown, |list| list.0);
     let prints_topology = options.files.print_topology.unwrap_or(verbosity > 1);
@@ -132,7 +137,7 @@ fn demand(
     let has_hosts = options.hosts.host.is_some() || options.hosts.host_file.is_some();
     // The variable may be meant for other lines, which name hosts.
     let engine = engine.filter(|engine| has_hosts || !matches!(engine, Engine::Ssh));
-    let access = Access {
+    let access = HostAccess {
         hosts: options.hosts.host.iter().cloned().collect(),
         host_file: options.hosts.host_file.clone(),
         engine,
@@ -184,7 +189,9 @@ fn demand(
     let names: Vec<_> = hosts.listed().iter().map(|host| &*host.name).collect();
     let with = if matches!(engine, Some(Engine::Mpi)) { "with" } else { "without" };
     log::debug(&format!(
-        "{num_instances} instances and {num_replicas} replicas on {}, {with} Open MPI",
+        "{} and {} on {}, {with} Open MPI",
+        counted(num_instances, "instance"),
+        counted(num_replicas, "replica"),
         names.join(",")
     ));
     let access = lease.as_ref().map(Lease::access).unwrap_or_default();
@@ -193,9 +200,9 @@ fn demand(
 
 /// `None` leaves the choice among the others to podrun.
 fn engine(program: &Program, mpi: &Sorted) -> Result<Option<Engine>, Outcome> {
-    let chosen = env::var("PODRUN_ENGINE").ok().filter(|name| !name.is_empty());
+    let chosen = variables::text("PODRUN_ENGINE");
     let engine = match &chosen {
-        Some(name) => Some(Engine::from_str(name.trim(), true).map_err(|_| {
+        Some(name) => Some(Engine::from_str(name, true).map_err(|_| {
             refusal(format!("PODRUN_ENGINE is {name:?}; set it to local, ssh, mpi or slurm"))
         })?),
         None => podrun_launch::has_open_mpi(Some(program)).then_some(Engine::Mpi),

@@ -3,13 +3,12 @@
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use podrun_launch::{MpiOptions, Outcome};
+use podrun_launch::{MpiOptions, Outcome, refusal};
 use podrun_layout::Instance;
 use podrun_net::Subnets;
 
 use super::options::MpiStrings;
 use crate::program;
-use crate::usage::refusal;
 
 /// Instances' output does not pass through `mpirun`, and poprun's own options set their number.
 const OURS: [(&[&str], &str); 3] = [

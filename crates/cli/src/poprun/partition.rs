@@ -1,9 +1,11 @@
 //! Finds, makes or resizes the partition that a `poprun` line names.
 
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
-use podrun_launch::{Access, Outcome, Program, is_here};
+use podrun_launch::{Access, Outcome, Program, is_here, refusal};
+use podrun_layout::text::counted;
+use podrun_layout::variables;
 use podrun_partitions::{
     Change, Listing, Part, Partition, Partitions, Pool, Wish, check_name, for_any_host,
 };
@@ -12,7 +14,6 @@ use super::log;
 use super::options::{Options, VipuOptions, port};
 use crate::limits::positive_duration;
 use crate::partition::{self, store};
-use crate::usage::refusal;
 use crate::vipu;
 
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -42,7 +43,7 @@ fn of_variable<T, E: std::fmt::Display>(
     parse: impl Fn(&str) -> Result<T, E>,
 ) -> Result<Option<T>, Outcome> {
     let name = format!("IPUOF_VIPU_API_{name}");
-    let text = env::var(&name).ok().filter(|text| !text.is_empty());
+    let text = variables::text(&name);
     text.map(|text| parse(&text).map_err(|fix| refusal(format!("{name} is {text:?}; {fix}"))))
         .transpose()
 }
@@ -247,7 +248,10 @@ fn misfit(partition: &Partition, need: &Need<'_>) -> Option<String> {
         return Some(format!("it lies on {}, and the job on {}", has.join(","), wanted.join(",")));
     }
     if !need.instances.is_multiple_of(count) {
-        return Some(format!("its {count} hosts do not divide {} instances", need.instances));
+        return Some(format!(
+            "its {count} hosts do not divide {}",
+            counted(need.instances, "instance")
+        ));
     }
     let share = need.devices / count;
     let may_be_small = |part: &Part| need.shares_gpus && !part.gpus.is_empty();

@@ -1,9 +1,8 @@
 //! PopRun's table of who sits where, and its rule that all shares are even.
 
-use podrun_launch::Outcome;
+use podrun_launch::{Outcome, refusal};
 use podrun_layout::Layout;
-
-use crate::usage::refusal;
+use podrun_layout::text::counted;
 
 const MOST_SUGGESTED: usize = 12;
 
@@ -19,8 +18,9 @@ pub fn check_shares(hosts: usize, instances: usize, replicas: usize) -> Result<(
     if !replicas.is_multiple_of(instances) {
         let (more, fewer) = (nearest(replicas, instances), divisors(replicas, 1));
         return Err(refusal(format!(
-            "{instances} instances do not divide {replicas} replicas; give --num-replicas {more}, \
-             or --num-instances {fewer}"
+            "{instances} instances do not divide {}; give --num-replicas {more}, or \
+             --num-instances {fewer}",
+            counted(replicas, "replica")
         )));
     }
     if !instances.is_multiple_of(hosts) {
@@ -32,7 +32,9 @@ pub fn check_shares(hosts: usize, instances: usize, replicas: usize) -> Result<(
         };
         let counts = divisors(instances, 1);
         return Err(refusal(format!(
-            "{hosts} hosts do not divide {instances} instances; give {fix}, or name {counts} hosts"
+            "{hosts} hosts do not divide {}; give {fix}, or name {counts} {}",
+            counted(instances, "instance"),
+            if counts == "1" { "host" } else { "hosts" }
         )));
     }
     Ok(())

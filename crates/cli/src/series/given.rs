@@ -5,10 +5,10 @@ use std::ffi::OsString;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, Parser};
-use podrun_launch::Outcome;
+use podrun_launch::{Outcome, refusal};
 
 use super::settings_file;
-use crate::usage::{self, refusal};
+use crate::usage;
 
 pub const PROGRAM: &str = "program";
 
@@ -90,7 +90,8 @@ impl Given {
     pub fn parse<T: Parser>(&self) -> Result<T, Outcome> {
         let program = self.0.get(PROGRAM).into_iter().flatten().cloned();
         let words = self.words(|_| true).into_iter().chain(["--".into()]).chain(program);
-        let name = format!("podrun {}", T::command().get_name());
-        usage::parse(&name, &words.map(OsString::from).collect::<Vec<_>>())
+        let command = T::command();
+        let name = format!("podrun {}", command.get_name());
+        usage::parse(command.bin_name(name), &words.map(OsString::from).collect::<Vec<_>>())
     }
 }

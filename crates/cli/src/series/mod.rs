@@ -8,7 +8,7 @@ mod venue;
 use std::env;
 use std::ffi::OsString;
 
-use clap::Parser;
+use clap::CommandFactory;
 use podrun_lab::jobs::{Order, Shown};
 use podrun_launch::{Launch, Outcome};
 use podrun_layout::variables;
@@ -21,20 +21,12 @@ use crate::{experiment, run, sweep, time, usage};
 
 /// They are parsed twice: as typed, and then with the settings that lie under those.
 pub fn commands() -> [clap::Command; 3] {
-    use clap::CommandFactory;
     [experiment::Options::command(), time::Options::command(), sweep::Options::command()]
 }
 
 /// The value of `--cache`, which in the original's scripts is on or off.
 pub fn cache(given: &str) -> Option<&str> {
     usage::truth(given).map_or(Some(given), |is_on| is_on.then_some("auto"))
-}
-
-#[derive(Parser)]
-#[command(name = "podrun run")]
-struct RunLine {
-    #[command(flatten)]
-    options: run::Options,
 }
 
 /// The launcher of one job. Its parent tells the user how that ended.
@@ -61,8 +53,7 @@ fn prepare(order: &Order) -> Result<Launch, Outcome> {
     let words = job.line.options.iter().map(String::as_str).chain(["--"]);
     let words: Vec<OsString> =
         words.chain(job.line.program.iter().map(String::as_str)).map(Into::into).collect();
-    let RunLine { options } = usage::parse("podrun run", &words)?;
-    let mut launch = run::prepare(options)?;
+    let mut launch = run::prepare(usage::options("podrun run", &words)?)?;
     launch.program.is_alone = job.line.is_alone;
     let checkpoints = order.checkpoint_folder();
     launch

@@ -1,20 +1,21 @@
 //! `podrun.toml`: a table for each command, whose keys are its options. Keys above the first table
 //! are for each command that has them.
 
-use std::fs::File;
-use std::io::{ErrorKind, Read};
 use std::ops::Range;
+use std::path::Path;
 
 use clap::error::{ContextKind, ErrorKind as Flaw};
 use clap::{Arg, ArgAction, Command};
+use podrun_layout::text::option_name;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
 use super::given::{Given, PROGRAM, key};
-use crate::usage;
+use crate::{text_file, usage};
 
 const USUAL: &str = "podrun.toml";
-const MAX_BYTES: u64 = 1 << 20;
+const VERSION: &str = "1";
+const MAX_MIB: u64 = 1;
 /// They say what to do this once.
 const ONLY_TYPED: [&str; 5] = ["settings", "resume", "replay", "dry-run", "fresh"];
 
@@ -22,29 +23,15 @@ const ONLY_TYPED: [&str; 5] = ["settings", "resume", "replay", "dry-run", "fresh
 type Mistake = (Range<usize>, String);
 
 pub fn read(named: Option<&str>, command: &Command) -> Result<Given, String> {
-    let (path, mut bytes) = (named.unwrap_or(USUAL), Vec::new());
-    match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
-        Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => {
-            return Ok(Given::default());
-        }
-        Err(error) => return Err(format!("cannot read {path}: {error}; check the path")),
-        Ok(len) if len as u64 > MAX_BYTES => {
-            return Err(format!("{path} is over 1 MiB; shorten it"));
-        }
-        Ok(_) => {}
+    let path = named.unwrap_or(USUAL);
+    if named.is_none() && !Path::new(USUAL).exists() {
+        return Ok(Given::default());
     }
-    let text = podrun_layout::text::decode(&bytes)
-        .replace("\r\n", "\n")
-        .replace('\r', "\n")
-        .replace('\u{a0}', " ");
+    let text = text_file::read(path.as_ref(), MAX_MIB)?.replace('\u{a0}', " ");
     parse(&text, command).map_err(|(span, why)| {
         let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
         format!("{path}, line {line}: {why}")
     })
-}
-
-fn normal(name: &str) -> String {
-    name.trim_start_matches('-').replace('_', "-").to_lowercase()
 }
 
 fn parse(text: &str, own: &Command) -> Result<Given, Mistake> {
@@ -54,13 +41,13 @@ fn parse(text: &str, own: &Command) -> Result<Given, Mistake> {
     let (commands, mut general, mut special) =
         (super::commands(), Given::default(), Given::default());
     for (name, value) in in_order(file.get_ref()) {
-        let (span, name) = (name.span(), normal(name.get_ref()));
+        let (span, name) = (name.span(), option_name(name.get_ref()));
         match (value.get_ref(), commands.iter().find(|command| command.get_name() == name)) {
             (DeValue::Table(table), Some(command)) => {
                 let mut of_another = Given::default();
                 let given = if name == own.get_name() { &mut special } else { &mut of_another };
                 for (name, value) in in_order(table) {
-                    add(given, command, &normal(name.get_ref()), value.get_ref())
+                    add(given, command, &option_name(name.get_ref()), value.get_ref())
                         .map_err(|why| (name.span(), why))?;
                 }
             }
@@ -69,6 +56,12 @@ fn parse(text: &str, own: &Command) -> Result<Given, Mistake> {
                     span,
                     format!("[{name}] is no command; write [experiment], [time] or [sweep]"),
                 ));
+            }
+            (value, _) if name == "version" => {
+                if value.as_integer().is_none_or(|number| number.as_str() != VERSION) {
+                    let fix = "write that, or upgrade podrun";
+                    return Err((span, format!("this podrun reads version = {VERSION}; {fix}")));
+                }
             }
             _ if option(own, &name).is_none()
                 && commands.iter().any(|other| option(other, &name).is_some()) => {}
@@ -112,7 +105,7 @@ fn add(
             .and_then(|error| Some(error.get(ContextKind::SuggestedArg)?.to_string()));
         let fix = near.map_or_else(
             || format!("see `podrun {} --help`", command.get_name()),
-            |near| format!("did you mean {}?", normal(&near)),
+            |near| format!("did you mean {}?", option_name(&near)),
         );
         return Err(format!("{name:?} is no setting of {}; {fix}", command.get_name()));
     };

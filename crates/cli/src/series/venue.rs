@@ -4,16 +4,16 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, CommandFactory};
+use clap::{Args, Command};
 use podrun_lab::jobs::Line;
-use podrun_launch::{Outcome, Program, is_here, speech};
+use podrun_launch::{Outcome, Program, is_here, refusal, speech};
 use podrun_partitions::{Partition, Partitions, Pool, Wish, check_name, for_any_host};
 
 use super::given::{Given, key};
 use crate::hosts::HostOptions;
 use crate::stdout::print;
-use crate::usage::{self, refusal};
-use crate::{limits, partition, program};
+use crate::usage;
+use crate::{limits, partition, program, run};
 
 /// Each command makes its own of these.
 const NOT_PASSED_ON: [&str; 7] =
@@ -70,7 +70,7 @@ impl Shared {
         own: Vec<String>,
         program: Vec<String>,
     ) -> Result<Line, Outcome> {
-        let of_run = super::RunLine::command();
+        let of_run = run::Options::augment_args(Command::new("run"));
         let goes_on = |name: &str| {
             // The partition has the hosts.
             let is_replaced = self.partition.is_some() && ["host", "host-file"].contains(&name);
@@ -92,7 +92,7 @@ impl Shared {
     /// For `--dry-run`.
     pub fn show(&self, lines: &[Line]) -> Result<Outcome, Outcome> {
         let texts: Vec<_> = lines.iter().map(Line::text).collect();
-        let as_json = || format!("{:#}", serde_json::json!({ "commands": texts }));
+        let as_json = || format!("{:#}", serde_json::json!({ "version": 1, "commands": texts }));
         print(&if self.json { as_json() } else { texts.join("\n") }).map(|()| Outcome::default())
     }
 

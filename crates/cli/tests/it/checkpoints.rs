@@ -43,7 +43,7 @@ fn train(job: &podrun::Job, directory: &str, options: CheckpointOptions) -> podr
         state.set_tensor("weight", &[1], &[weight]).map(|()| state)
     };
     for number in checkpoints.step()..12 {
-        let batch = order.batch(number as usize);
+        let batch = order.batch(number);
         let step = sums.begin(batch.num_micro_batches())?;
         job.for_each_micro_batch(batch.num_micro_batches(), |_, index| {
             let terms = batch.samples(index).map(|sample| (sample as f32 * weight).sin() * 1e3);

@@ -79,6 +79,11 @@ fn the_log_has_hidden_instances_and_the_cause_and_stays_small() {
     assert!((4 << 20..9 << 20).contains(&log.stdout.len()));
     assert!(log.stdout.contains("[1] 4000000\n[1] 2%\n[1] last\npodrun: the last stdout"));
     assert!(log.stdout.ends_with("exited with code 1\n"));
+
+    // In two files, but whole.
+    sandbox.run("podrun run seq 600000");
+    let log = sandbox.run("podrun logs last");
+    assert_eq!((log.stdout.lines().count(), &*log.stderr), (600_000, ""));
 }
 
 #[test]

@@ -49,14 +49,14 @@ pub fn join_bare(
     instance: Instance,
     instances: usize,
 ) -> Result<(Group, Vec<Instance>)> {
-    let (address, neighbours) = meet(contact, instance, instances)
+    let (address, neighbours) = make_contact(contact, instance, instances)
         .map_err(|error| Error::Setup(format!("cannot join the job: {error}")))?;
     let group = group::join(&address, instance, instances)?;
     // A server that ends at once must not leave its neighbours outside.
     group.barrier().map(|()| (group, neighbours))
 }
 
-fn meet(
+fn make_contact(
     contact: &Contact,
     instance: Instance,
     instances: usize,

@@ -16,7 +16,7 @@ use podrun_net::{Door, Key, Secure, message};
 use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::rendezvous::wire;
+use crate::datagram;
 
 const MEASURING_TIME: Duration = Duration::from_millis(300);
 const MEASURING_PATIENCE: Duration = Duration::from_secs(10);
@@ -55,7 +55,7 @@ impl Inlets {
         Ok(match self.open.entry((run, owner)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let (ours, theirs) = wire::pair()?;
+                let (ours, theirs) = datagram::pair()?;
                 entry.insert((Arc::new(ours), Some(theirs)))
             }
         })
@@ -99,7 +99,7 @@ fn connect(inlets: &Mutex<Inlets>, hello: &Hello, secure: &Secure) -> io::Result
         return io::copy(&mut secure.socket(), &mut io::sink()).map(drop);
     };
     let inlet = Arc::clone(&lock(inlets).get(run, from)?.0);
-    wire::send(inlet, &to, Some(secure.socket().as_fd()), SendFlags::empty())
+    datagram::send(inlet, &to, Some(secure.socket().as_fd()), SendFlags::empty())
 }
 
 /// The bytes per second that one stream carries to the switchboard with `door`.

@@ -20,7 +20,8 @@ use rustix::net::{self, SendFlags, Shutdown, sockopt};
 use super::frame::Decoder;
 use super::switchboard::Hello;
 use super::{Ending, FAREWELL_PATIENCE, Frame, Inbox, Network, Transport};
-use crate::rendezvous::{Client, wire};
+use crate::datagram;
+use crate::rendezvous::Client;
 
 const CALL_PATIENCE: Duration = Duration::from_secs(15);
 /// A link is dead after this idle time and [`PROBES`] lost probes. That is a little longer than a
@@ -113,12 +114,12 @@ impl Tcp {
     }
 
     fn take_calls(&mut self) -> io::Result<()> {
-        while let Some(Ok(received)) = self.inlet.as_ref().map(wire::receive) {
+        while let Some(Ok(received)) = self.inlet.as_ref().map(datagram::receive) {
             // The host's switchboard has closed. Those who have called are all that can.
             let Ok(peer) = postcard::from_bytes(&received.bytes) else {
                 return Err(ErrorKind::BrokenPipe.into());
             };
-            let stream = received.descriptor.ok_or_else(wire::too_many_files)?;
+            let stream = received.descriptor.ok_or_else(datagram::too_many_files)?;
             let outgoing = self.outgoing.entry(peer).or_default();
             outgoing.stream = Some(stream.into());
             outgoing.write();

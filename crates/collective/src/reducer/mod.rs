@@ -4,6 +4,7 @@ mod courier;
 mod crossing;
 mod step;
 
+use std::fmt;
 use std::ops::{Div, Range};
 use std::sync::Arc;
 
@@ -72,6 +73,12 @@ pub struct GradientSums<T> {
     steps_begun: u64,
 }
 
+impl<T> fmt::Debug for GradientSums<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("GradientSums").finish_non_exhaustive()
+    }
+}
+
 impl<T: Float> GradientSums<T> {
     /// Opens a step of `num_micro_batches`, counted over the whole job. It does not wait.
     ///
@@ -87,6 +94,12 @@ impl<T: Float> GradientSums<T> {
 pub struct Sums<'a, T> {
     store: &'a Store<T>,
     has_gradient: Vec<bool>,
+}
+
+impl<T> fmt::Debug for Sums<'_, T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Sums").finish_non_exhaustive()
+    }
 }
 
 impl<T: Float> Sums<'_, T> {

@@ -4,6 +4,7 @@
 //! completed, and `finish` does what is left. In a job that spans hosts, the leader's
 //! [`Courier`] does the combining, as the pieces travel.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 use std::thread;
@@ -209,15 +210,19 @@ impl<'a, T: Float> Step<'a, T> {
         let parts = &self.parts;
         thread::scope(|scope| {
             let (own, others) = desks.split_first_mut().expect("an instance has a replica");
-            for desk in others {
-                if desk.buckets_left() < BUCKETS_PER_THREAD {
-                    desk.combine(parts);
-                } else {
-                    scope.spawn(|| desk.combine(parts));
-                }
+            for desk in others.iter_mut().filter(|desk| desk.buckets_left() >= BUCKETS_PER_THREAD) {
+                let _ = thread::Builder::new().spawn_scoped(scope, || desk.combine(parts));
             }
             own.combine(parts);
         });
+        // Those that have too little left for a thread, or got none.
+        desks.iter_mut().for_each(|desk| desk.combine(parts));
+    }
+}
+
+impl<T: Float> fmt::Debug for Step<'_, T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Step").finish_non_exhaustive()
     }
 }
 

@@ -12,6 +12,7 @@ use rustix::net::{SendFlags, connect};
 
 use super::Address;
 use super::wire::{self, Preamble, Reply, Report, Request, Welcome};
+use crate::datagram;
 use crate::net::Network;
 
 #[derive(Clone)]
@@ -71,19 +72,19 @@ fn post(address: &Address, request: &Request, reply_to: Option<BorrowedFd<'_>>) 
         io::Error::other("its agent is not on this host, or has ended; start it with `podrun run`")
     })?;
     let preamble = Preamble { key: address.key, version: wire::VERSION };
-    wire::send(&socket, &(preamble, request), reply_to, SendFlags::empty())
+    datagram::send(&socket, &(preamble, request), reply_to, SendFlags::empty())
 }
 
 /// If the server ends or turns us away, our reply socket closes, so this wait ends too.
 fn ask(address: &Address, request: &Request) -> io::Result<(Welcome, OwnedFd)> {
-    let (ours, theirs) = wire::pair()?;
+    let (ours, theirs) = datagram::pair()?;
     post(address, request, Some(theirs.as_fd()))?;
     drop(theirs);
 
-    let received = wire::receive(&ours)?;
+    let received = datagram::receive(&ours)?;
     match (postcard::from_bytes::<Reply>(&received.bytes), received.descriptor) {
         (Ok(Ok(welcome)), Some(segment)) => Ok((welcome, segment)),
-        (Ok(Ok(_)), None) => Err(wire::too_many_files()),
+        (Ok(Ok(_)), None) => Err(datagram::too_many_files()),
         (Ok(Err(refusal)), _) => Err(io::Error::other(refusal)),
         (Err(_), _) => Err(io::Error::other(
             "its agent did not answer; it admits only the user and the job that started it",

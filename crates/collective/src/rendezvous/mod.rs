@@ -8,7 +8,7 @@
 mod client;
 mod members;
 mod server;
-pub(crate) mod wire;
+mod wire;
 
 use std::str::FromStr;
 use std::{fmt, io};

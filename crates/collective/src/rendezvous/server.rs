@@ -20,7 +20,8 @@ use rustix::process::{
 
 use super::Address;
 use super::members::{Member, Members};
-use super::wire::{self, Preamble, Received, Reply, Report, Request, Welcome};
+use super::wire::{self, Preamble, Reply, Report, Request, Welcome};
+use crate::datagram::{self, Received};
 use crate::error::Error;
 use crate::net::{Network, Switchboard};
 use crate::shm::{Board, Standing, create_segment};
@@ -149,7 +150,7 @@ impl Rendezvous {
                 continue;
             }
             for _ in 0..MAX_REQUESTS_AT_ONCE {
-                let Ok(received) = wire::receive(&self.socket) else { break };
+                let Ok(received) = datagram::receive(&self.socket) else { break };
                 self.answer(received);
             }
         }
@@ -193,7 +194,7 @@ impl Rendezvous {
             Err(error) => (Err(error.to_string()), None),
         };
         // If it fails, the asker is gone, or sees its socket close.
-        let _ = asker.map(|asker| wire::send(asker, &reply, segment, SendFlags::DONTWAIT));
+        let _ = asker.map(|asker| datagram::send(asker, &reply, segment, SendFlags::DONTWAIT));
     }
 
     fn welcome(&self, run: u64) -> Welcome {
@@ -315,7 +316,7 @@ mod tests {
     /// The answer to a join with the right key, from a sender that only root could really be.
     fn answer_to(uid: Uid, version: u32) -> Option<Reply> {
         let mut rendezvous = Rendezvous::open(0..1, false).unwrap();
-        let (ours, theirs) = wire::pair().unwrap();
+        let (ours, theirs) = datagram::pair().unwrap();
         let request =
             (Preamble { key: rendezvous.address.key, version }, Request::Join(Instance(0)));
         rendezvous.answer(Received {
@@ -323,7 +324,7 @@ mod tests {
             descriptor: Some(theirs),
             sender: Some(UCred { pid: getpid(), uid, gid: getgid() }),
         });
-        postcard::from_bytes(&wire::receive(ours).unwrap().bytes).ok()
+        postcard::from_bytes(&datagram::receive(ours).unwrap().bytes).ok()
     }
 
     #[test]

@@ -1,22 +1,13 @@
-//! The rendezvous messages, and how one travels with a descriptor.
+//! The rendezvous messages.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use podrun_layout::Instance;
-use rustix::io::retry_on_intr;
-use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, UCred, recvmsg, sendmsg, socketpair,
-};
 use serde::{Deserialize, Serialize};
 
 /// Covers these messages and all that lies in shared memory. A program may be built against
 /// another podrun than its launcher, so [`Preamble`] and a [`Reply`]'s error never change.
-pub(super) const VERSION: u32 = 2;
-const MAX_BYTES: usize = 16 << 10;
+pub(super) const VERSION: u32 = 3;
 
 /// What every request starts with.
 #[derive(Serialize, Deserialize)]
@@ -60,60 +51,4 @@ pub(super) struct Welcome {
     pub has_network: bool,
     /// The instance that serves the rendezvous, where no agent does.
     pub server: Option<Instance>,
-}
-
-pub(crate) struct Received {
-    pub bytes: Vec<u8>,
-    pub descriptor: Option<OwnedFd>,
-    /// Present on a socket that asks for credentials.
-    pub sender: Option<UCred>,
-}
-
-/// Two sockets that keep messages apart, and show each other's end.
-pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
-    Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
-}
-
-/// Why a message has come without its descriptor.
-pub(crate) fn too_many_files() -> io::Error {
-    io::Error::other("too many files are open; raise `ulimit -n`")
-}
-
-pub(crate) fn send(
-    socket: impl AsFd,
-    message: &impl Serialize,
-    descriptor: Option<BorrowedFd<'_>>,
-    flags: SendFlags,
-) -> io::Result<()> {
-    let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if descriptor.is_some() {
-        control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
-    }
-    let flags = flags | SendFlags::NOSIGNAL;
-    retry_on_intr(|| sendmsg(&socket, &[IoSlice::new(&bytes)], &mut control, flags))?;
-    Ok(())
-}
-
-pub(crate) fn receive(socket: impl AsFd) -> io::Result<Received> {
-    let mut bytes = vec![0; MAX_BYTES];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1), ScmCredentials(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::CMSG_CLOEXEC;
-    let message = retry_on_intr(|| {
-        recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)
-    })?;
-    bytes.truncate(message.bytes);
-    let mut received = Received { bytes, descriptor: None, sender: None };
-    for message in control.drain() {
-        match message {
-            RecvAncillaryMessage::ScmRights(descriptors) => {
-                received.descriptor = descriptors.last()
-            }
-            RecvAncillaryMessage::ScmCredentials(sender) => received.sender = Some(sender),
-            _ => {}
-        }
-    }
-    Ok(received)
 }

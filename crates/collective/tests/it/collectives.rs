@@ -80,10 +80,10 @@ fn the_test_data_tells_the_tree_from_a_sum_from_left_to_right() {
 #[test]
 fn empty_arrays_go_through_every_collective() {
     job_anywhere(3, |_, group| {
-        assert_eq!(group.all_reduce::<f32>(&mut [], Op::Mean), Ok(()));
-        assert_eq!(group.reduce_scatter::<u8>(&mut [], Op::Max), Ok(0..0));
-        assert_eq!(group.broadcast::<f64>(&mut [], Instance(2)), Ok(()));
-        assert_eq!(group.all_gather::<i64>(&[], &mut []), Ok(()));
+        group.all_reduce::<f32>(&mut [], Op::Mean).unwrap();
+        assert_eq!(group.reduce_scatter::<u8>(&mut [], Op::Max).unwrap(), 0..0);
+        group.broadcast::<f64>(&mut [], Instance(2)).unwrap();
+        group.all_gather::<i64>(&[], &mut []).unwrap();
     });
 }
 

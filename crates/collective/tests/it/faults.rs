@@ -39,7 +39,8 @@ fn one_odd_call_fails_all_and_each_call_is_shown() {
             let parts =
                 message.split(file!()).map(|part| part.trim_start_matches(is_in_a_line_number));
             assert_eq!(parts.collect::<Vec<_>>(), expected);
-            assert_eq!((group.barrier(), values), (result, [1.0; 100]));
+            assert_eq!(group.barrier().unwrap_err().to_string(), result.unwrap_err().to_string());
+            assert_eq!(values, [1.0; 100]);
         });
     }
 }
@@ -61,7 +62,7 @@ fn a_bad_argument_on_all_is_refused_and_the_job_goes_on() {
                 "{refusal:?}"
             );
         }
-        assert_eq!(group.barrier(), Ok(()));
+        group.barrier().unwrap();
     });
 }
 
@@ -95,7 +96,7 @@ fn a_mismatch_in_a_subgroup_reaches_those_who_wait_outside_it() {
         matches!(&errors[2], Err(Error::Mismatch(why)) if why.contains("root 1")),
         "{errors:?}"
     );
-    assert!(errors[0] == errors[2] && errors[1] == errors[2]);
+    assert!(errors.iter().all(|error| format!("{error:?}") == format!("{:?}", errors[2])));
 }
 
 #[test]
@@ -118,8 +119,8 @@ fn a_chain_of_waits_on_a_slow_peer_is_no_deadlock() {
         if own == 2 {
             thread::sleep(Duration::from_millis(700));
         }
-        pair.inspect(|pair| assert_eq!(pair.barrier(), Ok(())));
-        assert_eq!(everyone.barrier(), Ok(()));
+        pair.inspect(|pair| pair.barrier().unwrap());
+        everyone.barrier().unwrap();
     });
 }
 
@@ -139,7 +140,7 @@ fn only_the_jobs_key_gets_in_and_each_instance_once_at_a_time() {
         let first = join(address, Instance(0), 1).unwrap();
         assert!(refusal(address).contains("instance 0 has already joined"));
         drop(first);
-        assert_eq!(join(address, Instance(0), 1).unwrap().barrier(), Ok(()));
+        join(address, Instance(0), 1).unwrap().barrier().unwrap();
     });
 }
 
@@ -154,6 +155,6 @@ fn a_strangers_noise_does_no_harm() {
         for len in [0, 1, 40, 5000] {
             UnixDatagram::unbound().unwrap().send_to_addr(&vec![0xff; len], &name).unwrap();
         }
-        assert_eq!(join(address, Instance(0), 1).unwrap().barrier(), Ok(()));
+        join(address, Instance(0), 1).unwrap().barrier().unwrap();
     });
 }

@@ -17,7 +17,7 @@ fn a_host_in_another_call_fails_all_and_each_line_is_shown() {
     for call in ["instances 0-1,3-4 in barrier", "instance 2 in all_reduce(1048576 x f32, sum)"] {
         assert!(message.contains(&format!("{call} at {}:", file!())), "{message}");
     }
-    assert!(errors.iter().all(|error| *error == errors[0]));
+    assert!(errors.iter().all(|error| format!("{error:?}") == format!("{:?}", errors[0])));
 }
 
 #[test]

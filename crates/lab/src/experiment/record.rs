@@ -7,10 +7,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, Local, TimeDelta};
-use podrun_launch::Outcome;
+use podrun_launch::{Outcome, refusal};
 use serde::{Deserialize, Serialize};
-
-use crate::refusal;
 
 const FILE: &str = "experiment.json";
 const VERSION: u32 = 1;

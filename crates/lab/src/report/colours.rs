@@ -1,9 +1,6 @@
-//! The colours of pages and of the terminal's grid. All can be told apart without red and green.
+//! The colours of pages. All can be told apart without red and green.
 
-use plotters::style::colors::colormaps::ViridisRGB;
-use plotters::style::{BLACK, RGBColor, WHITE};
-
-use crate::sweep::Status;
+use plotters::style::RGBColor;
 
 /// The palette of Okabe and Ito.
 const SERIES: [RGBColor; 7] = [
@@ -22,16 +19,6 @@ pub const OF_TIME: [RGBColor; 3] =
 
 pub fn of_series(number: usize) -> RGBColor {
     SERIES[number % SERIES.len()]
-}
-
-/// The paper, and the ink. `rank` is from 0 to 1.
-pub fn of_cell(status: Status, rank: Option<f64>) -> (RGBColor, RGBColor) {
-    match (rank, status) {
-        (Some(rank), _) => (ViridisRGB::get_color(rank), if rank < 0.6 { WHITE } else { BLACK }),
-        (None, Status::NotRun) => (RGBColor(240, 240, 240), RGBColor(110, 110, 110)),
-        (None, Status::OutOfMemory) => (RGBColor(250, 215, 205), RGBColor(150, 30, 10)),
-        (None, _) => (RGBColor(150, 30, 10), WHITE),
-    }
 }
 
 pub fn css(RGBColor(red, green, blue): RGBColor) -> String {

@@ -1,6 +1,6 @@
 //! One HTML page on sweeps and runs. It loads nothing, and runs no script.
 
-pub(crate) mod colours;
+mod colours;
 mod of_runs;
 mod of_sweep;
 mod plots;
@@ -56,6 +56,7 @@ impl Report {
     pub fn to_json(&self) -> Value {
         let run = |Run { name, record, .. }: &Run| json!({ "name": name, "record": record, "straggler": straggler::find(record) });
         json!({
+            "version": 1,
             "sweeps": self.sweeps.values().map(Results::to_json).collect::<Value>(),
             "runs": self.runs.iter().map(run).collect::<Value>(),
         })

@@ -7,14 +7,14 @@ use plotters::style::BLACK;
 use super::plots::{self, Cell, Look, Series};
 use super::{colours, figure};
 use crate::figures::rounded;
-use crate::sweep::{Point, Results, Status};
+use crate::sweep::{Point, Results, Status, shade};
 
 pub fn section(name: &str, results: &Results) -> Markup {
     let points = results.points();
     let (ranks, best) = (results.ranks(&points), results.best(&points));
     let cell = |(at, point): (usize, &Point)| Cell {
         text: point.value.map_or_else(|| point.status.mark().into(), rounded),
-        colours: colours::of_cell(point.status, ranks[at]),
+        colours: shade(point.status, ranks[at]),
         is_best: best == Some(at),
     };
     let cells: Vec<_> = points.iter().enumerate().map(cell).collect();

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::template::same_name;
 
 /// The most points in a grid.
-pub const MAX_POINTS: usize = 10_000;
+pub(super) const MAX_POINTS: usize = 10_000;
 const MAX_AXES: usize = 16;
 
 /// One parameter, and its values.

@@ -6,6 +6,7 @@ mod journal;
 mod reading;
 mod results;
 mod search;
+mod shade;
 mod view;
 
 use std::path::{Path, PathBuf};
@@ -14,13 +15,15 @@ use std::{env, fs, io};
 
 use podrun_launch::{Kind, Outcome};
 
+use self::grid::MAX_POINTS;
 pub(crate) use self::grid::Table;
-pub use self::grid::{Axis, Grid, MAX_POINTS, Range};
+pub use self::grid::{Axis, Grid, Range};
 use self::journal::Journal;
 pub use self::reading::Source;
 pub(crate) use self::results::{Point, Status};
 pub use self::results::{Results, layout_option};
 use self::results::{Trial, VERSION};
+pub(crate) use self::shade::shade;
 use crate::jobs::{Ended, Job, Jobs, Line, Shown};
 use crate::say;
 
@@ -273,7 +276,7 @@ impl Progress<'_> {
         let sweeps_layout =
             self.sweep.grid.axes().iter().any(|axis| layout_option(&axis.name).is_some());
         // That a job cannot start says nothing of its point, unless its layout is refused.
-        if !(outcome.code == 2 && sweeps_layout) {
+        if !(outcome.is_refusal() && sweeps_layout) {
             ended.record()?;
         }
         let (status, value) = match outcome.kind {

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use plotters::style::Color;
 
 use super::results::{Point, Results, Status};
-use super::search;
+use super::{search, shade};
 use crate::figures::rounded;
-use crate::report::colours;
 
 /// More are better read from the grid.
 const MAX_EDGE_POINTS: usize = 12;
@@ -38,7 +37,7 @@ impl Results {
         let margin = widest(&mut table.rows.iter().cloned().chain([corner.clone()]));
         let cell = |at: usize| {
             let (padded, (paper, ink)) =
-                (format!(" {:>width$} ", text(at)), colours::of_cell(points[at].status, ranks[at]));
+                (format!(" {:>width$} ", text(at)), shade(points[at].status, ranks[at]));
             let [paper, ink] = [paper, ink]
                 .map(|colour| colour.rgb())
                 .map(|(red, green, blue)| format!("2;{red};{green};{blue}"));

@@ -19,7 +19,7 @@ pub use self::trace::Stage;
 use self::trace::Trace;
 
 const WATCHERS: [(&str, &str); 5] = [
-    ("sitecustomize.py", include_str!("python/sitecustomize.py")),
+    ("podrun_verify.py", include_str!("python/podrun_verify.py")),
     ("podrun_watchers/__init__.py", include_str!("python/podrun_watchers/__init__.py")),
     ("podrun_watchers/jax.py", include_str!("python/podrun_watchers/jax.py")),
     ("podrun_watchers/keras.py", include_str!("python/podrun_watchers/keras.py")),
@@ -82,7 +82,7 @@ pub fn verify(
     let mut traces = Vec::new();
     let mut difference = None;
     for (&size, number) in sizes.iter().zip(1..) {
-        eprintln!("podrun: run {number} of {}: {size}", sizes.len());
+        crate::say(&format!("run {number} of {}: {size}", sizes.len()));
         let folder =
             tempfile::Builder::new().prefix("podrun-verify-").tempdir().map_err(failure)?;
         let path = std::path::absolute(folder.path()).map_err(failure)?;
@@ -115,8 +115,9 @@ fn watched(program: &Program, steps: usize, folder: &Path) -> io::Result<Program
     let present = program.variable("PYTHONPATH");
     let present = present.iter().filter(|path| !path.is_empty()).flat_map(env::split_paths);
     let python_path = env::join_paths([folder.to_owned()].into_iter().chain(present));
-    let ours: [(&str, OsString); 4] = [
+    let ours: [(&str, OsString); 5] = [
         ("PYTHONPATH", python_path.map_err(io::Error::other)?),
+        ("PODRUN_PRELOAD", "podrun_verify".into()),
         ("PODRUN_VERIFY_DIR", folder.into()),
         ("PODRUN_VERIFY_STEPS", steps.to_string().into()),
         (podrun_layout::variables::CHECKPOINT_DIR, checkpoints.clone().into()),

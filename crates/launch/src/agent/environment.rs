@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use podrun_collective::Address;
 use podrun_layout::{Placement, variables};
 
-use super::watch::Dumps;
+use super::python::Hooks;
 use crate::protocol::Assignment;
 
 /// What to set on top of the agent's own environment. Later entries beat earlier ones.
@@ -14,7 +14,7 @@ pub(super) fn variables(
     assignment: &Assignment,
     placement: &Placement,
     address: Address,
-    dumps: Option<&Dumps>,
+    hooks: Option<&Hooks>,
 ) -> Vec<(OsString, OsString)> {
     let Assignment { program, shape, host, meeting, .. } = assignment;
     let devices = host.device_names(placement);
@@ -96,9 +96,9 @@ pub(super) fn variables(
     let (last, first): (Vec<_>, Vec<_>) = of_cache
         .map(|(name, value)| (OsString::from(name), value))
         .partition(|(name, _)| name == "TF_XLA_FLAGS");
-    let for_stacks = dumps.map(|dumps| dumps.variables(program.variable("PYTHONPATH").as_deref()));
+    let for_python = hooks.map(|hooks| hooks.variables(program.variable("PYTHONPATH").as_deref()));
     let given = program.variables.into_iter();
-    ours.chain(first).chain(given).chain(last).chain(for_stacks.into_iter().flatten()).collect()
+    ours.chain(first).chain(given).chain(last).chain(for_python.into_iter().flatten()).collect()
 }
 
 fn numbers(

@@ -6,12 +6,13 @@
 
 use std::ffi::{CStr, c_char};
 use std::io::{self, PipeReader, PipeWriter, Read};
+use std::os::fd::AsFd;
 use std::ptr;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
 use rustix::process::Pid;
+
+use crate::readiness::readable;
 
 pub(super) struct Forks {
     complaints: PipeReader,
@@ -59,9 +60,7 @@ impl Forks {
     /// Waits for up to `patience`. The error is that of a program that could not begin.
     pub fn have_all_begun(&mut self, patience: Duration) -> io::Result<bool> {
         self.for_children = None;
-        let (mut watched, patience) =
-            ([PollFd::new(&self.complaints, PollFlags::IN)], Timespec::try_from(patience).ok());
-        if retry_on_intr(|| poll(&mut watched, patience.as_ref()))? == 0 {
+        if readable([self.complaints.as_fd()], Some(patience))? == [false] {
             return Ok(false);
         }
         let mut code = [0; size_of::<i32>()];

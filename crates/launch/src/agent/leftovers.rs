@@ -4,9 +4,9 @@
 //! once, while the program that it started may still be saving.
 
 use std::collections::HashSet;
-use std::fs;
 use std::time::{Duration, Instant};
 
+use procfs::process::Process;
 use rustix::process::{Pid, Signal, getpgid};
 
 use crate::orphans;
@@ -61,9 +61,6 @@ impl Leftovers {
 
 /// What a script starts with `&` ignores SIGINT, for one.
 fn ignores(pid: Pid, signal: Signal) -> bool {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    let mask = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
+    let status = Process::new(pid.as_raw_pid()).and_then(|process| process.status());
+    status.is_ok_and(|status| status.sigign >> (signal.as_raw() - 1) & 1 == 1)
 }

@@ -10,6 +10,7 @@ mod links;
 pub(crate) mod mpi;
 mod pipes;
 mod port;
+mod python;
 mod reap;
 mod remains;
 mod spawn;
@@ -22,14 +23,12 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use podrun_collective::{Error, Rendezvous};
 use podrun_devices::claims::Claims;
 use podrun_layout::Instance;
 use podrun_net::message;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, Signal};
 
 use self::cgroups::{Kills, Limits};
@@ -41,6 +40,7 @@ use self::reap::Reaped;
 use self::watch::Watcher;
 use crate::link::Link;
 use crate::protocol::{Exit, MemoryKill, News, Order, Purpose, Source, Status};
+use crate::readiness::readable;
 use crate::sample::Sample;
 use crate::signals::Signals;
 use crate::{Outcome, orphans};
@@ -104,21 +104,19 @@ impl Agent<'_> {
         }
         let last_exit = Instant::now();
         while let Some(patience) = self.leftovers.press(last_exit) {
-            self.handle_events(Timespec::try_from(patience).ok())?;
+            self.handle_events(Some(patience))?;
         }
         self.pipes.sources().into_iter().try_for_each(|source| self.drain(source))
     }
 
-    fn handle_events(&mut self, timeout: Option<Timespec>) -> io::Result<()> {
+    fn handle_events(&mut self, patience: Option<Duration>) -> io::Result<()> {
         let watched = [
             self.orders.as_fd(),
             self.signals.as_fd(),
             self.rendezvous.as_fd(),
             self.pipes.as_fd(),
         ];
-        let mut watched = watched.map(|one| PollFd::from_borrowed_fd(one, PollFlags::IN));
-        retry_on_intr(|| poll(&mut watched, timeout.as_ref()))?;
-        let [order, signal, request, output] = watched.map(|one| !one.revents().is_empty());
+        let [order, signal, request, output] = readable(watched, patience)?;
 
         if signal {
             match self.signals.next()? {

@@ -17,7 +17,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::fork::Forks;
 use crate::protocol::Assignment;
-use crate::{Outcome, Program, signals};
+use crate::{Outcome, Program, refusal, signals};
 
 /// Beyond two pipes per instance: the agent's own descriptors, and segments on their way.
 const SPARE_FILES: u64 = 32;
@@ -47,7 +47,7 @@ impl<'a> Spawner<'a> {
                 "{instances} instances need {needed} open files, and the hard limit is {limit}; \
                  raise it (`ulimit -Hn`), or run fewer instances with more replicas each"
             );
-            return Err(Outcome::failure(2, cause));
+            return Err(refusal(cause));
         }
         let (program, binds_memory) = (&assignment.program, assignment.host.binds_memory);
         let ready = || {
@@ -56,7 +56,7 @@ impl<'a> Spawner<'a> {
             let (inherited, forks) = (assignments(env::vars_os())?, Forks::new()?);
             Ok(Self { program, path, open_files, binds_memory, arguments, inherited, forks })
         };
-        ready().map_err(|error| refusal(program, &error))
+        ready().map_err(|error| not_started(program, &error))
     }
 
     /// Returns the process, and the pipes from its stdout and stderr.
@@ -68,12 +68,12 @@ impl<'a> Spawner<'a> {
         cgroup: Option<File>,
     ) -> Result<(Pid, [OwnedFd; 2]), Outcome> {
         self.try_start(placement, variables, directory, cgroup)
-            .map_err(|error| refusal(self.program, &error))
+            .map_err(|error| not_started(self.program, &error))
     }
 
     /// Whether all that were started run their program by now. It waits for up to `patience`.
     pub fn have_all_begun(&mut self, patience: Duration) -> Result<bool, Outcome> {
-        self.forks.have_all_begun(patience).map_err(|error| refusal(self.program, &error))
+        self.forks.have_all_begun(patience).map_err(|error| not_started(self.program, &error))
     }
 
     fn try_start(
@@ -126,7 +126,7 @@ impl<'a> Spawner<'a> {
     }
 }
 
-fn refusal(program: &Program, error: &io::Error) -> Outcome {
+fn not_started(program: &Program, error: &io::Error) -> Outcome {
     let fix = match error.raw_os_error() {
         Some(libc::EAGAIN | libc::ENOMEM) => "raise `ulimit -u`, or run fewer instances",
         Some(libc::E2BIG) => "shorten its arguments and environment",

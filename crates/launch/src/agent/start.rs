@@ -8,21 +8,21 @@ use std::time::{Duration, Instant};
 
 use podrun_collective::{Carrier, Rendezvous};
 use podrun_net::message;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
 
 use super::cgroups::{Kills, Limits};
 use super::leftovers::Leftovers;
 use super::links::Links;
 use super::mpi::{Loading, Ranks};
 use super::pipes::Pipes;
+use super::python::Hooks;
 use super::spawn::Spawner;
 use super::survey::Holdings;
-use super::watch::{Dumps, Watcher};
+use super::watch::Watcher;
 use super::{Agent, environment, reap};
 use crate::Outcome;
 use crate::link::{HEARTBEAT, Link};
 use crate::protocol::{Assignment, News, Order, Source};
+use crate::readiness::readable;
 use crate::signals::Signals;
 
 const MPI_PATIENCE: Duration = Duration::from_secs(60);
@@ -96,9 +96,7 @@ impl Agent<'_> {
                 )));
             }
             let watched = [self.orders.as_fd(), self.signals.as_fd(), ranks.listener.as_fd()];
-            let mut watched = watched.map(|one| PollFd::from_borrowed_fd(one, PollFlags::IN));
-            retry_on_intr(|| poll(&mut watched, None))?;
-            let [order, signal, caller] = watched.map(|one| !one.revents().is_empty());
+            let [order, signal, caller] = readable(watched, None)?;
             if caller && let Some((host, line)) = ranks.hear(assignment)? {
                 self.link.send(&News::Daemon(host, line))?;
             }
@@ -131,7 +129,7 @@ impl Agent<'_> {
         assignment: &Assignment,
         spawner: &mut Spawner<'_>,
     ) -> io::Result<Result<(), Outcome>> {
-        let (dumps, mut last_word) = (Dumps::new().ok(), Instant::now());
+        let (hooks, mut last_word) = (Hooks::new().ok(), Instant::now());
         self.tell(&News::Starting)?;
         for placement in &assignment.host.instances {
             let (instance, ranks) = (placement.instance, self.ranks.as_ref());
@@ -149,7 +147,7 @@ impl Agent<'_> {
                 assignment,
                 placement,
                 self.rendezvous.address(),
-                dumps.as_ref(),
+                hooks.as_ref(),
             ));
             let cgroup = self.cgroups.as_ref().map(|(_, all)| all.door(instance));
             let (pid, outputs) =
@@ -179,7 +177,7 @@ impl Agent<'_> {
         let limit = assignment.memory_limit_bytes.filter(|_| self.cgroups.is_none());
         let unenforced = limit.map(|bytes| (bytes, pids.collect()));
         self.watcher =
-            Some(Watcher::start(self.link.clone(), dumps, unenforced, self.loading.is_some())?);
+            Some(Watcher::start(self.link.clone(), hooks, unenforced, self.loading.is_some())?);
         Ok(Ok(()))
     }
 }

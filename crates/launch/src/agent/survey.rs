@@ -17,7 +17,7 @@ use rustix::process::{Resource, getrlimit};
 use super::{links, mpi, port, remains};
 use crate::link::Link;
 use crate::protocol::{Assignment, News, Offer, Order, Reached, Survey};
-use crate::{Outcome, Program, facts};
+use crate::{Outcome, Program, facts, refusal};
 
 const KNOCK_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -73,7 +73,7 @@ fn offer(survey: &Survey, holdings: &mut Holdings) -> Result<Offer, Outcome> {
         true => podrun_devices::inventory(),
         false => podrun_devices::cores_only().map(|inventory| (inventory, None)),
     };
-    let (mut inventory, warning) = found.map_err(|error| Outcome::failure(2, error))?;
+    let (mut inventory, warning) = found.map_err(refusal)?;
     inventory.name = podrun_net::host_name();
     let file = survey.program.as_ref().map(Program::locate).transpose()?;
     let no_port = |error| Outcome::failure(1, format!("cannot get a port: {error}"));
@@ -132,7 +132,7 @@ fn choose_interfaces(survey: &Survey, offer: &mut Offer) -> Result<(), Outcome> 
         if survey.has_other_hosts {
             offer.interfaces.retain(|interface| subnets.has(interface));
             if offer.interfaces.is_empty() {
-                return Err(Outcome::failure(2, absence() + "; name one of those, or none"));
+                return Err(refusal(absence() + "; name one of those, or none"));
             }
         } else if !present.iter().chain([&Interface::loopback()]).any(|one| subnets.has(one)) {
             offer.notes.push(absence() + "; a job on one host needs none");

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 
 use crate::agents::{Heard, Messenger};
 use crate::link::Link;
-use crate::protocol::VERSION;
+use crate::protocol::{VERSION, check_version};
 use crate::tool::{self, Transcript};
 
 /// Starts each of our lines. What a shell's start-up files print comes before.
@@ -177,16 +177,6 @@ pub fn answer_over_ssh<Q: DeserializeOwned, T: Serialize>(
     io::stdout().write_all(greeting().as_bytes())?;
     message::send(io::stdout(), &answer(message::receive(io::stdin())?))?;
     io::stdout().flush()
-}
-
-pub(crate) fn check_version(theirs: &str) -> Result<(), String> {
-    let differs = || {
-        format!(
-            "it has podrun {}, and this host has {VERSION}; install one version on both",
-            theirs.escape_debug()
-        )
-    };
-    (theirs == VERSION).then_some(()).ok_or_else(differs)
 }
 
 /// What follows the next mark.

@@ -21,9 +21,9 @@ use self::files::Files;
 pub(crate) use self::screen::Piece;
 use self::screen::{Screen, Style};
 pub(crate) use self::tail::Tail;
-use crate::Outcome;
 use crate::journal::SharedLog;
 use crate::protocol::{Source, Status, Stream};
+use crate::{Outcome, refusal};
 
 /// How the instances' output is shown.
 #[derive(Clone, Debug)]
@@ -51,7 +51,7 @@ impl OutputOptions {
     /// Makes the files in `directory`, empty.
     pub(crate) fn prepare(&self, num_instances: usize) -> Result<(), Outcome> {
         let files = self.directory.as_ref().map(|one| Files::new(one, num_instances));
-        files.map_or(Ok(()), |files| files.create()).map_err(|why| Outcome::failure(2, why))
+        files.map_or(Ok(()), |files| files.create()).map_err(refusal)
     }
 
     fn shows(&self, source: Source) -> bool {

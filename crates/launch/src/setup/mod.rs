@@ -21,7 +21,7 @@ use crate::agents::Agents;
 use crate::hosts::{Hosts, Transport};
 use crate::inbox::Inbox;
 use crate::protocol::{Meeting, News, Offer, Order, Survey};
-use crate::{Outcome, Program, facts};
+use crate::{Outcome, Program, facts, refusal, wording};
 
 /// What a job asks for.
 pub struct Demand {
@@ -138,7 +138,7 @@ impl<'a> Setup<'a> {
         access: &Access,
         claims: bool,
     ) -> Result<Ready, Outcome> {
-        request.check().map_err(|error| Outcome::failure(2, error))?;
+        request.check().map_err(refusal)?;
         let (hosts, key) = (self.hosts, Key::random().map_err(cannot_start)?);
         let tolerated = self.lost.map_or(0, |_| hosts.list.len() - hosts.least);
         let (mut agents, Answers { given: mut offers, failed }) = self.survey(key, tolerated)?;
@@ -197,12 +197,12 @@ impl<'a> Setup<'a> {
     fn compare(&self, agents: &Agents, offers: &[(usize, Offer)]) -> Result<Vec<String>, Outcome> {
         let named = offers.iter().map(|(index, offer)| (&*agents.all[*index].name, offer));
         let machines =
-            facts::grouped(named.clone().map(|(name, offer)| (offer.machine.clone(), name)));
+            wording::grouped(named.clone().map(|(name, offer)| (offer.machine.clone(), name)));
         let twins = machines.iter().find(|(_, names)| names.len() > 1);
         let twins = twins
-            .map(|(_, names)| format!("{} are one machine; name it once", facts::named(names)));
+            .map(|(_, names)| format!("{} are one machine; name it once", wording::named(names)));
         if let Some(why) = twins.as_ref().filter(|_| self.hosts.are_ranks) {
-            return Err(Outcome::failure(2, why));
+            return Err(refusal(why));
         }
         let here = podrun_net::network_id();
         let is_outside = offers.iter().all(|(_, offer)| offer.machine != here);
@@ -227,7 +227,7 @@ fn dismiss_idle(
     let idle: Vec<_> = offers.extract_if(.., is_idle).map(|(index, _)| index).collect();
     idle.iter().for_each(|&index| agents.dismiss(index));
     let names: Vec<_> = idle.iter().map(|&index| &*agents.all[index].name).collect();
-    (!names.is_empty()).then(|| format!("there is no instance for {}", facts::named(&names)))
+    (!names.is_empty()).then(|| format!("there is no instance for {}", wording::named(&names)))
 }
 
 /// One line for each thing that is amiss, however many hosts it is true of.
@@ -250,7 +250,7 @@ fn notes(
     });
     let placed = |(note, names): (String, Vec<&str>)| match layout.hosts.len() {
         1 => note,
-        _ => format!("on {}: {note}", facts::named(&names)),
+        _ => format!("on {}: {note}", wording::named(&names)),
     };
-    facts::grouped(of_hosts).into_iter().map(placed).collect()
+    wording::grouped(of_hosts).into_iter().map(placed).collect()
 }

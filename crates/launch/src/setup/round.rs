@@ -8,7 +8,7 @@ use crate::inbox::{Inbox, Message};
 use crate::protocol::News;
 use crate::signals::SUSPENDING;
 use crate::status::View;
-use crate::{Outcome, facts, speech, supervisor};
+use crate::{Outcome, speech, supervisor, wording};
 
 /// Heartbeats in which no awaited host gets any further. A suspension thus does not count.
 const PATIENCE: u32 = 60;
@@ -54,7 +54,7 @@ impl Round<'_> {
                 if idle_beats == PATIENCE_WITHOUT_A_WORD {
                     let names: Vec<_> =
                         awaited.iter().map(|&index| &*agents.all[index].name).collect();
-                    speech::say(&format!("podrun: still waiting for {}\n", facts::named(&names)));
+                    speech::say(&format!("podrun: still waiting for {}\n", wording::named(&names)));
                 }
             }
             let (index, failure) = match self.next(agents)? {
@@ -113,6 +113,9 @@ impl Round<'_> {
             }
             match self.next(agents)? {
                 Some((index, Heard::Gone(why))) => return Err(agents.loss(index, why)),
+                Some((index, Heard::News(News::AgentDied(status)))) => {
+                    return Err(agents::agent_died(&agents.all[index].name, status));
+                }
                 Some((_, Heard::News(News::Signalled(signal)))) => {
                     return Err(supervisor::stopped_by(signal));
                 }

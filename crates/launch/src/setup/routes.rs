@@ -65,6 +65,7 @@ impl Reach {
         if let Some((from, (to, tried))) = gaps.next() {
             let more = match gaps.count() {
                 0 => String::new(),
+                1 => ", and 1 more of the ways between hosts fails too".into(),
                 count => format!(", and {count} more of the ways between hosts fail too"),
             };
             let cause = format!(

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use podrun_devices::claims::{Held, Wanted};
+use podrun_layout::text::counted;
 use podrun_layout::{Core, Gpu, Inventory, Layout, PlanError, Request, plan};
 
-use crate::{Outcome, facts};
+use crate::{Outcome, wording};
 
 /// A partition's devices.
 #[derive(Clone)]
@@ -129,12 +130,12 @@ impl<'a> Stock<'a> {
     fn shortage(&self, needed: usize, others: &[Reservation]) -> Obstacle {
         let gpus = &self.inventory.gpus;
         let owned = gpus.iter().filter_map(|gpu| Some((self.owner(gpu, others)?, &*gpu.cuda_name)));
-        let owners = facts::grouped(owned).into_iter();
+        let owners = wording::grouped(owned).into_iter();
         let owners: Vec<_> =
             owners.map(|(owner, gpus)| format!("{owner} has GPU {}", gpus.join(","))).collect();
         Obstacle::Busy(format!(
-            "the job needs {needed} of the {} GPUs on host {}, but {}",
-            gpus.len(),
+            "the job needs {needed} of the {} on host {}, but {}",
+            counted(gpus.len(), "GPU"),
             self.inventory.name,
             owners.join(", and ")
         ))

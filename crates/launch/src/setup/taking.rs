@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use podrun_devices::claims::Wanted;
+use podrun_layout::text::counted;
 use podrun_layout::{Inventory, Request};
 
 use super::seating::{Access, Obstacle, Reservation, Seating, Stock, seat};
 use super::{Setup, cannot_start};
 use crate::agents::Agents;
 use crate::protocol::{News, Offer, Order};
-use crate::{Outcome, speech};
+use crate::{Outcome, refusal, speech};
 
 const WAITING_PERIOD: Duration = Duration::from_millis(200);
 /// Jobs that collide each pause for a random time up to this, so that one gets ahead.
@@ -49,7 +50,7 @@ impl Setup<'_> {
                     };
                     if let Some(ended) = self.order_claims(agents, offers, order)? {
                         warnings.extend((ended > 0).then(|| {
-                            format!("dead jobs had left {ended} processes, which were ended")
+                            format!("ended {} that dead jobs had left", counted(ended, "process"))
                         }));
                         return Ok(seating);
                     }
@@ -65,7 +66,7 @@ impl Setup<'_> {
                     WAITING_PERIOD
                 }
                 Err(Obstacle::Busy(why)) => return Err(busy(&why, access, &others)),
-                Err(Obstacle::Lasting(why)) => return Err(Outcome::failure(2, why)),
+                Err(Obstacle::Lasting(why)) => return Err(refusal(why)),
             };
             if collisions > MAX_COLLISIONS {
                 let why = "another program holds the lock of a GPU or partition";

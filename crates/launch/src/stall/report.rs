@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use podrun_layout::ranges;
+use podrun_layout::text::counted;
 
 use crate::sample::{Condition, Sample, Stack};
 
@@ -80,7 +81,7 @@ impl Report {
 
         let mut details: Vec<_> = groups.iter().take(MAX_GROUPS).flat_map(Group::lines).collect();
         if let Some(more @ 1..) = groups.len().checked_sub(MAX_GROUPS) {
-            details.push(format!("podrun: {more} more groups are not shown"));
+            details.push(format!("podrun: and {}", counted(more, "more group")));
         }
         let mut clauses: Vec<_> = groups.first().map(Group::clause).into_iter().collect();
         clauses.extend(groups.iter().skip(1).last().map(Group::clause));

@@ -11,13 +11,13 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
-use std::{env, io};
+use std::{env, fmt, io};
 
 use podrun_collective::{Error, Op, Result, gauges};
 use podrun_layout::{Instance, variables};
 
 use self::folder::Folder;
-pub use self::options::{CheckpointOptions, Every, leave_signals_alone};
+pub use self::options::{CheckpointOptions, Every};
 use self::signals::Catcher;
 pub use self::state::{State, Tensor, tensors_of};
 use crate::Job;
@@ -154,7 +154,7 @@ impl Checkpoints {
         gauges(&self.job).set_stopped_by(signal);
         // So that the agent finds every instance marked, whichever exits first.
         self.job.barrier()?;
-        Err(Error::Stopped { step: self.step, signal }.into())
+        Err(podrun_collective::stopped(self.step, signal).into())
     }
 
     fn start_writer<E: From<Error>>(
@@ -221,6 +221,12 @@ pub fn saved_steps(job: &Job, directory: &Path) -> Result<Vec<u64>> {
 pub fn load(job: &Job, directory: &Path, step: Option<u64>) -> Result<Option<(u64, State)>> {
     let found = resume::find(job, &for_reading(directory)?, step)?;
     Ok(found.whole.map(|one| (one.step, one.state)))
+}
+
+impl fmt::Debug for Checkpoints {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Checkpoints").finish_non_exhaustive()
+    }
 }
 
 impl Drop for Checkpoints {

@@ -87,6 +87,12 @@ impl CheckpointOptions {
         Self { is_on_all_instances, ..self }
     }
 
+    /// Whether signals are caught while the checkpoints are open. If not, they keep the program's
+    /// own handlers.
+    pub fn catch_signals(self, catches_signals: bool) -> Self {
+        Self { catches_signals, ..self }
+    }
+
     /// Another run's directory, to resume from while this one's has no checkpoint. It is only read.
     pub fn start_from(self, directory: impl Into<PathBuf>) -> Self {
         Self { start_from: Some(directory.into()), ..self }
@@ -112,9 +118,4 @@ impl CheckpointOptions {
         let options = options.setting("threads per replica", job.threads_per_replica());
         options.setting("the processor", podrun_collective::processor()).fingerprint
     }
-}
-
-/// For an interpreter that has its own way with signals, and passes them on by the gauges.
-pub fn leave_signals_alone(options: CheckpointOptions) -> CheckpointOptions {
-    CheckpointOptions { catches_signals: false, ..options }
 }

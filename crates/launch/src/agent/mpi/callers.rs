@@ -1,8 +1,6 @@
 //! The two programs that Open MPI starts for us. Each tells its host's agent, and does no more.
 
 use std::ffi::{OsStr, OsString};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
 use std::{env, io};
 
 use podrun_net::message;
@@ -10,7 +8,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::{SOCKET, Variables};
-use crate::status;
+use crate::own_socket;
 
 /// How Open MPI has started a rank.
 #[derive(Serialize, Deserialize)]
@@ -29,11 +27,7 @@ pub(super) enum Caller {
 
 /// Returns when the agent hangs up.
 fn call(caller: &Caller) -> io::Result<()> {
-    let name = env::var(SOCKET).map_err(io::Error::other)?;
-    let mut stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    if !status::is_ours(&stream) {
-        return Err(io::Error::other("another user answers in the agent's place"));
-    }
+    let mut stream = own_socket::connect(&env::var(SOCKET).map_err(io::Error::other)?)?;
     message::send(&stream, caller)?;
     io::copy(&mut stream, &mut io::sink()).map(drop)
 }

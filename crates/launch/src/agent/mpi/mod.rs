@@ -11,8 +11,7 @@ mod loading;
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command, Stdio};
 use std::time::Duration;
@@ -28,7 +27,7 @@ use self::command::{binds, mpi_hosts, mpirun_command};
 pub(super) use self::loading::{Loading, has_mapped};
 use crate::protocol::{Assignment, Status};
 use crate::tool::{self, Transcript};
-use crate::{MpiOptions, Outcome, Program, status, verdict};
+use crate::{MpiOptions, Outcome, Program, own_socket, verdict};
 
 /// The agent's socket, and its program.
 const SOCKET: &str = "PODRUN_AGENT_SOCKET";
@@ -76,8 +75,7 @@ pub(super) struct Ranks {
 
 impl Ranks {
     pub fn open(assignment: &Assignment, mpirun: &Path) -> io::Result<Self> {
-        let name = format!("podrun-ranks-{:016x}", podrun_net::random_id()?);
-        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+        let (listener, name) = own_socket::listen("ranks")?;
         let (library, transcript) =
             (podrun_collective::mpi_library_beside(mpirun), Transcript::new()?);
         let mut ranks =
@@ -114,7 +112,7 @@ impl Ranks {
     pub fn hear(&mut self, assignment: &Assignment) -> io::Result<Option<(usize, OsString)>> {
         let (stream, _) = self.listener.accept()?;
         stream.set_read_timeout(Some(PATIENCE))?;
-        match status::is_ours(&stream).then(|| message::receive(&stream)) {
+        match own_socket::is_ours(&stream).then(|| message::receive(&stream)) {
             Some(Ok(Caller::Rank(rank, mut setting))) => {
                 if !assignment.host.instance_numbers().contains(&rank) {
                     return Err(io::Error::other(format!(

@@ -11,8 +11,9 @@ use std::{io, thread};
 
 use podrun_layout::Instance;
 
-pub(super) use self::dumps::Dumps;
+use self::dumps::Dumps;
 use self::stacks::Stacks;
+use super::python::Hooks;
 use crate::link::Link;
 use crate::protocol::{News, Purpose};
 use crate::sample::Sample;
@@ -40,10 +41,11 @@ impl Watcher {
     /// Call it after the last fork.
     pub fn start(
         link: Link,
-        dumps: Option<Dumps>,
+        hooks: Option<Hooks>,
         limit: Option<MemoryLimit>,
         minds_mpi: bool,
     ) -> io::Result<Self> {
+        let dumps = hooks.map(Dumps::new);
         let (sender, tasks) = mpsc::channel();
         thread::Builder::new()
             .spawn(move || watch(&tasks, &link, Stacks::new(dumps), limit, minds_mpi))?;

@@ -97,6 +97,8 @@ class _JaxWatch:
 
 if "PODRUN_CACHE" in os.environ:
     __import__("podrun_whole_files")
+if "PODRUN_PRELOAD" in os.environ:
+    __import__(os.environ["PODRUN_PRELOAD"])
 sys.meta_path.insert(0, _JaxWatch)
 if "PODRUN_MPI_FLAG" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
     sys.meta_path.insert(0, _MpiWatch)

@@ -6,9 +6,9 @@ entry for good, and one instance might read what another is still writing.
 
 from __future__ import annotations
 
-import importlib.machinery
 import os
-import sys
+
+from podrun_imports import after_import
 
 # To import typing would slow every start.
 TYPE_CHECKING = False
@@ -51,21 +51,5 @@ def _mend_inductor(module: Any) -> None:
     module.CppBuilder.build = build
 
 
-class _AfterImports:
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: object = None) -> Any:
-        menders = {"jax._src.lru_cache": _mend_jax, "torch._inductor.cpp_builder": _mend_inductor}
-        spec: Any = name in menders and importlib.machinery.PathFinder.find_spec(name, path)
-        if not spec:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_mend(module: Any) -> None:
-            execute(module)
-            menders[name](module)
-
-        spec.loader.exec_module = execute_and_mend
-        return spec
-
-
-sys.meta_path.insert(0, _AfterImports)
+after_import["jax._src.lru_cache"] = _mend_jax
+after_import["torch._inductor.cpp_builder"] = _mend_inductor

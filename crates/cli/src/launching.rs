@@ -1,17 +1,17 @@
-//! What the commands share: the layout options, and the way to a running job.
+//! From the layout options to a running job.
 
 use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::Args;
 use podrun_launch::{
-    Demand, HostChoice, Hosts, Launch, Limits, Outcome, OutputOptions, Program, Tags,
+    Demand, HostChoice, Hosts, Launch, Limits, Outcome, OutputOptions, Program, Tags, refusal,
 };
 use podrun_layout::{InstanceCount, Request};
 use podrun_partitions::check_name;
 
 use crate::hosts::HostOptions;
-use crate::usage::{self, refusal};
+use crate::usage;
 use crate::{limits, partition};
 
 #[derive(Args)]

@@ -1,0 +1,79 @@
+//! The commands of `podrun`, and which module carries each out.
+
+use std::ffi::OsString;
+
+use clap::{CommandFactory, FromArgMatches, Parser};
+use podrun_launch::{Outcome, refusal};
+
+use crate::{
+    bench, cache, completions, demo, doctor, experiment, jobs, partition, report, run, series,
+    status, sweep, time, usage, verify,
+};
+
+/// Starts a training program as many processes, and makes them train as one.
+#[derive(Parser)]
+#[command(name = "podrun", version, after_help = "Example: podrun run -n 2 python train.py")]
+enum Command {
+    /// Run a program as several instances
+    Run(run::Options),
+    /// List jobs, or show one: for a live one, its steps, speed, memory and stacks
+    Status(status::Options),
+    /// Show a job's output
+    Logs(jobs::LogsOptions),
+    /// Stop a job as SIGTERM does, and wait until it has ended
+    Stop(jobs::StopOptions),
+    /// Check that a PyTorch, Keras or JAX program gives the same bits on any layout
+    Verify(verify::Options),
+    /// Write one HTML file on sweeps and runs
+    Report(report::Options),
+    /// Train a small classifier as several instances, and print its accuracy and a hash of its weights
+    Demo(demo::Options),
+    /// Time a collective from 8 B to 256 MiB, and check its results
+    Bench(bench::Options),
+    /// Check that hosts are fit for a job, and print a fix for each failure
+    Doctor(doctor::Options),
+    /// Keep devices for one user's jobs: create, list, show, resize, reset, remove
+    Partition(partition::Options),
+    /// Show, prune or clear the compile cache
+    Cache(cache::Options),
+    /// Print a script with which a shell completes commands and options
+    Completions(completions::Options),
+}
+
+pub fn parser() -> clap::Command {
+    Command::command().subcommands(series::commands())
+}
+
+pub fn carry_out(mut words: Vec<OsString>) -> Result<Outcome, Outcome> {
+    let is_named =
+        |command: &clap::Command| words.first().is_some_and(|word| word == command.get_name());
+    let of_series = series::commands().into_iter().find(is_named);
+    if let Some(command) = &of_series {
+        let rest = series::respelled(command, &words.split_off(1));
+        words.extend(rest);
+    }
+    let matches = usage::matches(parser(), &words)?;
+    if let Some((command, (name, own))) = of_series.zip(matches.subcommand()) {
+        let typed = series::Given::of(&command, own)?;
+        return match name {
+            "experiment" => experiment::experiment(typed),
+            "time" => time::time(typed),
+            _ => sweep::sweep(typed),
+        };
+    }
+    let done = |()| Outcome::default();
+    match Command::from_arg_matches(&matches).map_err(refusal)? {
+        Command::Run(options) => run::run(options),
+        Command::Status(options) => status::status(&options),
+        Command::Logs(options) => jobs::logs(&options),
+        Command::Stop(options) => jobs::stop(&options),
+        Command::Verify(options) => verify::verify(options),
+        Command::Report(options) => report::report(&options).map(done),
+        Command::Demo(options) => demo::launch(&options),
+        Command::Bench(options) => bench::launch(&options),
+        Command::Doctor(options) => doctor::doctor(&options),
+        Command::Partition(options) => partition::partition(options).map(done),
+        Command::Cache(options) => cache::cache(&options).map(done),
+        Command::Completions(options) => completions::completions(&options).map(done),
+    }
+}

@@ -1,0 +1,45 @@
+//! `podrun completions`.
+
+use clap::{Args, ValueEnum};
+use clap_complete::Shell;
+use podrun_launch::Outcome;
+
+use crate::stdout::print;
+use crate::{commands, poprun, vipu};
+
+#[derive(Args)]
+#[command(
+    after_help = "Example: podrun completions bash >~/.local/share/bash-completion/completions/podrun"
+)]
+pub struct Options {
+    /// The shell that will read it
+    #[arg(ignore_case = true)]
+    shell: Shell,
+    /// The program to complete
+    #[arg(default_value = "podrun")]
+    program: Program,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Program {
+    Podrun,
+    Poprun,
+    Vipu,
+}
+
+impl Program {
+    pub fn parser(self) -> clap::Command {
+        match self {
+            Self::Podrun => commands::parser(),
+            Self::Poprun => poprun::parser(),
+            Self::Vipu => vipu::parser(),
+        }
+    }
+}
+
+pub fn completions(options: &Options) -> Result<(), Outcome> {
+    let (mut parser, mut script) = (options.program.parser(), Vec::new());
+    let name = parser.get_name().to_owned();
+    clap_complete::generate(options.shell, &mut parser, name, &mut script);
+    print(String::from_utf8_lossy(&script).trim_end())
+}

@@ -1,0 +1,30 @@
+"""The states of the random generators that a whole process shares."""
+
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+
+def capture() -> dict[str, Any]:
+    version, words, spare = random.getstate()
+    states = {
+        "python": [version, np.array(words, "u4"), spare],
+        "numpy": np.random.get_state(legacy=False),
+    }
+    if torch := sys.modules.get("torch"):
+        states["torch"] = torch.get_rng_state()
+        if torch.cuda.is_initialized():
+            states["cuda"] = torch.cuda.get_rng_state()
+    return states
+
+
+def restore(states: dict[str, Any]) -> None:
+    version, words, spare = states["python"]
+    random.setstate((version, tuple(words.tolist()), spare))
+    np.random.set_state(states["numpy"])
+    if (torch := sys.modules.get("torch")) and "torch" in states:
+        torch.set_rng_state(states["torch"])
+        if "cuda" in states and torch.cuda.is_available():
+            torch.cuda.set_rng_state(states["cuda"])
