@@ -121,3 +121,15 @@ def test_a_step_that_goes_down_is_refused(shell, script):
 def test_a_missing_package_is_named(shell, script):
     program = script("import sys; sys.modules['wandb'] = None" + PROGRAM)
     assert "run `pip install wandb`" in shell(f"python {program} 1 wandb", code=1).stderr
+
+
+def test_the_record_ends_on_the_loss_of_the_last_step(shell, script):
+    program = """
+        import torch, podrun.torch
+        replicas = podrun.torch.Replicas(torch.nn.Linear(1, 1))
+        rows = torch.arange(5.0).view(5, 1)
+        for batch in podrun.torch.Loader(rows, global_batch_size=1, micro_batch_size=1):
+            replicas.backward(lambda model, row: ((0 * model(row) + row).sum(), 1), batch)
+    """
+    done = shell(f"podrun run python {script(program)}; podrun status last --json")
+    assert json.loads(done.stdout)["metrics"] == {"loss": 4}

@@ -39,6 +39,7 @@ def test_a_sound_program_is_the_same_and_each_run_has_its_own_checkpoints(shell)
             "the program seeds NumPy by instance",
         ),
         ("never-shares", "step 1, between the instances", "trains the whole model on its own"),
+        ("idle-group", "step 1, between the instances", "trains the whole model on its own"),
         ("unseeded", "0.weight before the step, between two runs", "call torch.manual_seed"),
         ("none {tmp}/model.pt", "0.weight before the step, between two runs", "may have resumed"),
     ],
@@ -67,6 +68,20 @@ def test_other_frameworks_are_told_their_own_fix(framework, reducer, shell):
 def test_a_sound_keras_program_is_the_same(shell):
     done = shell("podrun verify --steps 3 python tests/programs/small_keras.py")
     assert done.stdout.startswith("same: 3 steps gave the same bits")
+
+
+def test_the_files_of_keras_callbacks_are_left_alone(shell, script, tmp_path):
+    (log := tmp_path / "log.csv").write_text("a real run")
+    program = script(f"""
+        import keras
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        ones = keras.ops.ones((4, 1))
+        model.fit(ones, ones, callbacks=[keras.callbacks.CSVLogger("{log}")])
+    """)
+    done = shell(f"podrun verify --steps 1 -x KERAS_BACKEND=jax python {program}", code=1)
+    assert "does not seed Keras" in done.stdout
+    assert log.read_text() == "a real run"
 
 
 def test_the_first_step_and_tensor_as_json(shell):

@@ -62,6 +62,15 @@ def test_a_random_split_that_differs():
         Loader(part, **SIZES)
 
 
+def test_an_average_that_only_one_instance_keeps_up():
+    model, batch = nn.Linear(1, 1), next(iter(Loader(torch.ones(8, 1), **SIZES)))
+    replicas = Replicas(model)
+    if ME == 0:
+        model.load_state_dict(nn.Linear(1, 1).state_dict())
+    with pytest.raises(podrun.MismatchError, match="the weights of instance 1 differ"):
+        replicas.evaluate(lambda model, x: (model(x).sum(), 2), batch)
+
+
 def test_weights_that_are_loaded_on_one_instance_only():
     model, batch = nn.Linear(1, 1), next(iter(Loader(torch.ones(8, 1), **SIZES)))
     replicas = Replicas(model)

@@ -330,3 +330,11 @@ def test_instances_that_differ_are_an_error(model):
     by_instance = keras.callbacks.LearningRateScheduler(lambda _: 0.1 + job.instance)
     with pytest.raises(podrun.MismatchError, match="a callback must change"):
         model.fit(X, Y, 4, callbacks=[by_instance], **QUIET)
+
+
+def test_the_hash_changes_with_a_weight_that_is_not_trained():
+    model = keras.Sequential([keras.Input([4]), layers.BatchNormalization()])
+    before = podrun.keras.weights_hash(model)
+    assert podrun.keras.weights_hash(keras.models.clone_model(model)) == before
+    model.layers[0].moving_mean.assign([0, 0, 0, 1e-30])
+    assert podrun.keras.weights_hash(model) != before

@@ -2,16 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
 
 import podrun
 from podrun import _native
 from podrun._training import notes
-
-# The least time between two losses in the run record.
-REPORT_SECS = 1.0
 
 
 class Outcome(NamedTuple):
@@ -90,14 +86,6 @@ class Tally:
         if name not in self._sums:
             self._sums[name] = _native.Metrics(1)
         return self._sums[name]
-
-
-def report(job: podrun.Job, means: Any, prefix: str) -> None:
-    """Adds `means` to the run record. A single one is taken for the loss."""
-    named = means if isinstance(means, dict) else {"loss": means}
-    # Too many or too long names are no reason to fail a step.
-    with suppress(ValueError):
-        job.report(**{prefix + name: mean for name, mean in named.items()})
 
 
 def _detached(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Turns a function of one micro-batch into one of a global batch."""
 
 import functools
-import time
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -11,8 +10,9 @@ import jax.numpy as jnp
 import podrun
 from podrun._training import alike, notes, process, xla
 from podrun._training.batch import Batch
+from podrun._training.reporter import Reporter
 from podrun._training.stepper import Bind, Stepper, seed_words, sum_type
-from podrun._training.tally import REPORT_SECS, Outcome, Tally, parse, report
+from podrun._training.tally import Outcome, Tally, parse
 from podrun.jax import _state, _weights
 from podrun.jax._loader import Loader
 
@@ -59,7 +59,7 @@ class _OverMicroBatches:
             )
         self._function, self._job = function, podrun.init()
         self._stepper = Stepper(self._job, accumulation)
-        self._calls = 0
+        self._calls, self._reporter = 0, Reporter(self._job)
         process.announce(self._job, jax)
 
     @functools.cached_property
@@ -108,8 +108,6 @@ class _OverMicroBatches:
 
 
 class _ValueAndGrad(_OverMicroBatches):
-    _next_report = 0.0
-
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         model = arguments[:-1]
         self._check(model)
@@ -133,9 +131,7 @@ class _ValueAndGrad(_OverMicroBatches):
             totals = tally.totals(self._job)
             gradients = sums.quotients(range(num_parameters), totals.weight)
             changes = sums.quotients(range(num_parameters, len(like)), totals.num_micro_batches)
-        if time.monotonic() > self._next_report:
-            self._next_report = time.monotonic() + REPORT_SECS
-            report(self._job, totals.means, "")
+        self._reporter.step(totals.means)
         return totals.means, *_as_pytrees(model, gradients, changes)
 
     def _micro_batch(self, model: Any, own: Any) -> Any:
@@ -172,7 +168,7 @@ class _Mean(_OverMicroBatches):
             num_samples += batch.num_samples
         notes.agree(self._job, "their evaluation", f"{num_samples} samples")
         means = tally.totals(self._job).means
-        report(self._job, means, "eval_")
+        self._reporter.result(means, "eval_")
         return means
 
     def _micro_batch(self, model: Any, own: Any) -> Any:

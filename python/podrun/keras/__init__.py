@@ -10,8 +10,9 @@ from podrun.keras import _back_ends, _distribute
 from podrun.keras._checkpoints import Checkpoints
 from podrun.keras._distribute import distribute
 from podrun.keras._inputs import sharded_by_instance
+from podrun.keras._variables import weights_hash
 
-__all__ = ["Checkpoints", "distribute", "sharded_by_instance"]
+__all__ = ["Checkpoints", "distribute", "sharded_by_instance", "weights_hash"]
 
 _back_ends.pin_kernels()
 _distribute.take_over_methods()

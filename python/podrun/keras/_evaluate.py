@@ -39,7 +39,7 @@ def evaluate(
     logs = evaluation.run(
         _callbacks.for_instance(job, callbacks, verbose, epochs=1, steps=num_steps, model=model)
     )
-    trainer.report(logs, "eval_")
+    trainer.reporter.result(logs, "eval_")
     return logs if return_dict else model._flatten_metrics_in_order(logs)
 
 

@@ -133,7 +133,7 @@ class _Run:
             logs |= {f"val_{name}": one for name, one in self._validation.run(callbacks).items()}
         callbacks.on_epoch_end(epoch, logs)
         trainer.must_stop("stop_training")
-        trainer.report(logs)
+        trainer.reporter.result(logs)
         self._check(f"the end of epoch {epoch}")
         progress.next_epoch()
         return logs
@@ -150,7 +150,7 @@ class _Run:
             if progress.step % size == 0 or progress.step == self._data.num_steps:
                 callbacks.on_train_batch_end(progress.step - 1, logs)
                 trainer.must_stop("stop_training")
-                trainer.report(logs, is_final=False)
+                trainer.reporter.step(logs)
                 logs = None
             if alike.is_due(self._num_steps):
                 self._check(repr(batch))

@@ -1,7 +1,6 @@
 """What a distributed model keeps from one call to the next."""
 
 import random
-import time
 from typing import Any
 
 import keras
@@ -10,8 +9,8 @@ from keras.src.utils.python_utils import pythonify_logs
 
 import podrun
 from podrun._training import notes
+from podrun._training.reporter import Reporter
 from podrun._training.streams import Steps
-from podrun._training.tally import REPORT_SECS, report
 from podrun.keras import _refusals, _variables
 from podrun.keras._computation import Computation
 from podrun.keras._step import Step
@@ -28,7 +27,7 @@ class Trainer:
         }
         self._accumulation = accumulation
         self._compiled: dict[bool, tuple[list[object], Step]] = {}
-        self._next_report = 0.0
+        self.reporter = Reporter(job, _numbers)
 
     def begin(self, call: str, **settings: object) -> int:
         """Checks the model and the call. Returns a seed, which `set_random_seed` fixes."""
@@ -67,12 +66,9 @@ class Trainer:
             setattr(self.model, flag, is_set)
         return is_set
 
-    def report(self, logs: dict[str, Any], prefix: str = "", is_final: bool = True) -> None:
-        if is_final or time.monotonic() > self._next_report:
-            self._next_report = time.monotonic() + REPORT_SECS
-            named = pythonify_logs(logs).items()
-            numbers = {name: one for name, one in named if isinstance(one, float)}
-            report(self.job, numbers, prefix)
+
+def _numbers(logs: dict[str, Any]) -> dict[str, float]:
+    return {name: one for name, one in pythonify_logs(logs).items() if isinstance(one, float)}
 
 
 def _with_text_typed(array: Any) -> Any:

@@ -1,5 +1,6 @@
 """A model's variables, and their values as NumPy arrays."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -34,6 +35,14 @@ def unique(variables: Iterable[Any]) -> list[Any]:
 
 def values(variables: Iterable[Any]) -> list[Any]:
     return [np.asarray(variable.numpy()) for variable in variables]
+
+
+def weights_hash(model: Any) -> str:
+    """16 hexadecimal digits that change with any bit of the model's weights."""
+    digest = hashlib.sha256()
+    for variable in model.weights:
+        digest.update(np.asarray(variable.numpy()).tobytes())
+    return digest.hexdigest()[:16]
 
 
 def describe(variable: Any) -> str:

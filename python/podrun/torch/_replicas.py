@@ -1,6 +1,5 @@
 """The public handle on a model's replicas: one training step, and one evaluation."""
 
-import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -13,8 +12,9 @@ from torch import Tensor, nn
 from podrun import _native
 from podrun._training import notes
 from podrun._training.batch import Batch
+from podrun._training.reporter import Reporter
 from podrun._training.stepper import is_exact
-from podrun._training.tally import REPORT_SECS, Tally, report
+from podrun._training.tally import Tally
 from podrun.torch import _devices, _gradients, _micro_steps, _randomness, _start
 from podrun.torch._budget import Budget, check_proportion
 from podrun.torch._device_sums import DeviceSums
@@ -82,7 +82,7 @@ class Replicas(Generic[_Model]):
         _start.broadcast_weights(self._job, model)
         _gradients.managed_models.add(model)
         self._weight_check = WeightCheck(self._job, list(model.parameters()))
-        self._next_report = 0.0
+        self._reporter = Reporter(self._job)
         self._runner = Runner(self._job, devices, pipeline, concurrent)
         self._sums: Sums | None = None
         self._sums_shape: object = None
@@ -152,9 +152,7 @@ class Replicas(Generic[_Model]):
             raise
         finally:
             sums.end()
-        if time.monotonic() > self._next_report:
-            self._next_report = time.monotonic() + REPORT_SECS
-            report(self._job, totals.means, "")
+        self._reporter.step(totals.means)
         return totals.means  # type: ignore[no-any-return]
 
     @overload
@@ -171,6 +169,7 @@ class Replicas(Generic[_Model]):
         `function` is as for `backward`, and runs without gradients. Call `model.eval()` yourself.
         """
         survey, tally = Survey(self._model, self._devices[0]), Tally()
+        self._weight_check.before_step(survey.parameters)
         statistics, num_samples = Statistics(survey.original.statistics), 0
         is_training = any(module.training for module in survey.modules.values())
 
@@ -197,7 +196,7 @@ class Replicas(Generic[_Model]):
             num_samples += batch.num_samples
         notes.agree(self._job, "their evaluation", f"{num_samples} samples")
         means = tally.totals(self._job).means
-        report(self._job, means, "eval_")
+        self._reporter.result(means, "eval_")
         return means  # type: ignore[no-any-return]
 
     def _pieces_for(self, function: object, survey: Survey) -> Pieces | None:

@@ -121,7 +121,7 @@ fn curves(runs: &[Run], title: &str, part: &str) -> Markup {
 fn time_split(Run { name, record, .. }: &Run) -> Markup {
     let (mut times, straggler) = (straggler::times(record), straggler::find(record));
     if times.is_empty() {
-        return html! { p { (name) ": this is known once a job has ended, if it uses podrun's library." } };
+        return html! { p { (name) ": not known. It takes a job that uses podrun's library, and a launcher that has seen it end." } };
     }
     let verdict = match &straggler {
         Some(Straggler { instance, host, secs, cause }) => {

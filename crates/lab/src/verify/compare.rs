@@ -252,8 +252,8 @@ impl Clues<'_> {
 
     fn never_talks(&self) -> bool {
         let (steps, is_alone) = (&self.run.instances[0], self.run.size.instances == 1);
-        let before = if steps.len() > 1 { steps[0].podrun_calls } else { 0 };
-        let is_silent = |last: &Step| last.podrun_calls == before && !last.has_other_collectives;
+        let before = if steps.len() > 1 { steps[0].calls } else { 0 };
+        let is_silent = |last: &Step| last.calls == before && !last.has_other_collectives;
         !is_alone && steps.last().is_some_and(is_silent)
     }
 }

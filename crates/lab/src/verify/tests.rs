@@ -13,7 +13,7 @@ fn run(instances: usize, spoil: impl Fn(usize, usize, &mut Step)) -> Trace {
             tensors: stages.map(|stage| (stage, "w".into(), "same".into())).into(),
             wrapper: Wrapper::Replicas,
             threads: Some(1),
-            podrun_calls: 1 + number as u64,
+            calls: 1 + number as u64,
             ..Step::default()
         };
         spoil(instance, number, &mut step);

@@ -46,7 +46,8 @@ pub(super) struct Step {
     pub threads: Option<usize>,
     pub wrapper: Wrapper,
     /// Collective calls so far.
-    pub podrun_calls: u64,
+    pub calls: u64,
+    /// Whether it has a library whose calls are not counted.
     pub has_other_collectives: bool,
 }
 

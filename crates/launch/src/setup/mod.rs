@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use podrun_collective::{Carrier, Host, Network};
+use podrun_layout::text::counted;
 use podrun_layout::{Layout, Request};
 use podrun_net::{Interface, Key};
 
@@ -243,7 +244,10 @@ fn notes(
             None => host.is_crowded().then(|| format!("may use {usable}")),
         };
         let crowded = shortage.map(|shortage| {
-            format!("the job asks for {wanted} cores and {shortage}, so cores are shared")
+            format!(
+                "the job asks for {} and {shortage}, so cores are shared",
+                counted(wanted, "core")
+            )
         });
         let notes = crowded.into_iter().chain(offer.warning.clone()).chain(offer.notes.clone());
         notes.map(|note| (note, &*host.name))

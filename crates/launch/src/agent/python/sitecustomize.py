@@ -1,5 +1,5 @@
 """Lets podrun ask this Python for its stacks, where it may not read them from outside, and watches
-for the imports of mpi4py and JAX.
+for the imports of mpi4py, JAX and Accelerate.
 
 It takes itself off `sys.path`, and then runs any `sitecustomize` that it has hidden.
 """
@@ -95,11 +95,23 @@ class _JaxWatch:
             _tell_jax_the_interface()
 
 
+class _AccelerateWatch:
+    """Without a GPU, each instance would train alone unless Accelerate is told to use the CPU."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object, **__: object) -> None:
+        if name == "accelerate.state" and os.environ.get("PODRUN_DEVICES", "").startswith("cpu"):
+            # PyTorch may know a kind of device that podrun does not.
+            devices = getattr(sys.modules.get("torch"), "accelerator", None)
+            if devices and not devices.is_available() and os.environ.get("WORLD_SIZE") != "1":
+                os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+
+
 if "PODRUN_CACHE" in os.environ:
     __import__("podrun_whole_files")
 if "PODRUN_PRELOAD" in os.environ:
     __import__(os.environ["PODRUN_PRELOAD"])
-sys.meta_path.insert(0, _JaxWatch)
+sys.meta_path[:0] = [_JaxWatch, _AccelerateWatch]
 if "PODRUN_MPI_FLAG" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
     sys.meta_path.insert(0, _MpiWatch)
 

@@ -33,8 +33,9 @@ class Step:
         wrapper: str,
         seed: object = None,
         threads: int | None = None,
-        has_own_collectives: bool = False,
+        own_calls: int | None = 0,
     ) -> None:
+        """`own_calls` counts the framework's collectives. None is some that cannot be counted."""
         global _steps
         seeds = {framework: seed, "Python's random": hash(random.getstate()[1])}
         if numpy := sys.modules.get("numpy"):
@@ -47,8 +48,8 @@ class Step:
             "seeds": {name: str(seed) for name, seed in seeds.items()},
             "threads": threads,
             "wrapper": wrapper,
-            "podrun_calls": native.num_calls() if native else 0,
-            "has_other_collectives": has_own_collectives or has_library,
+            "calls": (native.num_calls() if native else 0) + (own_calls or 0),
+            "has_other_collectives": own_calls is None or has_library,
         }
         stem = os.path.join(os.environ["PODRUN_VERIFY_DIR"], os.environ["PODRUN_INSTANCE"])
         with open(f"{stem}.jsonl", "a", encoding="utf-8") as trace:

@@ -6,10 +6,22 @@ from typing import Any
 
 from podrun_watchers import Step
 
+# They would overwrite the files of a real run.
+WRITERS = {"BackupAndRestore", "CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "TensorBoard"}
+
+
+def writes(callback: object) -> bool:
+    return any(kind.__name__ in WRITERS for kind in type(callback).__mro__)
+
 
 def watch(module: Any) -> None:
     callbacks, steps = module.CallbackList, []
+    make = callbacks.__init__
     begin, end = callbacks.on_train_batch_begin, callbacks.on_train_batch_end
+
+    def without_writers(self: Any, *arguments: object, **options: object) -> None:
+        make(self, *arguments, **options)
+        self.callbacks = [callback for callback in self.callbacks if not writes(callback)]
 
     def on_train_batch_begin(self: Any, batch: int, logs: object = None) -> None:
         begin(self, batch, logs)
@@ -26,6 +38,7 @@ def watch(module: Any) -> None:
         step.write("Keras", wrapper, os.urandom(8) if seed is None else seed)
         end(self, batch, logs)
 
+    callbacks.__init__ = without_writers
     callbacks.on_train_batch_begin = on_train_batch_begin
     callbacks.on_train_batch_end = on_train_batch_end
 

@@ -86,7 +86,15 @@ class Watcher:
 
     def write(self) -> None:
         torch = self.torch
-        has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self.step.write(
-            "PyTorch", self.wrapper, torch.initial_seed(), torch.get_num_threads(), has_group
-        )
+        seed, threads = torch.initial_seed(), torch.get_num_threads()
+        self.step.write("PyTorch", self.wrapper, seed, threads, num_collectives())
+
+
+def num_collectives() -> int | None:
+    """A group alone shows nothing: Accelerate makes one, and may never use it."""
+    library = sys.modules.get("torch.distributed.distributed_c10d")
+    try:
+        groups = library._world.pg_map if library else ()
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except (AttributeError, RuntimeError):
+        return None
