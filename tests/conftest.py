@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -12,6 +13,23 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 # Only tells a hang from a slow machine.
 HANG_SECS = 600
+
+
+def pytest_configure(config):
+    """All that the tests and the frameworks write goes into one folder. A failure keeps it."""
+    if hasattr(config, "workerinput"):
+        return
+    folder = tempfile.mkdtemp(prefix="podrun-")
+    os.environ |= dict.fromkeys(["TMPDIR", "XDG_CACHE_HOME", "KERAS_HOME"], folder)
+    os.environ["HISTFILE"] = os.devnull
+    tempfile.tempdir = None
+
+    def remove():
+        session = config.pluginmanager.get_plugin("session")
+        if not (session and session.testsfailed):
+            shutil.rmtree(folder)
+
+    config.add_cleanup(remove)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -30,7 +30,9 @@ import pytest
         ("popdist", "-n 3 -r 4 --devices-per-replica 2"),
     ],
 )
-def test_in_a_job(name, layout, shell):
+def test_in_a_job(name, layout, shell, tmp_path, monkeypatch):
+    # Or each pytest would clear away the folders of others that run at the same time.
+    monkeypatch.setenv("PYTEST_DEBUG_TEMPROOT", str(tmp_path))
     launcher = f"podrun run {layout}" if layout else ""
     options = "-x -q -p no:cacheprovider --noconftest"
     done = shell(f"{launcher} python -m pytest {options} tests/in_job/test_{name}.py")

@@ -21,12 +21,13 @@ TRAINING = """
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(tmp_path_factory):
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
         path = os.environ.get("CHROMIUM") or shutil.which("chromium")
         assert path, "install Chromium, or name it in CHROMIUM"
-        yield playwright.chromium.launch(executable_path=path, args=quiet)
+        own = os.environ | {"XDG_CONFIG_HOME": str(tmp_path_factory.mktemp("chromium"))}
+        yield playwright.chromium.launch(executable_path=path, args=quiet, env=own)
 
 
 @pytest.fixture

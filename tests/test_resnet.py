@@ -97,9 +97,11 @@ def test_a_corrupt_image_is_named_and_ends_the_job(shell, photos):
     assert re.match(r"podrun: error: instance \d on host \S+ exited with code 1", verdict)
 
 
-def test_the_parts_in_one_process(shell, photos):
-    options = "-x -q -p no:cacheprovider --noconftest"
-    shell(f"PHOTOS={photos} python -m pytest {options} {ROOT}/tests/in_job/test_resnet_parts.py")
+def test_the_parts_in_one_process(shell, photos, tmp_path):
+    options = f"-x -q -p no:cacheprovider --noconftest --basetemp {tmp_path}/inner"
+    shell(
+        f"PHOTOS={photos} python -m pytest {options} {ROOT}/tests/in_job/test_resnet_parts.py"
+    )
 
 
 def test_the_demo_ends_with_the_throughput_of_all_replicas(shell):
