@@ -1,5 +1,7 @@
 """Python and PyTorch programs under the launcher."""
 
+import re
+
 import pexpect
 
 
@@ -121,9 +123,11 @@ def test_the_port_is_free_for_the_program_to_bind(shell, script):
 
 def test_the_demo_draws_a_bar_on_a_terminal():
     session = terminal("podrun demo")
-    session.expect(r"\r\[#+-+\] epoch 15/30[^\n]*\r\[#+\] epoch 30/30")
-    session.expect(r"\naccuracy=0\.9\d+ weights=[0-9a-f]{64}\r\n")
     assert exit_code(session) == 0
+    # The result comes through another pipe than the bar, and may overtake its last frames.
+    assert re.search(r"\[#+-+\] epoch 15/30.*\[#+\] epoch 30/30", session.before, re.DOTALL)
+    assert session.before.count("\n") < 5
+    assert re.search(r"accuracy=0\.9\d+ weights=[0-9a-f]{64}\r\n", session.before)
 
 
 def test_popdist_knows_its_place_under_another_launcher(shell):

@@ -99,9 +99,7 @@ def test_a_corrupt_image_is_named_and_ends_the_job(shell, photos):
 
 def test_the_parts_in_one_process(shell, photos, tmp_path):
     options = f"-x -q -p no:cacheprovider --noconftest --basetemp {tmp_path}/inner"
-    shell(
-        f"PHOTOS={photos} python -m pytest {options} {ROOT}/tests/in_job/test_resnet_parts.py"
-    )
+    shell(f"PHOTOS={photos} python -m pytest {options} {ROOT}/tests/in_job/test_resnet_parts.py")
 
 
 def test_the_demo_ends_with_the_throughput_of_all_replicas(shell):
