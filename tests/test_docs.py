@@ -33,12 +33,16 @@ REPLACED = {
 LONG = re.compile(r"python bench/|scripts/bench|cargo (bench|doc)|podrun verify|examples/resne")
 
 
+def marks(block):
+    # With more ranks than cores the MPI peers yield, and starve beside a busy process.
+    alone = [pytest.mark.alone] * ("scripts/bench" in block)
+    return [pytest.mark.long, *alone] if LONG.search(block) else []
+
+
 def blocks(language):
     pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
     return [
-        pytest.param(
-            block, id=f"{page.name}-{number}", marks=[pytest.mark.long] * bool(LONG.search(block))
-        )
+        pytest.param(block, id=f"{page.name}-{number}", marks=marks(block))
         for page in PAGES
         if page.name != "hosts.md"
         for number, block in enumerate(pattern.findall(page.read_text()), start=1)

@@ -22,6 +22,7 @@ class Library(NamedTuple):
     bind: Callable[[Any], Callable[[], object]]
     """From a buffer to the call that sums it."""
     max_calls_per_batch: int = 1000
+    close: Callable[[], object] = lambda: None
 
 
 def with_podrun() -> Library:
@@ -57,11 +58,13 @@ def with_gloo() -> Library:
         lambda own: partial(dist.all_reduce, torch.from_numpy(own)),
         # Its smallest call takes a thousand times as long as the others'.
         max_calls_per_batch=5,
+        # A thread of Gloo's that is still at work when Python exits aborts the process.
+        close=dist.destroy_process_group,
     )
 
 
 def median_micros(library: Library, size: int) -> float:
-    rank, ranks, barrier, bind, most = library
+    rank, ranks, barrier, bind, most, _ = library
     pattern = ((np.arange(size // 4, dtype="u4") * np.uint32(2654435761)) >> 22).astype("f4")
     buffer = np.zeros_like(pattern)
     call, calls = bind(buffer), max(1, min(BATCH_BYTES // size, most))
@@ -91,6 +94,7 @@ def main() -> None:
         if library.rank == 0:
             print(size, micros, flush=True)
     library.barrier()
+    library.close()
 
 
 if __name__ == "__main__":
