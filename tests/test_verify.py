@@ -39,6 +39,7 @@ def test_a_sound_program_is_the_same_and_each_run_has_its_own_checkpoints(shell)
             "the program seeds NumPy by instance",
         ),
         ("never-shares", "step 1, between the instances", "trains the whole model on its own"),
+        ("idle-group", "step 1, between the instances", "trains the whole model on its own"),
         ("unseeded", "0.weight before the step, between two runs", "call torch.manual_seed"),
         ("none {tmp}/model.pt", "0.weight before the step, between two runs", "may have resumed"),
     ],

@@ -24,10 +24,9 @@ def loss(model, rows):
     return (model(rows) - target).square().sum(), len(rows)
 
 
-if mistake == "never-shares":
-    # A group that is never used must not pass for sharing.
+if mistake == "idle-group":
     torch.distributed.init_process_group("gloo")
-if mistake in ("never-reduces", "never-shares"):
+if mistake in ("never-reduces", "never-shares", "idle-group"):
     share = inputs[job.instance :: job.num_instances] if mistake == "never-reduces" else inputs
     while True:
         optimizer.zero_grad()
