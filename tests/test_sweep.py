@@ -145,6 +145,17 @@ def test_a_swept_count_beats_the_file_and_the_winner_outlives_the_partition(own_
     Path("podrun.toml").write_text("num-instances = 5\ncache = true")
     winner = shell("podrun sweep -p n=1,2 --partition brief echo 3").stdout.splitlines()[-1]
     assert winner == "podrun run --cache=auto --num-instances=1 -- echo 3"
+    (stored,) = Path().glob("sweep_*.json")
+    assert json.loads(stored.read_text())["best"]["command"] == winner
+
+
+def test_no_two_columns_have_one_name(pretend, shell):
+    pretend.does("import podrun; podrun.init().report(secs=7)")
+    shell(f"podrun sweep -p status=new -p size=3 --metric secs {PROGRAM}")
+    (table,) = Path().glob("sweep_*.csv")
+    (row,) = csv.DictReader(table.read_text().splitlines())
+    names = ["status (parameter)", "size", "status", "secs (metric)"]
+    assert [row[name] for name in names] == ["new", "3", "ok", "7"]
 
 
 MEETING = """

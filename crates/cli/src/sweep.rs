@@ -151,8 +151,9 @@ pub fn sweep(typed: Given) -> Result<Outcome, Outcome> {
     let seats = seats(&options)?;
     let waits = (seats.len() > 1 && !given.has("wait")).then_some("--wait");
     let stalls = (!given.has("stall-timeout")).then_some(STALL_TIMEOUT);
-    let sweep = Sweep {
+    let mut sweep = Sweep {
         grid,
+        lasting_line: line.clone(),
         line,
         trial_options: waits.into_iter().chain(stalls).map(String::from).collect(),
         source: options
@@ -175,6 +176,12 @@ pub fn sweep(typed: Given) -> Result<Outcome, Outcome> {
     }
     let mut jobs = Jobs::new()?;
     let lease = options.shared.reserve(most_devices(&options, options.shared.hosts()?.len()))?;
+    // The partition goes with this sweep.
+    if lease.is_some() {
+        let lasting = &mut sweep.lasting_line.options;
+        lasting.retain(|word| !word.starts_with("--partition="));
+        lasting.extend(given.words(|name| ["host", "host-file"].contains(&name)));
+    }
     let is_json = options.shared.json;
     let Swept { results, files, winner } =
         sweep.run(&mut jobs, &|line| if is_json { Ok(()) } else { print(line) })?;
@@ -187,13 +194,7 @@ pub fn sweep(typed: Given) -> Result<Outcome, Outcome> {
     let is_coloured =
         io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     print(&format!("\n{}\n\n{}", results.to_grid(is_coloured), results.to_summary().join("\n")))?;
-    let mut winner = winner?;
-    // The partition goes with this sweep.
-    if lease.is_some() {
-        winner.options.retain(|word| !word.starts_with("--partition="));
-        winner.options.extend(given.words(|name| ["host", "host-file"].contains(&name)));
-    }
-    print(&winner.text()).map(|()| Outcome::default())
+    print(&winner?.text()).map(|()| Outcome::default())
 }
 
 fn grid(options: &Options, given: &Given) -> Result<(Grid, Option<String>), Outcome> {

@@ -39,21 +39,23 @@ impl Results {
         all
     }
 
+    /// Readers find a column by its name, so a name of the user's never repeats another.
+    fn columns(&self) -> Vec<String> {
+        let mut own =
+            ["status", "min", "max", "trials", "peak_memory_bytes", "secs", "job", "cause"]
+                .map(String::from)
+                .to_vec();
+        let apart = |name: &String, kind: &str, taken: &[String]| {
+            if taken.contains(name) { format!("{name} ({kind})") } else { name.clone() }
+        };
+        own.insert(1, apart(&self.metric, "metric", &own));
+        let parameters = self.grid.axes().iter().map(|axis| apart(&axis.name, "parameter", &own));
+        parameters.chain(own.iter().cloned()).collect()
+    }
+
     pub(super) fn to_csv(&self) -> io::Result<Vec<u8>> {
         let mut table = csv::Writer::from_writer(Vec::new());
-        let fixed = [
-            "status",
-            &self.metric,
-            "min",
-            "max",
-            "trials",
-            "peak_memory_bytes",
-            "secs",
-            "job",
-            "cause",
-        ];
-        let names = self.grid.axes().iter().map(|axis| &*axis.name).chain(fixed);
-        table.write_record(names.map(as_text))?;
+        table.write_record(self.columns().iter().map(|name| as_text(name)))?;
         for (at, point) in self.points().into_iter().enumerate() {
             let number =
                 |value: Option<f64>| value.map(|value| value.to_string()).unwrap_or_default();

@@ -33,6 +33,8 @@ pub struct Sweep {
     pub grid: Grid,
     /// Before a point's values are put in.
     pub line: Line,
+    /// The same, as it can be run after the sweep. The results and the winner have this one.
+    pub lasting_line: Line,
     /// Options of `podrun run` for the trials, and not for the winning command.
     pub trial_options: Vec<String>,
     /// Where a trial's result is.
@@ -111,7 +113,8 @@ impl Sweep {
                 .push(format!("podrun: {file} goes up to trial {count}; the same command goes on"));
             return Err(outcome);
         }
-        let winner = results.best(&results.points()).map(|best| results.line_of(&self.line, best));
+        let best = results.best(&results.points());
+        let winner = best.map(|best| results.line_of(&self.lasting_line, best));
         let winner = winner.ok_or_else(|| {
             let last = last_failure.unwrap_or_default();
             let cause =
@@ -127,7 +130,7 @@ impl Sweep {
             _ if self.minimizes => "value",
             _ => "throughput",
         };
-        let (grid, line) = (self.grid.clone(), self.line.without_secrets());
+        let (grid, line) = (self.grid.clone(), self.lasting_line.without_secrets());
         Results {
             version: VERSION,
             grid,
