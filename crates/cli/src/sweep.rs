@@ -12,7 +12,7 @@ use podrun_layout::InstanceCount;
 
 use crate::launching::instance_count;
 use crate::limits::LimitOptions;
-use crate::series::{self, Given, Shared};
+use crate::series::{self, Given, NAMING_HOSTS, Shared};
 use crate::stdout::print;
 use crate::usage::{self, positive};
 
@@ -180,7 +180,7 @@ pub fn sweep(typed: Given) -> Result<Outcome, Outcome> {
     if lease.is_some() {
         let lasting = &mut sweep.lasting_line.options;
         lasting.retain(|word| !word.starts_with("--partition="));
-        lasting.extend(given.words(|name| ["host", "host-file"].contains(&name)));
+        lasting.extend(given.words(|name| NAMING_HOSTS.contains(&name)));
     }
     let is_json = options.shared.json;
     let Swept { results, files, winner } =

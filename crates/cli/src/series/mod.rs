@@ -16,7 +16,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 pub use self::given::Given;
 pub use self::spelling::respelled;
-pub use self::venue::Shared;
+pub use self::venue::{NAMING_HOSTS, Shared};
 use crate::{experiment, run, sweep, time, usage};
 
 /// They are parsed twice: as typed, and then with the settings that lie under those.

@@ -19,6 +19,9 @@ use crate::{limits, partition, program, run};
 const NOT_PASSED_ON: [&str; 7] =
     ["num-instances", "num-replicas", "devices-per-replica", "cache", "dry-run", "json", "program"];
 
+/// The options that a partition takes the place of.
+pub const NAMING_HOSTS: [&str; 2] = ["host", "host-file"];
+
 #[derive(Args)]
 #[command(next_help_heading = None)]
 pub struct Shared {
@@ -73,7 +76,7 @@ impl Shared {
         let of_run = run::Options::augment_args(Command::new("run"));
         let goes_on = |name: &str| {
             // The partition has the hosts.
-            let is_replaced = self.partition.is_some() && ["host", "host-file"].contains(&name);
+            let is_replaced = self.partition.is_some() && NAMING_HOSTS.contains(&name);
             of_run.get_arguments().any(|one| key(one) == name)
                 && !NOT_PASSED_ON.contains(&name)
                 && !is_replaced
