@@ -20,6 +20,11 @@ def warn(text: str) -> None:
     _queue(f"podrun: warning: {text}")
 
 
+def not_repeatable(text: str) -> None:
+    """Warns that training is right, but that its bits may not repeat."""
+    warn(text)
+
+
 def warn_here(text: str) -> None:
     """At once, for what no other instance may ever hear of."""
     if (line := f"podrun: warning: {text}") not in _said:
