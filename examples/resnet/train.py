@@ -100,9 +100,11 @@ class Run:
         state |= {name: getattr(trainer, name) for name in ("model", "optimizer", "scaler")}
         state |= {"loader": self.batches, "progress": self.progress}
         source, target = options.checkpoint_input_dir, options.checkpoint_output_dir
+        saved = [one for one in (target, source) if one and podrun.Checkpoints.steps(one)]
+        if source and source != target and not saved:
+            say(f"starting from step 0, since {source} has no checkpoint")
         if not (target and options.ckpts_per_epoch):
-            steps = (podrun.Checkpoints.load(one, state) for one in (target, source) if one)
-            step = next(filter(None, steps), 0)
+            step = podrun.Checkpoints.load(saved[0], state) if saved else 0
             why = "--ckpts-per-epoch is 0" if target else "there is no --checkpoint-output-dir"
             say(f"starting after step {step}; no checkpoints are saved, since {why}")
             yield lambda: None
@@ -113,7 +115,7 @@ class Run:
             every=len(self.batches) / Fraction(options.ckpts_per_epoch),
             keep=None,
             all_instances=options.ckpt_all_instances,
-            start_from=source,
+            start_from=source if source in saved else None,
         ) as checkpoints:
             yield checkpoints.after_step
 

@@ -66,7 +66,7 @@ class Checkpoints:
         atexit.register(self._close_at_exit)
         try:
             if saved:
-                tree = _state.decode(*saved)
+                tree = _decode(saved)
                 _holders.restore(state, tree)
                 _global_generators.restore(tree[_GENERATORS])
         except BaseException:
@@ -94,7 +94,7 @@ class Checkpoints:
         found = _native.Checkpoints.load(_native.init(), os.fspath(directory), step)
         if found is None:
             return None
-        _holders.restore(state, _state.decode(*found[1]))
+        _holders.restore(state, _decode(found[1]))
         return found[0]
 
     @property
@@ -105,7 +105,9 @@ class Checkpoints:
     def after_step(self) -> None:
         """Counts a step. If a save is due, copies the state, and writes it in the background."""
         self._step += 1
-        self._native.after_step(self._prepare, self._snapshot)
+        if self._native.count_step():
+            self._prepare()
+            self._native.write(self._snapshot)
 
     def save(self) -> None:
         """Saves now, and returns once that is on the disk."""
@@ -168,6 +170,14 @@ class Checkpoints:
     def _snapshot(self) -> tuple[str, _state.Tensors]:
         tree = {name: _holders.content(name, holder) for name, holder in self._state.items()}
         return _state.encode({**tree, _GENERATORS: _global_generators.capture()})
+
+
+def _decode(saved: _native.Saved) -> dict[str, Any]:
+    tensors: _state.Tensors = []
+    for name, size in saved.sizes().items():
+        saved.read(name, 0, content := bytearray(size))
+        tensors.append((name, "", [], content))
+    return _state.decode(saved.text, tensors)
 
 
 def _is_count(value: object) -> bool:

@@ -123,7 +123,7 @@ def test_a_directory_that_does_not_fit_is_an_error_on_all(directory):
         (directory, {"other": {}}, "has no 'other'"),
         (directory, {"array": np.ones(3)}, r"is float64 \[2\], not float64 \[3\]"),
         (directory, {"array": np.ones(2, "i1")}, "not int8"),
-        (directory / ".lock", {}, "cannot keep checkpoints in"),
+        (directory / ".podrun-directory", {}, "cannot keep checkpoints in"),
     ]:
         with pytest.raises(podrun.CheckpointError, match=message):
             podrun.Checkpoints(path, state)
@@ -147,7 +147,7 @@ def test_a_fraction_spreads_the_saves_evenly(directory):
 
 def test_any_saved_step_can_be_loaded_in_part(directory):
     assert podrun.Checkpoints.steps(directory / "absent") == []
-    assert podrun.Checkpoints.load(directory / "absent", {}) is None
+    assert podrun.Checkpoints.load(directory, {}) is None
     assert not (directory / "absent").exists()
     saved_run(directory, 3, every=1)
     own = {}
@@ -163,4 +163,3 @@ def test_a_run_starts_from_another_until_it_has_checkpoints_of_its_own(directory
     saved_run(second, 5, start_from=first)
     assert saved_run(second, 0, start_from=first) == {"step": 5}
     assert podrun.Checkpoints.steps(first) == [3]
-    assert saved_run(directory / "third", 0, start_from=directory / "absent") == {"step": 0}

@@ -134,6 +134,11 @@ fn one(Status { state, folder, record, live }: &Status) -> String {
     let facts = facts.iter().filter(|(_, value)| !value.is_empty());
     let mut parts =
         vec![facts.map(|(name, value)| format!("{name:10}{value}")).collect::<Vec<_>>().join("\n")];
+    if !record.not_repeatable.is_empty() {
+        let line =
+            |reason: &String| format!("not repeatable: {}", reason.replace(char::is_control, " "));
+        parts.push(record.not_repeatable.iter().map(line).collect::<Vec<_>>().join("\n"));
+    }
     match live {
         Some(view) => parts.extend([running(&view.instances), view.report.join("\n")]),
         None if record.instances.is_empty() => {}

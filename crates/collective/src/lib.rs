@@ -18,6 +18,7 @@ mod reducer;
 mod rendezvous;
 mod schedule;
 mod shm;
+mod start;
 mod tree;
 
 pub use bare::{Contact, join_bare};
@@ -33,6 +34,7 @@ pub use reducer::{GradientSums, Step, Sums, divide, gradient_sums};
 pub use rendezvous::{Address, Rendezvous, Report};
 pub use schedule::{Accumulation, Addition, MAX_MICRO_BATCHES, Part, Schedule};
 pub use shm::{Gauges, SharedBuffer, Standing};
+pub use start::Start;
 
 #[doc(hidden)]
 pub mod for_benchmarks {

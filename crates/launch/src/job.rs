@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
+use podrun_collective::{Report, Start};
 use podrun_layout::Layout;
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use serde::{Deserialize, Serialize};
@@ -63,6 +64,7 @@ pub(crate) struct Job {
     pub launch: Launch,
     pub journal: Journal,
     pub restarts: Restarts,
+    pub start: Start,
     pub inbox: Inbox,
     pub input: Input,
     /// When the time limit is reached.
@@ -104,6 +106,7 @@ impl Job {
         let mut job = Self {
             journal: Journal::default(),
             restarts: Restarts::new(limits.restarts),
+            start: Start::first().map_err(cannot_start)?,
             end_of_time: limits
                 .time
                 .into_iter()
@@ -178,6 +181,9 @@ impl Job {
 
     fn run(&mut self, mut ready: Ready) -> Outcome {
         loop {
+            for reason in &ready.not_repeatable {
+                self.journal.report(Report::not_repeatable(reason));
+            }
             let (mut outcome, may_restart) = match Attempt::start(self, ready) {
                 Ok(attempt) => attempt.run(),
                 Err(error) => return cannot_start(error),
@@ -202,6 +208,7 @@ impl Job {
                 Ok(ready) => ready,
                 Err(outcome) => return outcome,
             };
+            self.start.generation += 1;
             self.journal.restart(&ready.layout);
         }
     }

@@ -130,6 +130,11 @@ impl Journal {
                 recorder.record.versions.insert(name, version);
                 Ok(())
             }
+            Report::NotRepeatable(reason) => {
+                recorder.add_not_repeatable(&reason);
+                Ok(())
+            }
+            Report::Saved { .. } => Ok(()),
         });
     }
 

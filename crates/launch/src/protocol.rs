@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use podrun_collective::{Network, Report, Standing};
+use podrun_collective::{Network, Report, Standing, Start};
 use podrun_devices::claims::{Held, Wanted};
 use podrun_layout::{HostPlan, Instance, Inventory, Shape};
 use podrun_net::{Interface, Key, Subnets};
@@ -123,7 +123,7 @@ pub(crate) struct Assignment {
     pub host_index: usize,
     pub num_hosts: usize,
     pub memory_limit_bytes: Option<u64>,
-    pub restarts_made: usize,
+    pub start: Start,
     pub restarts_allowed: usize,
     pub meeting: Meeting,
     pub network: Option<Network>,

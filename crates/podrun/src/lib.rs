@@ -54,7 +54,7 @@ pub use podrun_layout::{Instance, Replica};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bare::{Place, place as bare_place};
-    pub use crate::checkpoint::{Tensor, after_prepared_step, load, saved_steps, tensors_of};
+    pub use crate::checkpoint::{Saved, add_tensor, load, saved_steps};
     pub use crate::job::report_at;
     pub use crate::metric::Metrics;
     pub use crate::shuffle::{Stream, derive};

@@ -1,14 +1,14 @@
 //! Checkpoints, whose state Python hands in as JSON and as named strings of bytes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use podrun::internal::{Tensor, after_prepared_step, load, saved_steps, tensors_of};
+use podrun::internal::{add_tensor, load, saved_steps};
 use podrun::{CheckpointOptions, Error, Every, State};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyByteArray;
 
 use crate::array::Array;
 use crate::error::exception;
@@ -17,9 +17,33 @@ use crate::waiting;
 
 const VALUE: &str = "python";
 
-/// Each tensor's name, type, shape and bytes.
-type Tensors<Bytes> = Vec<(String, String, Vec<usize>, Bytes)>;
-type Snapshot<Bytes> = (String, Tensors<Bytes>);
+/// The JSON, and each tensor's name, type, shape and bytes.
+type Snapshot<'py> = (String, Vec<(String, String, Vec<usize>, Bound<'py, PyAny>)>);
+
+/// A whole checkpoint, whose tensors stay on the disk until they are read.
+#[pyclass(frozen, module = "podrun._native")]
+pub struct Saved(podrun::internal::Saved);
+
+#[pymethods]
+impl Saved {
+    #[getter]
+    fn text(&self) -> PyResult<String> {
+        self.0.value::<serde_json::Value>(VALUE).map(|value| value.to_string()).map_err(exception)
+    }
+
+    fn sizes(&self) -> BTreeMap<String, usize> {
+        self.0.sizes()
+    }
+
+    /// Fills `out` with a tensor's bytes from `offset` on. A collective call.
+    fn read(&self, name: &str, offset: usize, out: &Bound<'_, PyAny>) -> PyResult<()> {
+        let mut array = Array::writable(out)?;
+        if array.numpy_type() != "uint8" {
+            return Err(PyTypeError::new_err("a tensor is read into an array of uint8"));
+        }
+        waiting::collective(out.py(), None, || array.update(|out| self.0.read(name, offset, out)))
+    }
+}
 
 /// Locked only without the GIL.
 #[pyclass(frozen, module = "podrun._native")]
@@ -40,15 +64,15 @@ impl From<Error> for Failure {
 impl Checkpoints {
     /// `every` is a time, or steps as a fraction. Also returns the newest state.
     #[staticmethod]
-    fn open<'py>(
+    fn open(
         job: &Job,
         directory: PathBuf,
         start_from: Option<PathBuf>,
-        every: &Bound<'py, PyAny>,
+        every: &Bound<'_, PyAny>,
         keep: usize,
         is_on_all_instances: bool,
         settings: HashMap<String, String>,
-    ) -> PyResult<(Self, Option<Snapshot<Bound<'py, PyByteArray>>>)> {
+    ) -> PyResult<(Self, Option<Saved>)> {
         let (py, time) = (every.py(), every.extract::<Duration>().map(Every::Time));
         let in_steps = |(steps, saves)| Every::Fraction { steps, saves };
         let every = time.or_else(|_| every.extract().map(in_steps))?;
@@ -56,10 +80,9 @@ impl Checkpoints {
         let options = start_from.into_iter().fold(options, CheckpointOptions::start_from);
         let options = options.on_all_instances(is_on_all_instances);
         let options = settings.iter().fold(options, |all, (name, value)| all.setting(name, value));
-        let open = || podrun::Checkpoints::open(&job.0, directory, options);
-        let (checkpoints, state) = waiting::collective(py, None, open)?;
-        let snapshot = state.map(|state| to_python(py, state)).transpose().map_err(exception)?;
-        Ok((Self(Mutex::new(Some(checkpoints))), snapshot))
+        let open = || podrun::Checkpoints::open_saved(&job.0, &directory, &options);
+        let (checkpoints, saved) = waiting::collective(py, None, open)?;
+        Ok((Self(Mutex::new(Some(checkpoints))), saved.map(Saved)))
     }
 
     #[staticmethod]
@@ -68,23 +91,31 @@ impl Checkpoints {
     }
 
     #[staticmethod]
-    fn load<'py>(
-        py: Python<'py>,
+    fn load(
+        py: Python<'_>,
         job: &Job,
         directory: PathBuf,
         step: Option<u64>,
-    ) -> PyResult<Option<(u64, Snapshot<Bound<'py, PyByteArray>>)>> {
+    ) -> PyResult<Option<(u64, Saved)>> {
         let found = waiting::collective(py, None, || load(&job.0, &directory, step))?;
-        found.map(|(step, state)| Ok((step, to_python(py, state)?))).transpose().map_err(exception)
+        Ok(found.map(|saved| (saved.step(), Saved(saved))))
     }
 
     fn step(&self, py: Python<'_>) -> PyResult<u64> {
         self.with(py, |checkpoints| Ok(checkpoints.step()))
     }
 
-    fn after_step(&self, py: Python<'_>, prepare: Py<PyAny>, snapshot: Py<PyAny>) -> PyResult<()> {
-        let prepare = || Python::attach(|py| prepare.call0(py).map(drop)).map_err(Failure::Python);
-        self.with(py, |open| after_prepared_step(open, prepare, || from_python(&snapshot)))
+    fn count_step(&self, py: Python<'_>) -> PyResult<bool> {
+        self.with(py, |checkpoints| Ok(checkpoints.count_step()?))
+    }
+
+    fn is_stopping(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.lock().as_ref().is_some_and(podrun::Checkpoints::is_stopping))
+    }
+
+    #[pyo3(signature = (snapshot, is_temporary = false))]
+    fn write(&self, py: Python<'_>, snapshot: Py<PyAny>, is_temporary: bool) -> PyResult<()> {
+        self.with(py, |checkpoints| checkpoints.write(is_temporary, || from_python(&snapshot)))
     }
 
     fn save(&self, py: Python<'_>, snapshot: Py<PyAny>) -> PyResult<()> {
@@ -93,12 +124,16 @@ impl Checkpoints {
 
     /// Waits for the last write, and gives up the directory. No collective call.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let take = || self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let take = || self.lock().take();
         py.detach(|| take().map_or(Ok(()), |mut open| open.wait())).map_err(exception)
     }
 }
 
 impl Checkpoints {
+    fn lock(&self) -> MutexGuard<'_, Option<podrun::Checkpoints>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn with<T: Send>(
         &self,
         py: Python<'_>,
@@ -106,7 +141,7 @@ impl Checkpoints {
     ) -> PyResult<T> {
         let closed = || Error::InvalidArgument("these checkpoints have been closed".into());
         waiting::collective(py, None, || {
-            let mut open = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut open = self.lock();
             match call(open.as_mut().ok_or_else(closed)?) {
                 Ok(value) => Ok(Ok(value)),
                 Err(Failure::Python(error)) => Ok(Err(error)),
@@ -119,10 +154,10 @@ impl Checkpoints {
 fn from_python(snapshot: &Py<PyAny>) -> Result<State, Failure> {
     let mut state = State::new();
     let json = Python::attach(|py| {
-        let (json, tensors): Snapshot<Bound<'_, PyAny>> = snapshot.bind(py).call0()?.extract()?;
+        let (json, tensors): Snapshot<'_> = snapshot.bind(py).call0()?.extract()?;
         for (name, dtype, shape, bytes) in tensors {
-            let bytes = Array::readable(&bytes)?.values::<u8>().into_owned();
-            tensors_of(&mut state).insert(name, Tensor { dtype, shape, bytes });
+            let array = Array::readable(&bytes)?;
+            add_tensor(&mut state, &name, dtype, shape, &array.values()).map_err(exception)?;
         }
         PyResult::Ok(json)
     });
@@ -130,12 +165,4 @@ fn from_python(snapshot: &Py<PyAny>) -> Result<State, Failure> {
         .map_err(|error| Error::InvalidArgument(format!("cannot save the state: {error}")))?;
     state.set_value(VALUE, value)?;
     Ok(state)
-}
-
-fn to_python(py: Python<'_>, mut state: State) -> podrun::Result<Snapshot<Bound<'_, PyByteArray>>> {
-    let json = state.value::<serde_json::Value>(VALUE)?.to_string();
-    let tensors = std::mem::take(tensors_of(&mut state)).into_iter();
-    let each =
-        tensors.map(|(name, one)| (name, one.dtype, one.shape, PyByteArray::new(py, &one.bytes)));
-    Ok((json, each.collect()))
 }

@@ -140,6 +140,12 @@ pub fn report_software(job: &Job, name: String, version: String) {
     }
 }
 
+/// Adds to the run record why another run may give other bits.
+#[pyfunction]
+pub fn report_not_repeatable(job: &Job, reason: &str) {
+    podrun_collective::report(&job.0, Report::not_repeatable(reason));
+}
+
 /// Asks for a last step, in the place of `signal`. Returns whether that had been asked before.
 #[pyfunction]
 pub fn request_stop(job: &Job, signal: i32) -> bool {

@@ -19,7 +19,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::checkpoints::Checkpoints;
+    use crate::checkpoints::{Checkpoints, Saved};
     #[pymodule_export]
     use crate::error::{CheckpointError, Error, MismatchError, PeerLostError};
     #[pymodule_export]
@@ -27,7 +27,7 @@ mod _native {
     #[pymodule_export]
     use crate::job::{
         Job, bare_place, count_loading, count_step, init, local_place, mlperf_line, replica_memory,
-        report_at, report_software, request_stop,
+        report_at, report_not_repeatable, report_software, request_stop,
     };
     #[pymodule_export]
     use crate::metric::Metrics;

@@ -43,6 +43,9 @@ pub struct Record {
     pub instances: Vec<InstanceUse>,
     /// The last value of each metric. `None` stands for one that is not finite.
     pub metrics: BTreeMap<String, Option<f64>>,
+    /// Each reason why another run of the job may give other bits.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub not_repeatable: Vec<String>,
 }
 
 impl Record {

@@ -13,6 +13,7 @@ use crate::secrets::Secrets;
 use crate::store::{Entry, LOCK, RECORD, Store, private_file, replace};
 
 const MAX_NAMES: usize = 1000;
+const MAX_REASONS: usize = 20;
 /// A record of more than this makes the store check its size.
 const LARGE_BYTES: u64 = 256 << 10;
 
@@ -90,6 +91,14 @@ impl Recorder {
             }
         }
         self.history.add(step, self.secs(), values)
+    }
+
+    /// Adds a reason why another run may give other bits, unless it is known.
+    pub fn add_not_repeatable(&mut self, reason: &str) {
+        let (reason, reasons) = (self.secrets.hidden_in(reason), &mut self.record.not_repeatable);
+        if reasons.len() < MAX_REASONS && !reasons.contains(&reason) {
+            reasons.push(reason);
+        }
     }
 
     /// Completes the record, and makes room for others.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// Covers these messages and all that lies in shared memory. A program may be built against
 /// another podrun than its launcher, so [`Preamble`] and a [`Reply`]'s error never change.
-pub(super) const VERSION: u32 = 3;
+pub(super) const VERSION: u32 = 4;
 
 /// What every request starts with.
 #[derive(Serialize, Deserialize)]
@@ -37,6 +37,23 @@ pub enum Report {
     Metrics(u64, Vec<(String, f64)>),
     /// The name and version of something that it runs on.
     Software(String, String),
+    /// Why another run may give other bits.
+    NotRepeatable(String),
+    /// A checkpoint is whole. It is for a restart, and is not recorded.
+    Saved {
+        /// The hash of the checkpoints' directory.
+        directory: u64,
+        /// The step after which it was saved.
+        step: u64,
+    },
+}
+
+impl Report {
+    /// Cuts `reason` to a length that fits into a message.
+    pub fn not_repeatable(reason: &str) -> Self {
+        const MAX_CHARS: usize = 1000;
+        Self::NotRepeatable(reason.chars().take(MAX_CHARS).collect())
+    }
 }
 
 pub(super) type Reply = Result<Welcome, String>;

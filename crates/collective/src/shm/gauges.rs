@@ -35,6 +35,7 @@ pub struct Gauges {
     waiting_nanos: AtomicU64,
     loading_nanos: AtomicU64,
     can_stop: AtomicU32,
+    saves_in_progress: AtomicU32,
     /// The signal in whose place the agent asks for a last step, or 0.
     stop_request: AtomicI32,
     /// The signal for which the instance has saved and stopped, or 0.
@@ -63,6 +64,8 @@ pub struct Standing {
     pub loading: Duration,
     /// Whether it would save and stop if it were asked to.
     pub can_stop: bool,
+    /// Whether it is writing a checkpoint.
+    pub is_saving: bool,
     /// Whether the program that joined has ended.
     pub has_left: bool,
     /// The signal for which it has saved and stopped.
@@ -117,6 +120,16 @@ impl Gauges {
         self.can_stop.store(can_stop.into(), SeqCst);
     }
 
+    /// Until [`end_save`](Self::end_save), a peer's death does not end the instance.
+    pub fn begin_save(&self) {
+        self.saves_in_progress.fetch_add(1, SeqCst);
+    }
+
+    /// Says that a save has ended, well or badly.
+    pub fn end_save(&self) {
+        self.saves_in_progress.fetch_sub(1, SeqCst);
+    }
+
     /// Asks for a last step and a save, in the place of `signal`.
     pub fn request_stop(&self, signal: i32) {
         self.stop_request.store(signal, SeqCst);
@@ -141,6 +154,7 @@ impl Gauges {
             waiting: Duration::from_nanos(self.waiting_nanos.load(Relaxed)),
             loading: Duration::from_nanos(self.loading_nanos.load(Relaxed)),
             can_stop: self.can_stop.load(SeqCst) != 0,
+            is_saving: self.saves_in_progress.load(SeqCst) != 0,
             has_left: false,
             stopped_by: Some(self.stopped_by.load(SeqCst)).filter(|&signal| signal != 0),
             wait: self.waits_in.get().zip(self.waits_for.get()),

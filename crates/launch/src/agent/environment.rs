@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsString;
 
-use podrun_collective::Address;
+use podrun_collective::{Address, Start};
 use podrun_layout::{Placement, variables};
 
 use super::python::Hooks;
@@ -28,6 +28,7 @@ pub(super) fn variables(
     ];
     let mut fixed = vec![
         (variables::RENDEZVOUS, address.to_string()),
+        (Start::VARIABLE, assignment.start.to_string()),
         ("PODRUN_DEVICES", devices.join(",")),
         ("MASTER_ADDR", meeting.first.ip().to_string()),
         ("MASTER_PORT", meeting.first.port().to_string()),
@@ -124,7 +125,7 @@ fn numbers(
         ("GROUP_WORLD_SIZE", *num_hosts),
         ("ROLE_RANK", instance),
         ("ROLE_WORLD_SIZE", shape.num_instances),
-        ("TORCHELASTIC_RESTART_COUNT", assignment.restarts_made),
+        ("TORCHELASTIC_RESTART_COUNT", assignment.start.generation),
         ("TORCHELASTIC_MAX_RESTARTS", assignment.restarts_allowed),
         ("POPDIST_NUM_TOTAL_REPLICAS", shape.num_replicas),
         ("POPDIST_NUM_LOCAL_REPLICAS", replicas.len()),

@@ -62,7 +62,7 @@ fn assign(
             host_index,
             num_hosts: seats.len(),
             memory_limit_bytes: job.launch.limits.memory_bytes,
-            restarts_made: job.restarts.made,
+            start: job.start.clone(),
             restarts_allowed: job.restarts.allowed,
             meeting: meeting.clone(),
             network: network.cloned(),

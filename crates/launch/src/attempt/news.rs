@@ -1,6 +1,7 @@
 //! What the launcher makes of an agent's news: it does what needs no decision, and turns the rest
 //! into events.
 
+use podrun_collective::Report;
 use podrun_layout::Instance;
 use rustix::process::{self, Pid, Signal};
 
@@ -55,6 +56,9 @@ impl Attempt<'_> {
                     kind: Kind::OutOfMemory,
                     ..Outcome::failure(137, cause)
                 }));
+            }
+            News::Report(Report::Saved { directory, step }) => {
+                self.job.start.note_save(directory, step)
             }
             News::Report(report) => self.job.journal.report(report),
             News::InputTaken => self.allow_input(),

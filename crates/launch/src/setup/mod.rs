@@ -44,6 +44,8 @@ pub(crate) struct Ready {
     pub network: Option<Network>,
     /// Hosts that were left out, what the user should know of the plan, and how the hosts differ.
     pub warnings: Vec<String>,
+    /// Those of the warnings which mean that other hosts may give other bits.
+    pub not_repeatable: Vec<String>,
 }
 
 /// How the agents are started.
@@ -170,7 +172,8 @@ impl<'a> Setup<'a> {
             left_out.iter().map(|cause| format!("the job goes on without a host: {cause}")),
         );
         warnings.extend(notes(&layout, &contended, &offers));
-        warnings.extend(self.compare(&agents, &offers)?);
+        let not_repeatable = self.compare(&agents, &offers, &mut warnings)?;
+        warnings.extend(not_repeatable.clone());
 
         let first = (interfaces[0][0].address, offers[0].1.framework_port).into();
         let (mut seats, mut places) = (Vec::new(), Vec::new());
@@ -191,11 +194,16 @@ impl<'a> Setup<'a> {
             Transport::Mpi => Network { hosts: places, carrier: Carrier::Mpi(None) },
             _ => Network { hosts: places, carrier: Carrier::Tcp(key) },
         });
-        Ok(Ready { agents, layout, seats, network, warnings })
+        Ok(Ready { agents, layout, seats, network, warnings, not_repeatable })
     }
 
-    /// Warnings of hosts that differ, or are one.
-    fn compare(&self, agents: &Agents, offers: &[(usize, Offer)]) -> Result<Vec<String>, Outcome> {
+    /// Returns how the hosts differ, and warns of those that are one.
+    fn compare(
+        &self,
+        agents: &Agents,
+        offers: &[(usize, Offer)],
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<String>, Outcome> {
         let named = offers.iter().map(|(index, offer)| (&*agents.all[*index].name, offer));
         let machines =
             wording::grouped(named.clone().map(|(name, offer)| (offer.machine.clone(), name)));
@@ -210,8 +218,8 @@ impl<'a> Setup<'a> {
         let (own_name, own) =
             (podrun_net::host_name(), self.program.filter(|_| is_outside).map(facts::of_files));
         let hosts: Vec<_> = named.map(|(name, offer)| (name, &offer.facts)).collect();
-        let differences = facts::differences(&hosts, own.as_ref().map(|own| (&*own_name, own)));
-        Ok(twins.into_iter().chain(differences).collect())
+        warnings.extend(twins);
+        Ok(facts::differences(&hosts, own.as_ref().map(|own| (&*own_name, own))))
     }
 }
 

@@ -4,18 +4,21 @@
 //! That frame never changes. The content has the version, and the hash of the tensors' file.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, BufReader, Write};
+use std::os::unix::fs::FileExt;
 
-use safetensors::SafeTensors;
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::state::{State, Tensor};
+use super::state::Tensor;
 
 pub const MANIFEST: &str = "manifest.json";
 pub const TENSORS: &str = "tensors.safetensors";
+/// The most of a tensors' file that is in memory at once while it is read or copied.
+pub const CHUNK_BYTES: usize = 1 << 20;
 const VERSION: u32 = 1;
 /// Below the depth at which the parser gives up, so that what is saved can be loaded.
 const MAX_DEPTH: usize = 100;
@@ -35,67 +38,170 @@ struct Versioned {
     version: u32,
 }
 
-#[derive(Serialize, Deserialize)]
+/// The first instance's directory, as a copy remembers it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// It changes when the host boots.
+    pub host: String,
+    /// It changes when the directory is deleted and made again.
+    pub directory_id: String,
+}
+
+/// How a checkpoint relates to the others of its run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Role {
+    /// Counts the run's saves from 1, which orders two of one step without a clock. 0 is unknown.
+    pub serial: u64,
+    /// Whether it only lasts until a later one is whole.
+    pub is_temporary: bool,
+    pub copy_of: Option<Origin>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
     version: u32,
     podrun: String,
     pub step: u64,
     pub fingerprint: Fingerprint,
     tensors_blake3: String,
-    values: Map<String, Value>,
+    #[serde(default)]
+    pub role: Role,
+    pub values: Map<String, Value>,
 }
 
-#[derive(Serialize, Deserialize)]
+/// Why files that could be read are no checkpoint that loads.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Flaw {
     Damaged(String),
     /// It is whole, so an older one must not be taken in its place.
     Newer(String),
 }
 
-/// Writes the tensors' file, and returns the manifest's text.
-pub fn write(
-    step: u64,
-    fingerprint: Fingerprint,
-    state: State,
-    file: &mut impl Write,
-) -> io::Result<Vec<u8>> {
-    if state.values.values().any(|value| is_deeper(value, MAX_DEPTH)) {
-        return Err(io::Error::other(format!("a value is nested deeper than {MAX_DEPTH} levels")));
+impl Manifest {
+    /// It has no tensors until [`write_tensors`](Self::write_tensors).
+    pub fn new(
+        step: u64,
+        role: Role,
+        fingerprint: Fingerprint,
+        values: Map<String, Value>,
+    ) -> Self {
+        let (podrun, tensors_blake3) = (env!("CARGO_PKG_VERSION").into(), String::new());
+        Self { version: VERSION, podrun, step, fingerprint, tensors_blake3, role, values }
     }
-    let mut tensors = Vec::new();
-    for (name, tensor) in &state.tensors {
-        let dtype: Dtype = serde_json::from_value(tensor.dtype.clone().into())?;
-        tensors.push((name, dtype, tensor));
-    }
-    // Wide elements first, so that each tensor is aligned.
-    tensors.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(dtype.bitsize()));
-    let mut end = 0;
-    let infos = tensors.iter().map(|&(name, dtype, tensor)| {
-        let data_offsets = (end, end + tensor.bytes.len());
-        end = data_offsets.1;
-        (name.clone(), TensorInfo { dtype, shape: tensor.shape.clone(), data_offsets })
-    });
-    let metadata = Metadata::new(None, infos.collect()).map_err(io::Error::other)?;
-    let mut header = serde_json::to_vec(&metadata)?;
-    serde_json::from_slice::<Metadata>(&header)?;
-    header.resize(header.len().next_multiple_of(8), b' ');
 
-    let mut hasher = blake3::Hasher::new();
-    let opening = [&(header.len() as u64).to_le_bytes()[..], &header];
-    for bytes in opening.into_iter().chain(tensors.iter().map(|(.., tensor)| &tensor.bytes[..])) {
-        hasher.update(bytes);
-        file.write_all(bytes)?;
+    pub fn parse(bytes: &[u8]) -> Result<Self, Flaw> {
+        let unreadable =
+            |error: serde_json::Error| Flaw::Damaged(format!("{MANIFEST} is garbled ({error})"));
+        let frame: Frame<'_> = serde_json::from_slice(bytes).map_err(unreadable)?;
+        let content = frame.content.get();
+        if frame.blake3 != blake3::hash(content.as_bytes()).to_string() {
+            return Err(Flaw::Damaged(format!("{MANIFEST} does not match its checksum")));
+        }
+        match serde_json::from_str(content).map_err(unreadable)? {
+            Versioned { version: VERSION } => serde_json::from_str(content).map_err(unreadable),
+            Versioned { version } => Err(Flaw::Newer(format!(
+                "it has format {version}, and this podrun reads format {VERSION}; upgrade podrun"
+            ))),
+        }
     }
-    let content = serde_json::value::to_raw_value(&Manifest {
-        version: VERSION,
-        podrun: env!("CARGO_PKG_VERSION").into(),
-        step,
-        fingerprint,
-        tensors_blake3: hasher.finalize().to_string(),
-        values: state.values,
-    })?;
-    let blake3 = blake3::hash(content.get().as_bytes()).to_string();
-    Ok(serde_json::to_vec(&Frame { blake3, content: &content })?)
+
+    pub fn text(&self) -> io::Result<Vec<u8>> {
+        if self.values.values().any(|value| is_deeper(value, MAX_DEPTH)) {
+            let why = format!("a value is nested deeper than {MAX_DEPTH} levels");
+            return Err(io::Error::other(why));
+        }
+        let content = serde_json::value::to_raw_value(self)?;
+        let blake3 = blake3::hash(content.get().as_bytes()).to_string();
+        Ok(serde_json::to_vec(&Frame { blake3, content: &content })?)
+    }
+
+    /// Writes the tensors' file, and notes its hash.
+    pub fn write_tensors(
+        &mut self,
+        tensors: &BTreeMap<String, Tensor>,
+        file: &mut impl Write,
+    ) -> io::Result<()> {
+        let mut typed = Vec::new();
+        for (name, tensor) in tensors {
+            let dtype: Dtype = serde_json::from_value(tensor.dtype.clone().into())?;
+            typed.push((name, dtype, tensor));
+        }
+        // Wide elements first, so that each tensor is aligned.
+        typed.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(dtype.bitsize()));
+        let mut end = 0;
+        let infos = typed.iter().map(|&(name, dtype, tensor)| {
+            let data_offsets = (end, end + tensor.bytes.len());
+            end = data_offsets.1;
+            (name.clone(), TensorInfo { dtype, shape: tensor.shape.clone(), data_offsets })
+        });
+        let metadata = Metadata::new(None, infos.collect()).map_err(io::Error::other)?;
+        let mut header = serde_json::to_vec(&metadata)?;
+        serde_json::from_slice::<Metadata>(&header)?;
+        header.resize(header.len().next_multiple_of(8), b' ');
+
+        let mut hasher = blake3::Hasher::new();
+        let mut write = |bytes: &[u8]| {
+            hasher.update(bytes);
+            file.write_all(bytes)
+        };
+        write(&(header.len() as u64).to_le_bytes())?;
+        write(&header)?;
+        typed.iter().try_for_each(|(.., tensor)| tensor.bytes.for_each_chunk(&mut write))?;
+        self.tensors_blake3 = hasher.finalize().to_string();
+        Ok(())
+    }
+
+    /// Hashes the tensors' file, chunk by chunk, and returns its table of contents.
+    pub fn check_tensors(&self, file: &File) -> io::Result<Result<Index, Flaw>> {
+        let mut hasher = blake3::Hasher::new();
+        let file_bytes = io::copy(&mut BufReader::with_capacity(CHUNK_BYTES, file), &mut hasher)?;
+        if self.tensors_blake3 != hasher.finalize().to_string() {
+            return Ok(Err(Flaw::Damaged(format!("{TENSORS} does not match its checksum"))));
+        }
+        let garbled = || Flaw::Damaged(format!("{TENSORS} is no safetensors file"));
+        Ok(Index::read(file, file_bytes)?.ok_or_else(garbled))
+    }
+}
+
+/// Where the tensors lie in their file.
+#[derive(Serialize, Deserialize)]
+pub struct Index {
+    pub file_bytes: u64,
+    pub tensors: BTreeMap<String, Extent>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Extent {
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    /// In bytes from the file's start.
+    pub start: u64,
+    /// In bytes.
+    pub len: usize,
+}
+
+impl Index {
+    fn read(file: &File, file_bytes: u64) -> io::Result<Option<Self>> {
+        let mut opening = [0; 8];
+        let Some(rest) = file_bytes.checked_sub(opening.len() as u64) else { return Ok(None) };
+        file.read_exact_at(&mut opening, 0)?;
+        let Some(data_bytes) = rest.checked_sub(u64::from_le_bytes(opening)) else {
+            return Ok(None);
+        };
+        let mut header = vec![0; (rest - data_bytes) as usize];
+        file.read_exact_at(&mut header, opening.len() as u64)?;
+        let metadata = serde_json::from_slice::<Metadata>(&header).ok();
+        let Some(metadata) = metadata.filter(|all| all.data_len() as u64 == data_bytes) else {
+            return Ok(None);
+        };
+        let extent = |(name, info): (String, &TensorInfo)| {
+            let (start, end) = info.data_offsets;
+            let (dtype, shape, len) = (info.dtype.to_string(), info.shape.clone(), end - start);
+            (name, Extent { dtype, shape, start: file_bytes - data_bytes + start as u64, len })
+        };
+        Ok(Some(Self { file_bytes, tensors: metadata.tensors().into_iter().map(extent).collect() }))
+    }
 }
 
 fn is_deeper(value: &Value, levels: usize) -> bool {
@@ -105,42 +211,4 @@ fn is_deeper(value: &Value, levels: usize) -> bool {
         Value::Object(fields) => fields.values().any(is_too_deep),
         _ => false,
     }
-}
-
-pub fn check(manifest: &[u8], tensors: &[u8]) -> Result<(), Flaw> {
-    if parse_manifest(manifest)?.tensors_blake3 != blake3::hash(tensors).to_string() {
-        return Err(Flaw::Damaged(format!("{TENSORS} does not match its checksum")));
-    }
-    SafeTensors::deserialize(tensors).map(drop).map_err(|error| damaged(TENSORS, &error))
-}
-
-/// For files that have passed [`check`].
-pub fn read(manifest: &[u8], tensors: &[u8]) -> Result<(Manifest, State), Flaw> {
-    let mut manifest = parse_manifest(manifest)?;
-    let file = SafeTensors::deserialize(tensors).map_err(|error| damaged(TENSORS, &error))?;
-    let tensors = file.iter().map(|(name, view)| {
-        let (dtype, shape) = (view.dtype().to_string(), view.shape().to_vec());
-        (name.to_owned(), Tensor { dtype, shape, bytes: view.data().to_vec() })
-    });
-    let state = State { tensors: tensors.collect(), values: std::mem::take(&mut manifest.values) };
-    Ok((manifest, state))
-}
-
-fn parse_manifest(bytes: &[u8]) -> Result<Manifest, Flaw> {
-    let unreadable = |error: serde_json::Error| damaged(MANIFEST, &error);
-    let frame: Frame<'_> = serde_json::from_slice(bytes).map_err(unreadable)?;
-    let content = frame.content.get();
-    if frame.blake3 != blake3::hash(content.as_bytes()).to_string() {
-        return Err(Flaw::Damaged(format!("{MANIFEST} does not match its checksum")));
-    }
-    match serde_json::from_str(content).map_err(unreadable)? {
-        Versioned { version: VERSION } => serde_json::from_str(content).map_err(unreadable),
-        Versioned { version } => Err(Flaw::Newer(format!(
-            "it has format {version}, and this podrun reads format {VERSION}; upgrade podrun"
-        ))),
-    }
-}
-
-pub fn damaged(file: &str, error: &dyn std::fmt::Display) -> Flaw {
-    Flaw::Damaged(format!("{file} cannot be read ({error})"))
 }

@@ -1,29 +1,36 @@
 //! Saves training in the background, resumes it on any layout, and agrees on a last step.
 
+mod agreement;
+mod claim;
+mod deletion;
 mod folder;
 mod format;
+mod listing;
 mod options;
 mod resume;
+mod saved;
+mod search;
 mod signals;
 mod state;
+mod writer;
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::thread::{self, JoinHandle};
 use std::time::Instant;
-use std::{env, fmt, io};
+use std::{env, fmt};
 
-use podrun_collective::{Error, Op, Result, gauges};
+use podrun_collective::{Error, Op, Report, Result, Start, gauges};
 use podrun_layout::{Instance, variables};
 
+use self::agreement::{broadcast, fail_together};
 use self::folder::Folder;
+use self::format::Role;
 pub use self::options::{CheckpointOptions, Every};
+pub use self::saved::Saved;
+use self::search::Survey;
 use self::signals::Catcher;
-pub use self::state::{State, Tensor, tensors_of};
+pub use self::state::{State, add_tensor};
+use self::writer::{Saving, Writer};
 use crate::Job;
-
-/// The folder of an instance's copy is this and its number, as in PopRun's programs.
-const COPY_PREFIX: &str = "rank";
 
 /// A job's checkpoints in one directory. All its calls are collective.
 ///
@@ -35,13 +42,18 @@ pub struct Checkpoints {
     every: Every,
     step: u64,
     first_step: u64,
+    /// That of the last save.
+    serial: u64,
     last_save: Instant,
+    /// All instances have agreed that a save is due, and it has not begun.
+    is_due: bool,
+    /// The signal for which all have agreed to stop, or 0.
+    stop_signal: i32,
     /// `None` on an instance that does not write.
-    folder: Option<Folder>,
-    writing: Option<JoinHandle<(Folder, io::Result<()>)>>,
-    failure: Option<String>,
+    writer: Option<Writer>,
     catcher: Option<Catcher>,
-    _locks: Vec<File>,
+    /// Instance 0 holds the directory also when it writes only its copy.
+    _held: Vec<Folder>,
 }
 
 impl Checkpoints {
@@ -51,46 +63,60 @@ impl Checkpoints {
         directory: impl AsRef<Path>,
         options: CheckpointOptions,
     ) -> Result<(Self, Option<State>)> {
+        let (checkpoints, saved) = Self::open_saved(job, directory.as_ref(), &options)?;
+        Ok((checkpoints, saved.map(Saved::into_state).transpose()?))
+    }
+
+    /// For adapters: [`open`](Self::open), where tensors are read by collective calls.
+    #[doc(hidden)]
+    pub fn open_saved(
+        job: &Job,
+        directory: &Path,
+        options: &CheckpointOptions,
+    ) -> Result<(Self, Option<Saved>)> {
         if options.keep == 0 || !options.every.is_valid() {
             let why = "checkpoints must be kept, and saved, in numbers of at least 1";
             return Err(Error::InvalidArgument(why.into()));
         }
-        let start_from = options.start_from.as_deref().filter(|&other| other != directory.as_ref());
-        let directory = located(directory.as_ref())?;
-        let is_first = job.instance() == Instance(0);
-        let (copy, locks) = claim(job, &directory, options.is_on_all_instances)?;
-        let fingerprint = options.fingerprint(job);
-        let found = resume::resume(job, &directory, start_from, &fingerprint)?;
-        let folder = copy.or(is_first.then_some(directory)).map(|path| {
-            let here = found.damaged.iter().filter(|(_, damaged)| damaged.parent() == Some(&path));
-            let damaged = here.map(|&(step, _)| step).collect();
-            Folder { path, keep: options.keep, fingerprint, damaged }
-        });
-        let (step, state) = found.whole.map_or((0, None), |one| (one.step, Some(one.state)));
-        let mut checkpoints = Self {
+        let directory = located(directory)?;
+        let is_another = |other: &&Path| !located(other).is_ok_and(|other| other == directory);
+        let start_from = options.start_from.as_deref().filter(is_another);
+        let start = Start::of_this_process()?;
+        let own_key = (job.instance() == Instance(0)).then(|| key(&directory));
+        let key = broadcast(job, own_key, Instance(0))?;
+
+        let mut held = resume::claim(job, &start, &directory, options)?;
+        let (mut folder, fingerprint) = (held.pop(), options.fingerprint(job));
+        let known_step = start.saved_steps.get(&key).copied();
+        let saved = resume::resume(job, (&directory, folder.as_mut()), start_from, known_step)?;
+        if let Some(saved) = &saved {
+            resume::compare(saved, &fingerprint);
+            resume::copy_where_missing(saved, folder.as_mut())?;
+            if folder.is_some() {
+                podrun_collective::report(
+                    job,
+                    Report::Saved { directory: key, step: saved.step() },
+                );
+            }
+        }
+        let step = saved.as_ref().map_or(0, Saved::step);
+        let checkpoints = Self {
             job: job.share(),
             every: options.every,
             step,
             first_step: step,
+            serial: saved.as_ref().map_or(0, |saved| saved.manifest.role.serial),
             last_save: Instant::now(),
-            folder,
-            writing: None,
-            failure: None,
+            is_due: false,
+            stop_signal: 0,
+            writer: folder.map(|folder| Writer::new(folder, fingerprint, key)),
             catcher: options.catches_signals.then(Catcher::new).flatten(),
-            _locks: locks,
+            _held: held,
         };
-        // After the loss of a host, the only copy must not stay the only one until the next save.
-        let lacks_it =
-            |folder: &Folder| folder::list(&folder.path).iter().all(|(saved, _)| *saved != step);
-        if let Some(state) =
-            state.as_ref().filter(|_| checkpoints.folder.as_ref().is_some_and(lacks_it))
-        {
-            checkpoints.start_writer(|| Ok::<_, Error>(state.clone()))?;
-        }
         gauges(job).set_step(step, 0);
         gauges(job).set_stopped_by(0);
         gauges(job).set_can_stop(true);
-        Ok((checkpoints, state))
+        Ok((checkpoints, saved))
     }
 
     /// The steps that have been made, those before a resume included.
@@ -105,47 +131,44 @@ impl Checkpoints {
         &mut self,
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
-        after_prepared_step(self, || Ok(()), state)
+        if self.count_step()? { self.write(false, state) } else { Ok(()) }
     }
 
-    /// Saves now, and returns once that is on the disk. Call it at the end of training.
+    /// For adapters: the first half of [`after_step`](Self::after_step). Returns whether a save is
+    /// wanted, which stays so until one begins.
+    #[doc(hidden)]
     #[track_caller]
-    pub fn save<E: From<Error>>(
+    pub fn count_step(&mut self) -> Result<bool> {
+        self.step += 1;
+        gauges(&self.job).set_step(self.step, self.step - self.first_step);
+        self.vote(self.every.is_due(self.step, self.last_save.elapsed()))?;
+        Ok(self.is_due || self.is_stopping())
+    }
+
+    /// For adapters: whether all have agreed to stop after the next write. No collective call.
+    #[doc(hidden)]
+    pub fn is_stopping(&self) -> bool {
+        self.stop_signal != 0
+    }
+
+    /// For adapters: the second half of [`after_step`](Self::after_step). A temporary checkpoint
+    /// does not count towards `keep`, and is removed once a later one is whole.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn write<E: From<Error>>(
         &mut self,
+        is_temporary: bool,
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
-        self.agree(true, || Ok(()), state)?;
-        Ok(self.flush()?)
-    }
-
-    /// Waits for this instance's last write, and says whether it failed. No collective call.
-    pub fn wait(&mut self) -> Result<()> {
-        self.join_writer();
-        self.failure.take().map(Error::Checkpoint).map_or(Ok(()), Err)
-    }
-
-    #[track_caller]
-    fn agree<E: From<Error>>(
-        &mut self,
-        is_due: bool,
-        prepare: impl FnOnce() -> Result<(), E>,
-        state: impl FnOnce() -> Result<State, E>,
-    ) -> Result<(), E> {
-        if is_due || self.writing.as_ref().is_some_and(JoinHandle::is_finished) {
-            self.join_writer();
+        // Before the collective, so that no peer can pass it and die while this is not known.
+        let saving = self.writer.as_ref().map(|_| Saving::begin(&self.job));
+        self.flush()?;
+        (self.is_due, self.last_save, self.serial) = (false, Instant::now(), self.serial + 1);
+        if let Some((writer, saving)) = self.writer.as_mut().zip(saving) {
+            let role = Role { serial: self.serial, is_temporary, copy_of: None };
+            writer.start(saving, self.step, role, state()?);
         }
-        let caught = self.catcher.as_ref().map_or(0, Catcher::take);
-        let signal = caught.max(gauges(&self.job).stop_request());
-        let mut votes = [signal, is_due.into(), self.failure.is_some().into()];
-        self.job.all_reduce(&mut votes, Op::Max)?;
-        let [signal, is_due, has_failed] = votes;
-        if has_failed != 0 {
-            self.flush()?;
-        }
-        if is_due != 0 || signal != 0 {
-            prepare()?;
-            self.start_writer(state)?;
-        }
+        let signal = std::mem::take(&mut self.stop_signal);
         if signal == 0 {
             return Ok(());
         }
@@ -157,70 +180,53 @@ impl Checkpoints {
         Err(podrun_collective::stopped(self.step, signal).into())
     }
 
-    fn start_writer<E: From<Error>>(
+    /// Saves now, and returns once that is on the disk. Call it at the end of training.
+    #[track_caller]
+    pub fn save<E: From<Error>>(
         &mut self,
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
-        self.join_writer();
-        self.last_save = Instant::now();
-        let Some(mut folder) = self.folder.clone() else { return Ok(()) };
-        let (step, state) = (self.step, state()?);
-        let write = move || {
-            let saved = folder.save(step, state).map_err(|error| {
-                io::Error::other(format!("step {step} in {}: {error}", folder.path.display()))
-            });
-            (folder, saved)
-        };
-        match thread::Builder::new().name("checkpoint".into()).spawn(write) {
-            Ok(writing) => self.writing = Some(writing),
-            Err(error) => self.fail(&error),
-        }
-        Ok(())
+        self.vote(true)?;
+        self.write(false, state)?;
+        Ok(self.flush()?)
     }
 
-    fn join_writer(&mut self) {
-        match self.writing.take().map(JoinHandle::join) {
-            Some(Ok((folder, Ok(())))) => self.folder = Some(folder),
-            Some(Ok((_, Err(error)))) => self.fail(&error),
-            Some(Err(_)) => self.fail(&io::Error::other("its thread panicked")),
-            None => {}
-        }
+    /// Waits for this instance's last write, and says whether it failed. No collective call.
+    pub fn wait(&mut self) -> Result<()> {
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        writer.join();
+        writer.failure.take().map(Error::Checkpoint).map_or(Ok(()), Err)
     }
 
-    fn fail(&mut self, error: &io::Error) {
-        self.failure.get_or_insert(format!("cannot save {error}; earlier checkpoints are whole"));
+    #[track_caller]
+    fn vote(&mut self, is_due: bool) -> Result<()> {
+        self.writer.iter_mut().for_each(Writer::join_if_finished);
+        let has_failed = self.writer.as_ref().is_some_and(|writer| writer.failure.is_some());
+        let caught = self.catcher.as_ref().map_or(0, Catcher::take);
+        let signal = caught.max(gauges(&self.job).stop_request());
+        let mut votes = [signal, is_due.into(), has_failed.into()];
+        self.job.all_reduce(&mut votes, Op::Max)?;
+        let [signal, is_due, has_failed] = votes;
+        self.is_due |= is_due != 0;
+        self.stop_signal = self.stop_signal.max(signal);
+        if has_failed == 0 { Ok(()) } else { self.flush() }
     }
 
     fn flush(&mut self) -> Result<()> {
-        let failure = self.wait().err().map(|error| error.to_string());
-        fail_together(&self.job, failure)
+        let written = self.wait().map_err(|error| error.to_string());
+        fail_together(&self.job, written)
     }
-}
-
-/// [`Checkpoints::after_step`], where all instances call `prepare` before a save. Unlike `state`,
-/// it may make collective calls.
-#[track_caller]
-pub fn after_prepared_step<E: From<Error>>(
-    checkpoints: &mut Checkpoints,
-    prepare: impl FnOnce() -> Result<(), E>,
-    state: impl FnOnce() -> Result<State, E>,
-) -> Result<(), E> {
-    checkpoints.step += 1;
-    let step = checkpoints.step;
-    gauges(&checkpoints.job).set_step(step, step - checkpoints.first_step);
-    let is_due = checkpoints.every.is_due(step, checkpoints.last_save.elapsed());
-    checkpoints.agree(is_due, prepare, state)
 }
 
 /// The steps that any instance sees in `directory`, in ascending order. A collective call.
 pub fn saved_steps(job: &Job, directory: &Path) -> Result<Vec<u64>> {
-    resume::steps(job, &for_reading(directory)?)
+    Ok(Survey::take(job, &for_reading(directory)?, true)?.steps())
 }
 
-/// The state of `step`, or the newest whole one, without taking `directory`. A collective call.
-pub fn load(job: &Job, directory: &Path, step: Option<u64>) -> Result<Option<(u64, State)>> {
-    let found = resume::find(job, &for_reading(directory)?, step)?;
-    Ok(found.whole.map(|one| (one.step, one.state)))
+/// The checkpoint of `step`, or the newest whole one, without taking `directory`, which may also
+/// be one step's folder. A collective call.
+pub fn load(job: &Job, directory: &Path, step: Option<u64>) -> Result<Option<Saved>> {
+    Ok(Survey::take(job, &for_reading(directory)?, true)?.require_directory()?.find(step)?.saved)
 }
 
 impl fmt::Debug for Checkpoints {
@@ -231,47 +237,16 @@ impl fmt::Debug for Checkpoints {
 
 impl Drop for Checkpoints {
     fn drop(&mut self) {
-        gauges(&self.job).set_can_stop(false);
         if let Err(error) = self.wait() {
             eprintln!("podrun: error: {error}");
         }
+        gauges(&self.job).set_can_stop(false);
     }
 }
 
-/// Returns the folder of this instance's copy, if it keeps one, and its locks.
-///
-/// The first instance that cannot see what instance 0 writes keeps one in any case. So the loss of
-/// one host loses nothing.
-fn claim(
-    job: &Job,
-    directory: &Path,
-    is_on_all_instances: bool,
-) -> Result<(Option<PathBuf>, Vec<File>)> {
-    let take = |path: Option<&Path>| {
-        let lock = path.map(folder::claim).transpose();
-        let refusal = lock.as_ref().err().map(|error| {
-            format!(
-                "cannot keep checkpoints in {}: {error}; choose another directory",
-                directory.display()
-            )
-        });
-        fail_together(job, refusal).map(|()| lock.ok().flatten())
-    };
-    let first = take((job.instance() == Instance(0)).then_some(directory))?;
-    let has_copy = is_on_all_instances
-        || (job.num_instances() > 1 && {
-            // On a full disk there is no mark. The save will tell.
-            let mark =
-                resume::gather(job, &first.as_ref().and_then(|lock| folder::mark(lock).ok()))?
-                    .swap_remove(0);
-            let is_apart =
-                first.is_none() && mark.is_some_and(|mark| !folder::has_mark(directory, &mark));
-            resume::gather(job, &is_apart)?.iter().position(|&is_apart| is_apart)
-                == Some(job.instance().0)
-        });
-    let copy = has_copy.then(|| directory.join(format!("{COPY_PREFIX}{}", job.instance())));
-    let own = take(copy.as_deref())?;
-    Ok((copy, first.into_iter().chain(own).collect()))
+fn key(directory: &Path) -> u64 {
+    let digest = blake3::hash(directory.as_os_str().as_encoded_bytes());
+    bytemuck::pod_read_unaligned(&digest.as_bytes()[..size_of::<u64>()])
 }
 
 /// Absolute, since the program may change its working directory. `podrun verify` moves it.
@@ -291,9 +266,4 @@ fn located(directory: &Path) -> Result<PathBuf> {
 /// Under `podrun verify`, a program still reads what other runs have saved.
 fn for_reading(directory: &Path) -> Result<PathBuf> {
     Ok(Some(located(directory)?).filter(|moved| moved.exists()).unwrap_or(directory.into()))
-}
-
-fn fail_together(job: &Job, own: Option<String>) -> Result<()> {
-    let first = resume::gather(job, &own)?.into_iter().flatten().next();
-    first.map(Error::Checkpoint).map_or(Ok(()), Err)
 }

@@ -94,6 +94,7 @@ impl CheckpointOptions {
     }
 
     /// Another run's directory, to resume from while this one's has no checkpoint. It is only read.
+    /// It may be one step's folder. If it is needed and has no checkpoint, that is an error.
     pub fn start_from(self, directory: impl Into<PathBuf>) -> Self {
         Self { start_from: Some(directory.into()), ..self }
     }

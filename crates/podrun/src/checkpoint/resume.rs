@@ -1,168 +1,143 @@
-//! Finds the newest whole checkpoint that any instance can see, and hands it to all.
+//! Opens a job's directory: who writes where, and from which checkpoint the job goes on.
 
-use std::collections::BTreeSet;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 
-use podrun_collective::{Error, Result};
+use podrun_collective::{Error, Report, Result, Start};
 use podrun_layout::Instance;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::format::{self, Fingerprint, Flaw, MANIFEST, TENSORS};
-use super::state::State;
-use super::{COPY_PREFIX, folder};
-use crate::{Job, strings};
+use super::agreement::{broadcast, cannot_read, fail_together, gather, say};
+use super::claim::Claim;
+use super::deletion::{self, Label};
+use super::folder::{self, Folder, Owner};
+use super::format::{Fingerprint, Origin};
+use super::listing::{self, COPY_PREFIX};
+use super::options::CheckpointOptions;
+use super::saved::Saved;
+use super::search::Survey;
+use crate::Job;
 
-/// Instances that share a file system all see the same ones.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Candidate {
-    step: u64,
-    /// Of two with one step, the later has the later values.
-    modified: (i64, i64),
-    inode: u64,
-}
-
-#[derive(Default)]
-pub struct Found {
-    pub whole: Option<Whole>,
-    /// Those that this instance can see.
-    pub damaged: Vec<(u64, PathBuf)>,
-}
-
-pub struct Whole {
-    pub step: u64,
-    pub state: State,
-    name: String,
-    fingerprint: Fingerprint,
-}
-
-fn say(job: &Job, text: &str) {
-    if job.instance() == Instance(0) {
-        eprintln!("podrun: {text}");
-    }
+/// Returns the folder in which this instance writes, if it does.
+///
+/// The first instance that cannot see what instance 0 writes keeps a copy in any case. So the loss
+/// of one host loses nothing.
+pub fn claim(
+    job: &Job,
+    start: &Start,
+    directory: &Path,
+    options: &CheckpointOptions,
+) -> Result<Vec<Folder>> {
+    let refusal = |error: io::Error| {
+        let directory = directory.display();
+        format!("cannot keep checkpoints in {directory}: {error}; choose another directory")
+    };
+    let take_first = || {
+        if listing::as_checkpoint(directory)?.is_some() {
+            return Err(io::Error::other("it is one step's folder, which only `start_from` takes"));
+        }
+        let claim = Claim::take(directory, start)?;
+        Ok((Label::read_or_create(directory, &claim)?, claim))
+    };
+    let first = (job.instance() == Instance(0)).then(take_first).transpose();
+    let first = fail_together(job, first.map_err(refusal))?;
+    let told = first.as_ref().map(|(label, claim)| {
+        (Origin { host: deletion::host_id(), directory_id: label.id.clone() }, claim.name())
+    });
+    let (origin, work) = broadcast(job, told, Instance(0))?;
+    let first_apart = gather(job, &!directory.join(work).exists())?.iter().position(|&it| it);
+    let take_copy = || {
+        let path = directory.join(format!("{COPY_PREFIX}{}", job.instance()));
+        let claim = Claim::take(&path, start)?;
+        Ok(Folder::new(path, claim, Owner::Copier(origin), options.keep))
+    };
+    let has_copy = options.is_on_all_instances || first_apart == Some(job.instance().0);
+    let copy = fail_together(job, has_copy.then(take_copy).transpose().map_err(refusal))?;
+    let first = first.map(|(label, claim)| {
+        Folder::new(directory.into(), claim, Owner::FirstInstance(label), options.keep)
+    });
+    Ok(first.into_iter().chain(copy).collect())
 }
 
 /// The newest in `directory`, or else in `start_from`. Tells the user which.
+///
+/// `known_step` is the last that an earlier start of this job has saved there.
 pub fn resume(
     job: &Job,
-    directory: &Path,
+    (directory, mut folder): (&Path, Option<&mut Folder>),
     start_from: Option<&Path>,
-    fingerprint: &Fingerprint,
-) -> Result<Found> {
-    let mut found = find(job, directory, None)?;
-    if let Some(other) = start_from.filter(|_| found.whole.is_none()) {
-        found.whole = find(job, other, None)?.whole;
-        if found.whole.is_none() {
-            say(job, &format!("note: {} has no checkpoint to start from", other.display()));
-        }
+    known_step: Option<u64>,
+) -> Result<Option<Saved>> {
+    // While a job runs, a folder that vanishes is a fault, and not the wish to start over.
+    let survey = Survey::take(job, directory, known_step.is_none())?;
+    let found = survey.find(None)?;
+    if let Some(step) = survey.deleted.iter().map(|one| one.step).max() {
+        let what =
+            format!("step {step} was deleted from {} on the first host", directory.display());
+        say(
+            job,
+            &format!("note: {what}, so the copies on other hosts are set aside as *.deleted-N"),
+        );
     }
-    if let Some(whole) = &found.whole {
-        say(job, &format!("resuming after step {}, from {}", whole.step, whole.name));
-        if let Some(changes) = differences(&whole.fingerprint, fingerprint) {
-            say(job, &format!("warning: the bits may differ from an unbroken run's: {changes}"));
-        }
-    }
-    Ok(found)
-}
-
-pub fn steps(job: &Job, directory: &Path) -> Result<Vec<u64>> {
-    let own: Vec<_> = candidates(directory).iter().map(|(one, _)| one.step).collect();
-    Ok(gather(job, &own)?.into_iter().flatten().collect::<BTreeSet<_>>().into_iter().collect())
-}
-
-/// The newest whole one, of those with `step` if that is given.
-pub fn find(job: &Job, directory: &Path, step: Option<u64>) -> Result<Found> {
-    let mut own = candidates(directory);
-    own.retain(|(one, _)| step.is_none_or(|step| step == one.step));
-    let seen =
-        gather(job, &own.iter().map(|(candidate, _)| candidate).cloned().collect::<Vec<_>>())?;
-    let of_instance =
-        |(holder, all): (usize, Vec<_>)| all.into_iter().map(move |one| (one, holder));
-    let mut all: Vec<(Candidate, usize)> =
-        seen.into_iter().enumerate().flat_map(of_instance).collect();
-    all.sort_by(|a, b| b.0.cmp(&a.0).then(a.1.cmp(&b.1)));
-    all.dedup_by(|a, b| a.0 == b.0);
-
-    let mut found = Found::default();
-    for (candidate, holder) in all {
-        let path = own.iter().find(|(one, _)| *one == candidate).map(|(_, path)| path);
-        let (name, files) = fetch(job, Instance(holder), path)?;
-        match files.and_then(|[manifest, tensors]| format::read(&manifest, &tensors)) {
-            Ok((manifest, state)) => {
-                let (step, fingerprint) = (manifest.step, manifest.fingerprint);
-                return Ok(Found {
-                    whole: Some(Whole { step, state, name, fingerprint }),
-                    ..found
-                });
-            }
-            Err(Flaw::Newer(why)) => {
-                return Err(Error::Checkpoint(format!("cannot load {name}: {why}")));
-            }
-            Err(Flaw::Damaged(why)) => {
-                say(job, &format!("warning: {name} is damaged, and is passed over: {why}"));
-                found.damaged.push((candidate.step, path.cloned().unwrap_or_default()));
-            }
-        }
-    }
-    if found.damaged.is_empty() || step.is_some() {
-        return Ok(found);
-    }
-    Err(Error::Checkpoint(format!(
-        "no checkpoint in {} is whole; to start over, move them away or choose another directory",
-        directory.display()
-    )))
-}
-
-fn candidates(directory: &Path) -> Vec<(Candidate, PathBuf)> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let copies =
-        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(COPY_PREFIX));
-    let folders = copies.map(|entry| entry.path()).chain([directory.to_owned()]);
-    let candidate = |(step, path): (u64, PathBuf)| {
-        let metadata = path.metadata().ok()?;
-        let modified = (metadata.mtime(), metadata.mtime_nsec());
-        Some((Candidate { step, modified, inode: metadata.ino() }, path))
+    let take_stock = |folder: &mut &mut Folder| {
+        let mut deleted = survey.deleted.iter().filter_map(|one| survey.path_of(one));
+        deleted.try_for_each(|path| folder::set_aside(path, "deleted", &folder.claim))?;
+        folder.take_stock(&found.damaged)
     };
-    folders.flat_map(|path| folder::list(&path)).filter_map(candidate).collect()
-}
+    fail_together(job, folder.iter_mut().try_for_each(take_stock).map_err(|it| cannot_read(&it)))?;
 
-type Files = std::result::Result<[Vec<u8>; 2], Flaw>;
-
-/// The checkpoint's name, and its files if `holder` finds them whole.
-fn fetch(job: &Job, holder: Instance, path: Option<&PathBuf>) -> Result<(String, Files)> {
-    let path = path.filter(|_| holder == job.instance());
-    let (files, flaw) = match path.map(|path| read_whole(path)) {
-        Some(Ok(files)) => (files, None),
-        other => (Default::default(), other.and_then(Files::err)),
+    let saved = match (found.saved, known_step, start_from) {
+        (Some(saved), ..) => saved,
+        (None, Some(step), _) => {
+            return Err(Error::Checkpoint(format!(
+                "this job had saved step {step} in {}, and no host that it has now holds a \
+                 checkpoint; run it again with a host that does, or to start over, without",
+                directory.display()
+            )));
+        }
+        (None, None, Some(other)) => {
+            let found = Survey::take(job, other, true)?.require_directory()?.find(None)?;
+            found.saved.ok_or_else(|| {
+                Error::Checkpoint(format!(
+                    "{} has no checkpoint to start from; give another directory, or leave \
+                     `start_from` out to start from step 0",
+                    other.display()
+                ))
+            })?
+        }
+        (None, None, None) => return Ok(None),
     };
-    let name = path.map(|path| path.display().to_string()).unwrap_or_default();
-    let (name, flaw) = gather(job, &(name, flaw))?.swap_remove(holder.0);
-    if let Some(flaw) = flaw {
-        return Ok((name, Err(flaw)));
+    say(job, &format!("resuming after step {}, from {}", saved.step(), saved.name));
+    if let Some(step) = known_step.filter(|&step| step > saved.step()) {
+        say(job, &format!("note: step {step} was saved, but no host that is left has it whole"));
     }
-    let [manifest, tensors] = files.map(|bytes| strings::broadcast(job, &bytes, holder));
-    Ok((name, Ok([manifest?, tensors?])))
+    Ok(Some(saved))
 }
 
-fn read_whole(path: &Path) -> Files {
-    let read = |name| fs::read(path.join(name)).map_err(|error| format::damaged(name, &error));
-    let (manifest, tensors) = (read(MANIFEST)?, read(TENSORS)?);
-    format::check(&manifest, &tensors).map(|()| [manifest, tensors])
+/// After the loss of a host, the only copy must not stay the only one until the next save.
+/// A collective call.
+pub fn copy_where_missing(saved: &Saved, folder: Option<&mut Folder>) -> Result<()> {
+    let folder = folder.filter(|folder| !folder.has(&saved.manifest));
+    let mut draft = folder.as_ref().map(|folder| folder.draft());
+    let sink = draft.as_mut().and_then(|draft| draft.as_mut().ok());
+    let streamed = saved.stream(sink.map(|draft| &mut draft.tensors))?;
+    let copied = folder.zip(draft).map_or(Ok(()), |(folder, draft)| {
+        let draft = streamed.and(draft);
+        let committed = draft.and_then(|draft| folder.commit(draft, saved.manifest.clone()));
+        committed.map_err(|error| folder.explain(saved.step(), &error))
+    });
+    fail_together(&saved.job, copied)
 }
 
-pub fn gather<T: Serialize + DeserializeOwned>(job: &Job, own: &T) -> Result<Vec<T>> {
-    let garbled = |error: serde_json::Error| Error::Mismatch(format!("a peer's message: {error}"));
-    let all = strings::all_gather(job, &serde_json::to_vec(own).map_err(garbled)?, job.instance())?;
-    all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(garbled)).collect()
-}
-
-fn differences(saved: &Fingerprint, present: &Fingerprint) -> Option<String> {
+/// Tells the user and the record if something that the bits depend on has changed.
+pub fn compare(saved: &Saved, present: &Fingerprint) {
     let change = |(name, was): (&String, &String)| {
         let now = present.get(name).filter(|&now| now != was)?;
         Some(format!("{name} was {was}, and is {now}"))
     };
-    Some(saved.iter().filter_map(change).collect::<Vec<_>>().join("; "))
-        .filter(|all| !all.is_empty())
+    let changes = saved.manifest.fingerprint.iter().filter_map(change).collect::<Vec<_>>();
+    if !changes.is_empty() {
+        let reason = format!("the bits may differ from an unbroken run's: {}", changes.join("; "));
+        say(&saved.job, &format!("warning: {reason}"));
+        podrun_collective::report(&saved.job, Report::not_repeatable(&reason));
+    }
 }

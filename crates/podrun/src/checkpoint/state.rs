@@ -1,16 +1,25 @@
 //! What a checkpoint holds.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use podrun_collective::{Element, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::format::CHUNK_BYTES;
 
 /// A copy of all that training needs in order to go on: named tensors, and named values.
+///
+/// The tensors of a resumed state stay on the disk until they are asked for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
     pub(super) tensors: BTreeMap<String, Tensor>,
-    pub(super) values: serde_json::Map<String, serde_json::Value>,
+    pub(super) values: Map<String, Value>,
 }
 
 /// A tensor as safetensors describes it.
@@ -21,12 +30,79 @@ pub struct Tensor {
     /// The length of each axis.
     pub shape: Vec<usize>,
     /// The elements, in row-major order.
-    pub bytes: Vec<u8>,
+    pub bytes: Bytes,
 }
 
-/// For adapters, whose tensors have more types than Rust's.
-pub fn tensors_of(state: &mut State) -> &mut BTreeMap<String, Tensor> {
-    &mut state.tensors
+#[derive(Clone, Debug)]
+pub enum Bytes {
+    InMemory(Vec<u8>),
+    InFile { file: Arc<File>, start: u64, len: usize },
+}
+
+impl Bytes {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::InMemory(bytes) => bytes.len(),
+            Self::InFile { len, .. } => *len,
+        }
+    }
+
+    fn read(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
+        match self {
+            Self::InMemory(bytes) => out.copy_from_slice(&bytes[offset..][..out.len()]),
+            Self::InFile { file, start, .. } => file.read_exact_at(out, start + offset as u64)?,
+        }
+        Ok(())
+    }
+
+    pub fn for_each_chunk(&self, mut visit: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        if let Self::InMemory(bytes) = self {
+            return visit(bytes);
+        }
+        let mut buffer = vec![0; self.len().min(CHUNK_BYTES)];
+        (0..self.len()).step_by(CHUNK_BYTES).try_for_each(|offset| {
+            let chunk = &mut buffer[..(self.len() - offset).min(CHUNK_BYTES)];
+            self.read(offset, chunk).and_then(|()| visit(chunk))
+        })
+    }
+
+    fn hash(&self) -> Option<blake3::Hash> {
+        let mut hasher = blake3::Hasher::new();
+        self.for_each_chunk(|chunk| io::Write::write_all(&mut hasher, chunk)).ok()?;
+        Some(hasher.finalize())
+    }
+}
+
+impl PartialEq for Bytes {
+    fn eq(&self, other: &Self) -> bool {
+        self.hash().is_some_and(|hash| Some(hash) == other.hash())
+    }
+}
+
+/// For adapters, whose tensors have more types than Rust's. It copies `bytes`.
+pub fn add_tensor(
+    state: &mut State,
+    name: &str,
+    dtype: String,
+    shape: Vec<usize>,
+    bytes: &[u8],
+) -> Result<()> {
+    let mut copy = with_room(bytes.len(), "save", name)?;
+    copy.extend_from_slice(bytes);
+    state.tensors.insert(name.to_owned(), Tensor { dtype, shape, bytes: Bytes::InMemory(copy) });
+    Ok(())
+}
+
+/// An allocation that fails would otherwise abort the process.
+fn with_room<T>(len: usize, verb: &str, name: &str) -> Result<Vec<T>> {
+    let mut empty = Vec::new();
+    empty.try_reserve_exact(len).map(|()| empty).map_err(|_| {
+        Error::Checkpoint(format!(
+            "cannot {verb} the tensor {name:?}: out of memory for a copy of its {} bytes; give \
+             the instance more memory",
+            len * size_of::<T>()
+        ))
+    })
 }
 
 impl State {
@@ -48,13 +124,35 @@ impl State {
             let why = format!("{} elements do not fill the shape {shape:?}", elements.len());
             return Err(Error::InvalidArgument(format!("cannot save the tensor {name:?}: {why}")));
         }
-        let (dtype, bytes) = (T::NAME.to_uppercase(), bytemuck::cast_slice(elements).to_vec());
-        self.tensors.insert(name.to_owned(), Tensor { dtype, shape: shape.to_vec(), bytes });
-        Ok(())
+        add_tensor(self, name, T::NAME.to_uppercase(), shape.into(), bytemuck::cast_slice(elements))
     }
 
     /// A tensor's elements. It is an error if it is missing, or has another type or shape.
     pub fn tensor<T: Element>(&self, name: &str, shape: &[usize]) -> Result<Vec<T>> {
+        let len = self.find::<T>(name, shape)?.len() / size_of::<T>();
+        let mut elements = with_room(len, "load", name)?;
+        elements.resize(len, T::zeroed());
+        self.read_tensor_into(name, shape, &mut elements).map(|()| elements)
+    }
+
+    /// Like [`tensor`](Self::tensor), but fills `elements`, and so needs no memory of its own.
+    pub fn read_tensor_into<T: Element>(
+        &self,
+        name: &str,
+        shape: &[usize],
+        elements: &mut [T],
+    ) -> Result<()> {
+        let bytes = self.find::<T>(name, shape)?;
+        if bytes.len() != size_of_val(elements) {
+            let why = format!("{} elements do not fill the shape {shape:?}", elements.len());
+            return Err(Error::InvalidArgument(format!("cannot load the tensor {name:?}: {why}")));
+        }
+        bytes.read(0, bytemuck::cast_slice_mut(elements)).map_err(|error| {
+            Error::Checkpoint(format!("cannot read the checkpoint's tensor {name:?}: {error}"))
+        })
+    }
+
+    fn find<T: Element>(&self, name: &str, shape: &[usize]) -> Result<&Bytes> {
         let tensor = self.tensors.get(name).ok_or_else(|| missing("tensor", name))?;
         let dtype = T::NAME.to_uppercase();
         if tensor.dtype != dtype || tensor.shape != shape {
@@ -64,7 +162,7 @@ impl State {
                 tensor.dtype, tensor.shape
             )));
         }
-        Ok(bytemuck::pod_collect_to_vec(&tensor.bytes))
+        Ok(&tensor.bytes)
     }
 
     /// Adds a value, as JSON. That has no NaN and no infinity: put those in a tensor.
@@ -78,18 +176,18 @@ impl State {
 
     /// A value. It is an error if it is missing, or is no `T`.
     pub fn value<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
-        T::deserialize(self.values.get(name).ok_or_else(|| missing("value", name))?).map_err(
-            |error| {
-                Error::Checkpoint(format!(
-                    "the checkpoint's value {name:?}: {error}; {ANOTHER_PROGRAM}"
-                ))
-            },
-        )
+        value(&self.values, name)
     }
+}
+
+pub fn value<T: DeserializeOwned>(values: &Map<String, Value>, name: &str) -> Result<T> {
+    T::deserialize(values.get(name).ok_or_else(|| missing("value", name))?).map_err(|error| {
+        Error::Checkpoint(format!("the checkpoint's value {name:?}: {error}; {ANOTHER_PROGRAM}"))
+    })
 }
 
 const ANOTHER_PROGRAM: &str = "if it is of another program, choose another directory";
 
-fn missing(what: &str, name: &str) -> Error {
+pub fn missing(what: &str, name: &str) -> Error {
     Error::Checkpoint(format!("the checkpoint has no {what} {name:?}; {ANOTHER_PROGRAM}"))
 }
