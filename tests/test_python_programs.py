@@ -24,7 +24,7 @@ def test_the_one_that_raises_is_the_cause_even_if_its_gloo_peers_die_first(shell
         dist.barrier()
         if dist.get_rank() == 2:
             dist.destroy_process_group()
-            atexit.register(time.sleep, 0.3)
+            atexit.register(time.sleep, 5)
             raise ValueError("a bad batch")
         try:
             dist.all_reduce(torch.ones(9))

@@ -1,10 +1,13 @@
 """Hosts that go silent or are lost, and links that drop."""
 
+import os
 import re
 import signal
+import subprocess
+import time
 
 from cluster import eventually
-from support import FAMILY, await_no_process, cause, on_one_machine, python, started
+from support import DEMO, FAMILY, await_no_process, cause, on_one_machine, python, started
 
 LONG = "podrun demo --epochs 150"
 
@@ -13,22 +16,84 @@ def test_a_silent_host_is_named_and_ends_its_own_instances_and_a_suspension_is_n
     make_cluster,
 ):
     cluster = make_cluster(3)
-    suspended = started(cluster["node0"].start(f"exec podrun run -H node2 {FAMILY}"), 1)
+    run = "exec podrun run --host-timeout 10"
+    suspended = started(cluster["node0"].start(f"{run} -H node2 {FAMILY}"), 1)
 
     def sleepers():
         return sum(command == "sleep 999" for _, command in cluster["node2"].processes())
 
     eventually(lambda: sleepers() == 2)
     suspended.signal(signal.SIGTSTP)
-    job = started(cluster.login.start(f"exec podrun run -H login,node1 {FAMILY}"), 2)
+    job = started(cluster.login.start(f"{run} -H login,node1 {FAMILY}"), 2)
     cluster["node1"].silence()
-    assert cause(job.finish(1)) == "host node1 has not answered for 12s"
+    assert cause(job.finish(1)) == "host node1 has not answered for 10s (--host-timeout)"
     await_no_process(cluster.login, cluster["node1"])
 
     assert sleepers() == 2
     suspended.signal(signal.SIGCONT)
     suspended.signal(signal.SIGTERM)
     assert cause(suspended.finish(143)) == "the job was stopped by SIGTERM"
+
+
+def test_by_default_a_job_rides_out_an_outage_of_30_seconds(make_cluster):
+    cluster = make_cluster(2)
+    program = python(
+        cluster,
+        """
+        import os, time, numpy, podrun
+        job = podrun.init()
+        job.barrier()
+        print("up")
+        while not job.all_reduce(numpy.array([int(os.path.exists("back"))]))[0]: time.sleep(0.1)
+        """,
+    )
+    jobs = [
+        started(cluster.login.start(f"podrun run -H node0,node1 {engine} {program}"), 2)
+        for engine in ["", "--engine mpi"]
+    ]
+    cluster["node1"].silence()
+    time.sleep(30)
+    cluster["node1"].unsilence()
+    cluster.login.write("back", "")
+    for job in jobs:
+        assert "host node1 has not answered for 10s; it is given up after" in job.finish().stderr
+
+
+def test_a_launcher_whose_disk_hangs_keeps_its_hosts_and_a_stopped_one_is_named(make_cluster):
+    cluster = make_cluster(2)
+    program = python(
+        cluster,
+        """
+        import os, time, podrun
+        job = podrun.init()
+        print("up")
+        while not os.path.exists("hung"): time.sleep(0.1)
+        # These are more than the launcher holds back.
+        for _ in range(20_000): job.report(loss=1)
+        """,
+    )
+    run = "PODRUN_HOME=$PWD/home exec podrun run --host-timeout 5 -H node0,node1"
+    job = started(cluster.login.start(f"{run} {program}"), 2)
+    (record,) = cluster.login.path("home/runs").iterdir()
+    # To open a named pipe blocks until it has a reader.
+    os.mkfifo(pipe := record / "metrics.jsonl")
+    pipe.chmod(0o666)
+    cluster.login.write("hung", "")
+    stopped = started(cluster.login.start(f"{run} {FAMILY}"), 2)
+    stopped.signal(signal.SIGSTOP)
+    eventually(lambda: all("sleep" not in line for _, line in cluster["node1"].processes()))
+    time.sleep(8)
+    stopped.signal(signal.SIGCONT)
+    assert "heard nothing of the launcher for 5s" in cause(stopped.finish(1))
+    assert job.running()
+    reader = os.open(pipe, os.O_RDWR)
+    pipe.unlink()
+    with subprocess.Popen("cat", stdin=reader, stdout=subprocess.DEVNULL) as cat:
+        os.close(reader)
+        try:
+            job.finish()
+        finally:
+            cat.kill()
 
 
 def test_a_dead_link_is_named_on_any_transport_and_a_restart_does_without_one_end(make_cluster):
@@ -45,7 +110,8 @@ def test_a_dead_link_is_named_on_any_transport_and_a_restart_does_without_one_en
     )
     lines = ["-H node0,node1", "-H node0,node1 --engine mpi", "-H node[0-2] --restarts 1"]
     tcp, mpi, again = (
-        started(cluster.login.start(f"podrun run {one} {program}"), 2) for one in lines
+        started(cluster.login.start(f"podrun run --host-timeout 10 {one} {program}"), 2)
+        for one in lines
     )
     cluster.block("node0", "node1")
     before = cause(cluster.login.run("podrun run -H node[0-2] true", code=1))
@@ -72,6 +138,48 @@ def test_a_job_that_loses_its_first_host_goes_on_from_a_copy_to_the_same_bits(ma
     assert "the link to host node0 was lost" in done.stderr
     assert f"from {cluster.PRIVATE}/saved/rank2/step-" in done.stderr
     assert " on node1:2,node2:2" in cluster.login.run("podrun status last").stdout
+
+
+def test_a_restart_that_has_lost_both_copies_does_not_start_over(make_cluster):
+    cluster = make_cluster(3)
+    job = start_saving(cluster, "--restarts 2")
+    # By the second save, the launcher has heard of the first.
+    copies = cluster["node1"].path(f"{cluster.PRIVATE}/saved/rank2")
+    eventually(lambda: len(list(copies.glob("step-*"))) > 2)
+    for name in ["node0", "node1"]:
+        cluster[name].stop_sshd()
+    for name in ["node0", "node1"]:
+        cluster[name].crash()
+    done = job.finish(1)
+    assert "no host that it has now holds a checkpoint" in done.stderr
+    assert not done.stdout
+
+
+def test_checkpoints_that_are_deleted_on_the_first_host_do_not_come_back(make_cluster):
+    cluster = make_cluster(2)
+    line = f"{DEMO} -H node0,node1 --checkpoint-dir {cluster.PRIVATE}/saved --checkpoint-every 20"
+    cluster.login.run(line)
+    cluster["node0"].run(f"rm -r {cluster.PRIVATE}/saved/step-*46")
+    assert "resuming after step 40" in cluster.login.run(line).stderr
+    cluster["node0"].run(f"rm -r {cluster.PRIVATE}/saved")
+    done = cluster.login.run(f"{line} --seed 1")
+    assert "step 46 was deleted" in done.stderr
+    assert done.stdout == on_one_machine(f"{DEMO} --seed 1")
+
+
+def test_a_restart_takes_a_shared_directory_from_a_frozen_first_host(make_cluster):
+    cluster = make_cluster(3)
+    options = "--checkpoint-dir saved --checkpoint-every 20 --host-timeout 5 --restarts 3"
+    job = cluster.login.start(f"exec {LONG} -H 'node[0-2]' {options}")
+    eventually(lambda: any(cluster.login.path("").glob("saved/step-*")))
+    cluster["node0"].stop_sshd()
+    frozen = [pid for pid, _ in cluster["node0"].processes()]
+    for pid in frozen:
+        os.kill(pid, signal.SIGSTOP)
+    done = job.finish()
+    assert done.stdout == on_one_machine(LONG)
+    assert "host node0 has not answered" in done.stderr
+    assert "resuming after step" in done.stderr
 
 
 def test_a_resume_makes_a_second_copy_before_the_next_save(make_cluster):

@@ -158,10 +158,12 @@ def test_hosts_that_differ_are_named_before_the_start(cluster):
     second.write(f"{folder}/train.py", "old")
     assert 'on host node1: program "./python" not found' in cause(login.run(line, code=127))
     second.write(f"{folder}/python", "#!/bin/sh\necho Python 3.12.2\n", mode=0o755)
+    assert 'differ in the file "train.py"' in cause(login.run(line, code=2))
+    assert "on host login, and checksum" in login.run(line.replace("node0,", "")).stderr
+    second.write(f"{folder}/train.py", "new")
     warnings = login.run(line).stderr
     assert "differ in Python: 3.11.1 on host node0, and 3.12.2 on host node1" in warnings
-    assert 'differ in the file "train.py"' in warnings
-    assert "on host login, and checksum" in login.run(line.replace("node0,", "")).stderr
+    assert "not repeatable: the hosts differ in Python" in login.run("podrun status last").stdout
     assert "are one machine" in login.run("podrun run -H node0,10.77.0.10 true").stderr
 
 

@@ -2,20 +2,20 @@
 
 use std::collections::BTreeSet;
 
-use podrun_launch::Outcome;
-use podrun_layout::{HostPlan, Layout, Placement, ranges};
+use podrun_launch::{Outcome, Plan};
+use podrun_layout::{HostPlan, Placement, ranges};
 use serde_json::{Value, json};
 
 use crate::stdout::{print, table};
 
-pub fn show((layout, warnings): &(Layout, Vec<String>), as_json: bool) -> Result<Outcome, Outcome> {
-    let text = if as_json { format!("{:#}", to_json(layout)) } else { to_table(layout) };
+pub fn show(plan: &Plan, as_json: bool) -> Result<Outcome, Outcome> {
+    let text = if as_json { format!("{:#}", to_json(plan)) } else { to_table(plan) };
     print(&text)?;
-    let details = warnings.iter().map(|warning| format!("podrun: warning: {warning}"));
+    let details = plan.warnings.iter().map(|warning| format!("podrun: warning: {warning}"));
     Ok(Outcome { details: details.collect(), ..Outcome::default() })
 }
 
-fn to_table(layout: &Layout) -> String {
+fn to_table(Plan { layout, knows_devices, .. }: &Plan) -> String {
     let row = |(host, placement): (&HostPlan, &Placement)| {
         let numbers = placement.devices.start.0..placement.devices.end.0;
         let own: BTreeSet<_> =
@@ -38,26 +38,30 @@ fn to_table(layout: &Layout) -> String {
     let seats =
         layout.hosts.iter().flat_map(|host| host.instances.iter().map(move |one| (host, one)));
     let header = ["host", "instance", "replicas", "devices", "cores", "NUMA nodes", "threads"];
-    table(header, seats.map(row))
+    if *knows_devices {
+        return table(header, seats.map(row));
+    }
+    let known = |[host, instance, replicas, ..]: [String; 7]| [host, instance, replicas];
+    table([header[0], header[1], header[2]], seats.map(row).map(known))
 }
 
 /// Written out by hand, so that the planner's types can change while this form stays.
-fn to_json(layout: &Layout) -> Value {
+fn to_json(Plan { layout, knows_devices, .. }: &Plan) -> Value {
     let instance = |host: &HostPlan, placement: &Placement| {
         json!({
             "instance": placement.instance,
             "replicas": layout.shape.replicas_of(placement.instance).collect::<Vec<_>>(),
-            "devices": host.device_names(placement),
-            "cores": placement.cores,
-            "numa_nodes": placement.numa_nodes,
-            "threads": placement.threads,
+            "devices": knows_devices.then(|| host.device_names(placement)),
+            "cores": knows_devices.then_some(&placement.cores),
+            "numa_nodes": knows_devices.then_some(&placement.numa_nodes),
+            "threads": knows_devices.then_some(placement.threads),
         })
     };
     let host = |host: &HostPlan| {
         json!({
             "name": host.name,
-            "gpus": host.gpus,
-            "usable_cores": host.usable_cores,
+            "gpus": knows_devices.then_some(&host.gpus),
+            "usable_cores": knows_devices.then_some(host.usable_cores),
             "instances": host.instances.iter().map(|one| instance(host, one)).collect::<Vec<_>>(),
         })
     };

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use clap::Args;
 use podrun_launch::{
-    Demand, HostChoice, Hosts, Launch, Limits, Outcome, OutputOptions, Program, Tags, refusal,
+    Demand, HostChoice, Hosts, Launch, Limits, Outcome, OutputOptions, Program, Tags, is_here,
+    refusal,
 };
 use podrun_layout::{InstanceCount, Request};
 use podrun_partitions::check_name;
@@ -85,6 +86,10 @@ impl LayoutOptions {
         request.check().map_err(refusal)?;
         let store = partition::store(None)?;
         let (mut access, mut listed) = (store.keeping_off(), None);
+        if self.dry_run && !is_here(store.location.host()) {
+            // To read the other partitions would take a login.
+            access.reader = None;
+        }
         if let Some(name) = &self.partition {
             if Hosts::is_in_slurm() {
                 return Err(refusal(

@@ -10,6 +10,8 @@ use crate::usage;
 
 const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 const LEAST_MEMORY: ByteSize = ByteSize::mib(1);
+/// Hosts are pinged once a second.
+const LEAST_HOST_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_RESTARTS: usize = 100_000;
 const STALL_WARNING: Duration = Duration::from_secs(60);
 
@@ -50,6 +52,9 @@ pub struct LimitOptions {
     /// Time to end before SIGKILL [default: 10 after a signal, or 60 to save; 1 after a failure]
     #[arg(long, value_name = "SECS", value_parser = duration, allow_negative_numbers = true)]
     grace: Option<Duration>,
+    /// Give up a host that is silent for this long [default: 70, which rides out an outage of 30 s]
+    #[arg(long, value_name = "SECS", value_parser = host_timeout, allow_negative_numbers = true)]
+    host_timeout: Option<Duration>,
 }
 
 impl LimitOptions {
@@ -62,6 +67,7 @@ impl LimitOptions {
             time: self.time_limit,
             memory_bytes: self.memory_limit,
             restarts: 0,
+            host_timeout: self.host_timeout,
         }
     }
 }
@@ -90,6 +96,12 @@ pub fn positive_duration(text: &str) -> Result<Duration, &'static str> {
     Some(duration(text)?)
         .filter(|time| !time.is_zero())
         .ok_or("give more than 0, or leave the option out")
+}
+
+fn host_timeout(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?)
+        .filter(|&time| time >= LEAST_HOST_TIMEOUT)
+        .ok_or("give at least 3 seconds")
 }
 
 pub fn bytes(text: &str) -> Option<ByteSize> {

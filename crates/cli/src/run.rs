@@ -65,8 +65,8 @@ pub fn prepare(options: Options) -> Result<Launch, Outcome> {
         // A dry run makes no directory.
         let program = program.map(|program| Program { cache: None, ..program });
         let mut plan = podrun_launch::plan(&demand, program.as_ref())?;
-        plan.1.extend(warnings);
-        approve(&plan.0)?;
+        plan.warnings.extend(warnings);
+        approve(&plan.layout)?;
         return Err(dry_run::show(&plan, layout.json)?);
     };
     let mut launch = launching::launch_of(program, demand, limits.limits());

@@ -15,6 +15,8 @@ pub(crate) const MPI: &str = "Open MPI";
 const FILE: &str = "the file ";
 /// Files of these kinds on the command line are compared.
 const SOURCES: [&str; 6] = ["py", "sh", "toml", "yaml", "yml", "json"];
+/// Hosts that have other code in one of these would train one model with two programs.
+const SCRIPTS: [&str; 2] = ["py", "sh"];
 const MAX_SOURCE_BYTES: u64 = 4 << 20;
 const QUERY_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -58,25 +60,48 @@ pub(crate) fn of_files(program: &Program) -> Facts {
     words.map(Path::new).filter(is_source).filter_map(fact).collect()
 }
 
+/// Refuses hosts that have different contents in a script that the command names.
+pub(crate) fn check_scripts(hosts: &[(&str, &Facts)]) -> Result<(), String> {
+    let is_script = |subject: &&String| {
+        subject.starts_with(FILE)
+            && SCRIPTS.iter().any(|one| subject.ends_with(&format!(".{one}\"")))
+    };
+    let conflict = |subject: &String| {
+        let having = hosts.iter().copied().filter(|(_, facts)| facts.contains_key(subject));
+        difference(subject, having)
+    };
+    subjects(hosts).into_iter().filter(is_script).find_map(conflict).map_or(Ok(()), Err)
+}
+
 /// One warning for each fact on which the hosts do not agree. A `launcher` that is none of them
 /// counts where it has the fact.
 pub(crate) fn differences(
     hosts: &[(&str, &Facts)],
     launcher: Option<(&str, &Facts)>,
 ) -> Vec<String> {
-    let subjects: BTreeSet<_> = hosts.iter().flat_map(|(_, facts)| facts.keys()).collect();
-    let difference = |subject: &String| {
-        let all = launcher.iter().filter(|(_, facts)| facts.contains_key(subject)).chain(hosts);
-        let value = |facts: &Facts| facts.get(subject).cloned().unwrap_or_else(|| "missing".into());
-        let groups = grouped(all.map(|&(name, facts)| (value(facts), name)));
-        let each: Vec<_> =
-            groups.iter().map(|(value, names)| format!("{value} on {}", named(names))).collect();
-        let advice = match subject.starts_with(FILE) {
-            true => "--sync copies the working directory",
-            false => "the bits may differ from those of one machine",
-        };
-        (each.len() > 1)
-            .then(|| format!("the hosts differ in {subject}: {}; {advice}", each.join(", and ")))
+    let of_all = |subject: &String| {
+        let launcher = launcher.filter(|(_, facts)| facts.contains_key(subject));
+        difference(subject, launcher.into_iter().chain(hosts.iter().copied()))
     };
-    subjects.into_iter().filter_map(difference).collect()
+    subjects(hosts).into_iter().filter_map(of_all).collect()
+}
+
+fn subjects<'a>(hosts: &[(&str, &'a Facts)]) -> BTreeSet<&'a String> {
+    hosts.iter().flat_map(|(_, facts)| facts.keys()).collect()
+}
+
+fn difference<'a>(
+    subject: &str,
+    hosts: impl Iterator<Item = (&'a str, &'a Facts)>,
+) -> Option<String> {
+    let value = |facts: &Facts| facts.get(subject).cloned().unwrap_or_else(|| "missing".into());
+    let groups = grouped(hosts.map(|(name, facts)| (value(facts), name)));
+    let each: Vec<_> =
+        groups.iter().map(|(value, names)| format!("{value} on {}", named(names))).collect();
+    let advice = match subject.starts_with(FILE) {
+        true => "--sync copies the working directory",
+        false => "the bits may differ from those of one machine",
+    };
+    (each.len() > 1)
+        .then(|| format!("the hosts differ in {subject}: {}; {advice}", each.join(", and ")))
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use podrun_collective::{Report, Start};
+use podrun_collective::{Network, Report, Start};
 use podrun_layout::Layout;
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ use crate::journal::Journal;
 use crate::restarts::Restarts;
 use crate::setup::{Demand, Ready, Setup, cannot_start};
 use crate::signals::SUSPENDING;
-use crate::status::{self, View};
+use crate::status::View;
 use crate::{Outcome, OutputOptions, Program, supervisor};
 
 type Approval = dyn Fn(&Layout) -> Result<(), Outcome>;
@@ -57,6 +57,14 @@ pub struct Limits {
     pub memory_bytes: Option<u64>,
     /// How often it may start again after a failure.
     pub restarts: usize,
+    /// How long a host may be silent, if the user chose.
+    pub host_timeout: Option<Duration>,
+}
+
+impl Limits {
+    pub(crate) fn host_timeout(&self) -> Duration {
+        self.host_timeout.unwrap_or(Network::DEFAULT_TIMEOUT)
+    }
 }
 
 /// What outlasts a restart.
@@ -88,13 +96,6 @@ pub fn launch(launch: Launch) -> Outcome {
     Outcome { record: job.journal.id().map(Into::into), ..outcome }
 }
 
-/// Does all that [`launch`] does before the start. Returns the layout, and the warnings.
-pub fn plan(demand: &Demand, program: Option<&Program>) -> Result<(Layout, Vec<String>), Outcome> {
-    let inbox = &Inbox::open().map_err(cannot_start)?;
-    let setup = Setup { program, uses_gpus: demand.uses_gpus, ..Setup::new(&demand.hosts, inbox) };
-    setup.prepare(demand.request, &demand.access, false).map(|ready| (ready.layout, ready.warnings))
-}
-
 impl Job {
     fn open(launch: Launch) -> Result<(Self, Ready), Outcome> {
         let Launch { demand: Demand { hosts, .. }, limits, .. } = &launch;
@@ -124,9 +125,7 @@ impl Job {
         (job.launch.approve)(&ready.layout)?;
         job.launch.output.prepare(ready.layout.shape.num_instances)?;
         if job.launch.is_recorded {
-            let sender = job.inbox.sender.clone();
-            let socket = status::listen(move |asker| drop(sender.send(Message::Asked(asker))));
-            job.journal = Journal::open(&job.launch.program, &ready.layout, socket.ok());
+            job.journal = Journal::open(&job.launch.program, &ready.layout, &job.inbox);
         }
         if job.launch.is_detached {
             let note = "the job ends with Slurm's allocation, and so with the script or shell that holds it";
@@ -152,6 +151,7 @@ impl Job {
             is_detached: *is_detached,
             lost,
             end_of_time: self.end_of_time,
+            host_timeout: self.launch.limits.host_timeout(),
         };
         let mut ready = setup.prepare(*request, access, true)?;
         self.lost = ready.agents.all.iter().map(|agent| agent.is_dismissed).collect();

@@ -16,17 +16,20 @@ use podrun_net::{Key, message};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::engine::{self, slurm, ssh};
-use crate::link::{LEASE, Link};
+use crate::link::Link;
 use crate::protocol::{Login, News, Order, VERSION};
 use crate::signals::Signals;
-use crate::{Outcome, orphans, refusal, roles, tool};
+use crate::{Outcome, orphans, refusal, roles, speech, tool};
 
 /// The time that the agent has to clean up by itself.
 const AGENT_GRACE: Duration = Duration::from_secs(1);
+/// The time that the launcher has to be reached, and to send the login.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 enum Event {
     /// The launcher has spoken, and may now be silent for this long.
     Lease(Duration),
+    LauncherSilent,
     LauncherGone,
     AgentFinished,
     AgentGone,
@@ -45,7 +48,7 @@ pub(crate) fn serve_slurm() -> io::Result<()> {
     let call_back = env::var(slurm::CALL_BACK).unwrap_or_default();
     let (key, addresses): (Key, Vec<SocketAddr>) = serde_json::from_str(&call_back)?;
     let node = env::var("SLURMD_NODENAME").unwrap_or_default();
-    let secure = podrun_net::knock_on_any(&addresses, &key, LEASE).map_err(|refusals| {
+    let secure = podrun_net::knock_on_any(&addresses, &key, LOGIN_TIMEOUT).map_err(|refusals| {
         let tried = podrun_net::describe(&addresses, &refusals);
         io::Error::other(format!(
             "host {node} cannot reach the launcher ({tried}); run podrun inside sbatch"
@@ -59,12 +62,14 @@ pub(crate) fn serve_slurm() -> io::Result<()> {
 fn keep(orders: impl Read + Send + 'static, launcher: &Link, signals: Signals) -> io::Result<()> {
     rustix::thread::set_name(c"podrun-keeper")?;
     orphans::adopt()?;
-    let (login, mut orders) = within_lease(orders, |orders| message::receive(orders))?;
-    let command = match agent_command(login?) {
+    let (login, mut orders) = read_in_time(orders, |orders| message::receive(orders))?;
+    let login: Login = login?;
+    let timeout = login.host_timeout;
+    let command = match agent_command(login) {
         Ok(command) => command,
         Err(refusal) => {
             launcher.send(&News::Finished { failure: Some(refusal), survivors: Vec::new() })?;
-            return within_lease(orders, |orders| io::copy(orders, &mut io::sink())).map(drop);
+            return read_in_time(orders, |orders| io::copy(orders, &mut io::sink())).map(drop);
         }
     };
     let (mut child, stream) = engine::spawn_agent(command)?;
@@ -72,14 +77,14 @@ fn keep(orders: impl Read + Send + 'static, launcher: &Link, signals: Signals) -
     let (to_agent, input) = (agent.clone(), feed(child.stdin.take(), launcher.clone())?);
     let (for_orders, for_news, to_launcher) = (sender.clone(), sender.clone(), launcher.clone());
     thread::Builder::new()
-        .spawn(move || pass_orders(&mut orders, &to_agent, &input, &for_orders))?;
+        .spawn(move || pass_orders(&mut orders, &to_agent, &input, &for_orders, timeout))?;
     thread::Builder::new()
         .spawn(move || for_news.send(pass_news(BufReader::new(stream), &to_launcher)))?;
     thread::Builder::new().spawn(move || {
         while signals.next().is_ok_and(|(signal, _)| sender.send(Event::Signal(signal)).is_ok()) {}
     })?;
 
-    let ending = watch(&events, &child);
+    let ending = watch(&events, &child, timeout);
     agent.close();
     tool::wait(&mut child, AGENT_GRACE);
     let status = tool::end(&mut child);
@@ -87,29 +92,34 @@ fn keep(orders: impl Read + Send + 'static, launcher: &Link, signals: Signals) -
     match ending {
         Event::AgentGone => launcher.send(&News::AgentDied(status))?,
         Event::AgentFinished => {}
+        Event::LauncherSilent => {
+            // The launcher quotes this, if it wakes up or the network comes back.
+            let time = humantime::format_duration(timeout);
+            speech::say(&format!("it heard nothing of the launcher for {time} (--host-timeout)\n"));
+            return Ok(());
+        }
         _ => return Ok(()),
     }
     // To close a socket with a ping unread would destroy our last words on their way.
-    while !matches!(events.recv_timeout(LEASE), Ok(Event::LauncherGone) | Err(_)) {}
+    while !matches!(events.recv_timeout(timeout), Ok(Event::LauncherGone) | Err(_)) {}
     Ok(())
 }
 
 /// Reads on a thread, since a pipe has no timeout. Also gives the stream back.
-fn within_lease<R: Send + 'static, T: Send + 'static>(
+fn read_in_time<R: Send + 'static, T: Send + 'static>(
     mut orders: R,
     read: fn(&mut R) -> T,
 ) -> io::Result<(T, R)> {
     let (sender, result) = mpsc::channel();
     thread::Builder::new().spawn(move || drop(sender.send((read(&mut orders), orders))))?;
-    result.recv_timeout(LEASE).map_err(io::Error::other)
+    result.recv_timeout(LOGIN_TIMEOUT).map_err(io::Error::other)
 }
 
 /// Returns when the agent or the launcher has ended.
-fn watch(events: &Receiver<Event>, agent: &Child) -> Event {
+fn watch(events: &Receiver<Event>, agent: &Child, mut lease: Duration) -> Event {
     let signal = |signal| _ = kill_process(Pid::from_child(agent), signal);
-    let mut lease = LEASE;
     loop {
-        match events.recv_timeout(lease).unwrap_or(Event::LauncherGone) {
+        match events.recv_timeout(lease).unwrap_or(Event::LauncherSilent) {
             Event::Lease(renewed) => {
                 lease = renewed;
                 // Someone may have stopped it, and nobody else would let it go on.
@@ -122,7 +132,7 @@ fn watch(events: &Receiver<Event>, agent: &Child) -> Event {
 }
 
 fn agent_command(
-    Login { directory, needs_directory, variables, defaults }: Login,
+    Login { directory, needs_directory, variables, defaults, .. }: Login,
 ) -> Result<Command, Outcome> {
     let mut command = roles::ourselves("agent");
     match env::set_current_dir(&directory) {
@@ -150,13 +160,14 @@ fn pass_orders(
     agent: &Link,
     input: &Sender<Vec<u8>>,
     events: &Sender<Event>,
+    timeout: Duration,
 ) {
-    let mut lease = LEASE;
+    let mut lease = timeout;
     while let Ok(order) = message::receive(&mut orders) {
         lease = match order {
             // The launcher is about to be suspended too.
             Order::Signal(libc::SIGSTOP) => Duration::MAX,
-            Order::Signal(libc::SIGCONT) => LEASE,
+            Order::Signal(libc::SIGCONT) => timeout,
             _ => lease,
         };
         let _ = events.send(Event::Lease(lease));

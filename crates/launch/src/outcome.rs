@@ -15,8 +15,9 @@ pub struct Outcome {
     pub cause: Option<String>,
     /// What kind of failure it is.
     pub kind: Kind,
-    /// The last step before the failure, where that is known, and the way in which it failed.
-    pub failed_at: Option<(u64, String)>,
+    /// The last step before the failure, where that is known, and the way in which it failed. A kill
+    /// from outside has no way, since it says nothing of the next start.
+    pub failed_at: Option<(u64, Option<String>)>,
     /// The name of the job's record.
     pub record: Option<String>,
 }

@@ -41,6 +41,8 @@ pub(crate) struct Login {
     pub variables: Vec<(OsString, OsString)>,
     /// Variables that give way to the host's own.
     pub defaults: Vec<(OsString, OsString)>,
+    /// The host ends its instances if it hears nothing of the launcher for this long.
+    pub host_timeout: Duration,
 }
 
 /// Serde would refuse a path that is not UTF-8.
@@ -124,6 +126,8 @@ pub(crate) struct Assignment {
     pub num_hosts: usize,
     pub memory_limit_bytes: Option<u64>,
     pub start: Start,
+    /// The launcher's `PYTHONHASHSEED`, since a login on this host may set another.
+    pub hash_seed: String,
     pub restarts_allowed: usize,
     pub meeting: Meeting,
     pub network: Option<Network>,
@@ -164,8 +168,11 @@ pub(crate) enum Order {
     Signal(i32),
     /// The same, unless all can save and stop: then ask them for that.
     Stop(i32),
-    /// Send SIGTERM. Those who would take that for a request to save are killed.
+    /// Send SIGTERM. Those who would take that for a request to save are killed, but not before
+    /// the checkpoint that they are writing is whole.
     Terminate,
+    /// Kill this instance now.
+    Kill(Instance),
     /// Answered at once, with [`News::Alive`].
     Ping,
     /// Answered with [`News::Samples`], which may take long.
@@ -208,7 +215,7 @@ pub(crate) enum News {
     Starting,
     Output(Source, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Comes after all that the instance wrote.
-    Exited(Exit),
+    Exited(Box<Exit>),
     /// A signal has stopped an instance, which leads this process group.
     Stopped {
         instance: Instance,
@@ -219,6 +226,10 @@ pub(crate) enum News {
     Signalled(i32),
     /// The instances have been asked for a last step and a save.
     Saving,
+    /// [`Order::Terminate`] waits for checkpoints that are being written.
+    WriteAwaited,
+    /// Those are written, or have failed.
+    WriteEnded,
     Alive,
     /// Of the running instances, in order.
     Samples(Purpose, Vec<Sample>),

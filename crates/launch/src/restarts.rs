@@ -10,7 +10,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 pub(crate) struct Restarts {
     pub allowed: usize,
     pub made: usize,
-    failures: Vec<(u64, String)>,
+    failures: Vec<(u64, Option<String>)>,
     /// Doubles with each failure that comes no later than those before it.
     pause: Duration,
 }
@@ -31,11 +31,12 @@ impl Restarts {
         }
         let furthest = self.failures.iter().map(|&(step, _)| step).max();
         if let Some(failed_at) = &failure.failed_at {
-            if self.failures.contains(failed_at) {
-                let step = failed_at.0;
+            let (step, way) = failed_at;
+            // A program that counts no steps is always at 0, however far it gets.
+            if *step > 0 && way.is_some() && self.failures.contains(failed_at) {
                 return Err(Some(format!("it failed in the same way twice after step {step}")));
             }
-            if Some(failed_at.0) > furthest {
+            if Some(*step) > furthest {
                 self.pause = Duration::ZERO;
             }
             self.failures.push(failed_at.clone());
@@ -53,7 +54,7 @@ mod tests {
     fn decisions<const N: usize>(failures: [Option<(u64, &str)>; N]) -> [Result<u128, String>; N] {
         let mut restarts = Restarts::new(4);
         failures.map(|at| {
-            let failed_at = at.map(|(step, way)| (step, way.into()));
+            let failed_at = at.map(|(step, way)| (step, Some(way.into())));
             let decision = restarts.after(&Outcome { failed_at, ..Outcome::default() });
             decision.map(|pause| pause.as_millis()).map_err(Option::unwrap_or_default)
         })

@@ -3,6 +3,8 @@
 //! The first to exit need not be the cause: an instance that raises closes its connections before
 //! it exits, and its peers may die of that sooner. Such a death is an *echo*.
 
+use std::collections::HashSet;
+
 use bytesize::ByteSize;
 use podrun_layout::{Instance, ranges};
 
@@ -39,6 +41,11 @@ const LAST_WORDS: usize = 3;
 fn has_any(line: &str, phrases: &[&str]) -> bool {
     let line = line.to_lowercase();
     phrases.iter().any(|phrase| line.contains(phrase))
+}
+
+/// The last line of stderr that tells of an error. A retry that is logged earlier does not count.
+fn last_error(stderr: &[String]) -> Option<&String> {
+    stderr.iter().rfind(|line| has_any(line, &ECHOES) || has_any(line, &ERRORS))
 }
 
 /// An exit, with what is needed to report it.
@@ -93,11 +100,8 @@ impl Death {
         }
     }
 
-    /// The last line of stderr that tells of an error. A retry that is logged earlier does not
-    /// count.
     fn last_error(&self) -> Option<&String> {
-        let is_error = |line: &&String| has_any(line, &ECHOES) || has_any(line, &ERRORS);
-        self.last_stderr.iter().rfind(is_error)
+        last_error(&self.last_stderr)
     }
 
     fn is_echo(&self) -> bool {
@@ -149,8 +153,12 @@ impl Death {
         let cause = Some(format!("instance {instance} on host {} {what}{more}", self.host));
         // The error's type, since its message may have an address or a time in it.
         let error = self.last_error().and_then(|line| line.split(": ").next()).unwrap_or_default();
-        let failed_at =
-            self.exit.standing.as_ref().map(|one| (one.step, format!("{what} {error}")));
+        let is_from_outside = kind == Kind::Other
+            && [libc::SIGKILL, libc::SIGTERM, libc::SIGHUP, libc::SIGINT]
+                .iter()
+                .any(|&signal| Status::Signal(signal).exit_code() == status.exit_code());
+        let way = (!is_from_outside).then(|| format!("{what} {error}"));
+        let failed_at = self.exit.standing.as_ref().map(|one| (one.step, way));
         let code = if status == Status::Code(0) && kind == Kind::OutOfMemory {
             137
         } else {
@@ -199,6 +207,24 @@ pub(crate) fn judge(deaths: &[Death]) -> Option<Verdict> {
             Verdict { outcome: first.outcome(&more), is_final: !done.is_empty() }
         }
     })
+}
+
+/// An instance that still runs and is likely to have caused `deaths`: it has written an error of its
+/// own, or the library has seen it leave, or no other is left that could have closed a connection.
+pub(crate) fn suspect(
+    deaths: &[Death],
+    num_instances: usize,
+    stderr: impl Fn(Instance) -> Vec<String>,
+) -> Option<Instance> {
+    let dead: HashSet<_> = deaths.iter().map(|death| death.exit.instance).collect();
+    let running: Vec<_> =
+        (0..num_instances).map(Instance).filter(|one| !dead.contains(one)).collect();
+    let has_raised =
+        |&one: &Instance| last_error(&stderr(one)).is_some_and(|line| !has_any(line, &ECHOES));
+    let mut lost = deaths.iter().filter_map(|death| Some(death.exit.lost_peer.as_ref()?.0));
+    let raised = running.iter().copied().find(has_raised);
+    let last = (running.len() == 1 && !dead.is_empty()).then(|| running[0]);
+    raised.or_else(|| lost.find(|peer| !dead.contains(peer))).or(last)
 }
 
 /// The library knows whom `waiter` lost. If that one exited with 0, the job takes `waiter`'s code.

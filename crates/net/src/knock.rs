@@ -9,6 +9,9 @@ use crate::{Key, Secure};
 
 /// Once one address has answered, the time that the others still have.
 const STRAGGLERS: Duration = Duration::from_millis(250);
+/// One try of [`keep_trying`]. It is below the time that a door gives a handshake.
+const TRY_TIME: Duration = Duration::from_secs(8);
+const PAUSE: Duration = Duration::from_millis(500);
 
 /// Why an address did not let us in.
 #[derive(Debug)]
@@ -67,6 +70,22 @@ pub fn knock_on_any(
         }
     }
     Err(refusals)
+}
+
+/// Calls `connect`, with the time that it may take, until it succeeds, its error is not one that
+/// `may_pass`, or `timeout` is over. One long try would not do, since TCP's retries grow rare.
+pub fn keep_trying<T, E>(
+    timeout: Duration,
+    connect: impl Fn(Duration) -> Result<T, E>,
+    may_pass: impl Fn(&E) -> bool,
+) -> Result<T, E> {
+    let start = Instant::now();
+    loop {
+        match connect(timeout.saturating_sub(start.elapsed()).clamp(PAUSE, TRY_TIME)) {
+            Err(error) if may_pass(&error) && start.elapsed() < timeout => thread::sleep(PAUSE),
+            result => return result,
+        }
+    }
 }
 
 /// For each address, whether it leads to the door.

@@ -13,7 +13,7 @@ mod subnet;
 
 pub use door::Door;
 pub use key::{Key, random_bytes, random_id};
-pub use knock::{Refusal, describe, knock, knock_on_all, knock_on_any};
+pub use knock::{Refusal, describe, keep_trying, knock, knock_on_all, knock_on_any};
 pub use machine::{Interface, addresses, host_name, interfaces, make_room_for_files, network_id};
 pub use secure::{Reader, Secure, Writer};
 pub use subnet::Subnets;

@@ -83,14 +83,19 @@ impl Recorder {
         replace(&self.entry.path.join(RECORD), &serde_json::to_vec_pretty(&self.record)?)
     }
 
-    /// Adds one report of metrics.
-    pub fn add_metrics(&mut self, step: u64, values: &[(String, f64)]) -> io::Result<()> {
+    /// Adds one report of metrics, which came at `time`.
+    pub fn add_metrics(
+        &mut self,
+        step: u64,
+        time: Instant,
+        values: &[(String, f64)],
+    ) -> io::Result<()> {
         for (name, value) in values {
             if self.record.metrics.len() < MAX_NAMES || self.record.metrics.contains_key(name) {
                 self.record.metrics.insert(name.clone(), value.is_finite().then_some(*value));
             }
         }
-        self.history.add(step, self.secs(), values)
+        self.history.add(step, self.secs_at(time), values)
     }
 
     /// Adds a reason why another run may give other bits, unless it is known.
@@ -108,13 +113,13 @@ impl Recorder {
             code,
             cause: cause.map(|cause| self.secrets.hidden_in(cause)),
             ended: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            secs: self.secs(),
+            secs: self.secs_at(Instant::now()),
         });
         self.store.prune(self.entry.bytes() > LARGE_BYTES);
         self.save()
     }
 
-    fn secs(&self) -> f64 {
-        self.start.elapsed().as_millis() as f64 / 1000.0
+    fn secs_at(&self, time: Instant) -> f64 {
+        time.saturating_duration_since(self.start).as_millis() as f64 / 1000.0
     }
 }

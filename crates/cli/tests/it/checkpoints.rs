@@ -11,9 +11,9 @@ use crate::sandbox::{Running, Sandbox, eventually, pid, run};
 /// Long enough that it never ends before a test has had its turn.
 const ENDLESS: &str = "podrun demo --epochs 100000 --checkpoint-dir saved --checkpoint-every 7";
 /// 69 steps.
-const SHORT: &str = "podrun demo --epochs 3 --checkpoint-dir saved --checkpoint-every 20";
+pub const SHORT: &str = "podrun demo --epochs 3 --checkpoint-dir saved --checkpoint-every 20";
 
-fn steps(sandbox: &Sandbox, folder: &str) -> Vec<u64> {
+pub fn steps(sandbox: &Sandbox, folder: &str) -> Vec<u64> {
     let names = fs::read_dir(sandbox.path(folder)).into_iter().flatten().flatten();
     let step =
         |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok();

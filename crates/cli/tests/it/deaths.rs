@@ -55,6 +55,21 @@ fn seven_that_die_of_a_reset_connection_first_are_not_the_cause() {
 }
 
 #[test]
+fn the_one_that_raised_is_the_cause_however_slowly_it_exits() {
+    // The first has written its error, and the second is the only one left.
+    for (count, before, after) in [(3, "echo ValueError: bad >&2", ":"), (2, ":", "echo bad >&2")] {
+        let job = run(&format!(
+            "podrun run -n {count} sh -c 'case $RANK in
+                0) until [ -e up ]; do sleep 0.01; done; echo Connection reset by peer >&2; exit 8;;
+                1) {before}; touch up; until grep -q \"waiting for\" err; do sleep 0.1; done
+                   sleep 1; {after}; exit 3;;
+                2) exec sleep 999;; esac' 2>err; code=$?; cat err >&2; exit $code"
+        ));
+        job.assert_cause(3, &["instance 1 "]);
+    }
+}
+
+#[test]
 fn an_instance_that_is_done_early_does_not_end_the_others() {
     let job = run("podrun run -n 2 sh -c '[ $RANK = 0 ] || sleep 0.3; echo done'");
     assert_eq!(job.sorted_lines(), ["[0] done", "[1] done"]);

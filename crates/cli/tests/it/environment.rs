@@ -68,3 +68,20 @@ fn instances_inherit_no_descriptor_and_no_blocked_signal_of_ours() {
         run(show).stdout
     );
 }
+
+#[test]
+fn python_hashes_strings_alike_in_all_instances_and_starts_unless_the_user_chooses() {
+    let hashes = |before: &str, options: &str| {
+        let job = run(&format!(
+            "{before} podrun run -n 2 --no-tags --restarts 1 {options} sh -c '
+                python3 -c \"print(hash(str(1)))\"; touch up.$TORCHELASTIC_RESTART_COUNT.$RANK
+                [ $TORCHELASTIC_RESTART_COUNT = 1 ] && exit
+                until [ -e up.0.0 -a -e up.0.1 ]; do sleep 0.01; done; exit 1'"
+        ));
+        assert_eq!(job.sorted_lines().len(), 4);
+        job.stdout.lines().map(String::from).collect::<HashSet<_>>()
+    };
+    let (usual, chosen) = (hashes("", ""), hashes("PYTHONHASHSEED=5", ""));
+    assert!(usual.len() == 1 && chosen.len() == 1 && usual != chosen);
+    assert_eq!(hashes("", "-x PYTHONHASHSEED=random").len(), 4);
+}

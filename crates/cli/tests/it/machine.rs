@@ -123,3 +123,18 @@ fn a_dry_run_shows_the_layout_and_starts_nothing() {
         [&json!([1]), &json!(["cpu:1"])]
     );
 }
+
+#[test]
+fn a_dry_run_logs_in_to_no_host() {
+    let sandbox = Sandbox::new();
+    sandbox.write("fake", "#!/bin/sh\ntouch logged-in\n");
+    let dry_run =
+        "mkdir -p tools; install fake tools/ssh; PATH=$PWD/tools:$PATH podrun run --dry-run";
+    let table = sandbox.run(&format!("{dry_run} -H a:2,b -r 6 true")).stdout;
+    let words: Vec<_> = table.split_whitespace().collect();
+    assert_eq!(words.join(" "), "host instance replicas a 0 0-1 a 1 2-3 b 2 4-5");
+    let plan = sandbox.run(&format!("{dry_run} -H a,b --json")).json();
+    assert!(plan["num_instances"] == 2 && plan["hosts"][1]["instances"][0]["devices"].is_null());
+    sandbox.run(&format!("{dry_run} -H a,b -n auto")).assert_refused(2, &["podrun doctor"]);
+    assert!(!sandbox.path("logged-in").exists());
+}

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod chaos;
+mod checkpoint_files;
 mod checkpoints;
 mod deaths;
 mod demo;

@@ -48,6 +48,13 @@ fn bytes_that_are_not_utf8_pass_unchanged() {
 }
 
 #[test]
+fn without_tags_binary_output_passes_byte_for_byte() {
+    let job = run(r"{ seq 999999 | gzip; printf '\r\r\033[A\r\nend\r'; } >data
+        podrun run -n 2 --no-tags sh -c '[ $RANK = 0 ] || cat data' | cmp - data");
+    assert_eq!(job.code, 0, "{job:?}");
+}
+
+#[test]
 fn lines_of_100_mb_arrive_whole_in_bounded_memory_through_a_slow_reader() {
     let sandbox = Sandbox::new();
     sandbox.write(

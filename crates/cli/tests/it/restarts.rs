@@ -1,8 +1,10 @@
 //! `--restarts` and `--time-limit`.
 
-use rustix::process::Signal;
+use std::env;
 
-use crate::program::launch;
+use rustix::process::{Signal, getpid, kill_process};
+
+use crate::program::{launch, sandbox_with};
 use crate::sandbox::{Sandbox, eventually, run};
 
 #[test]
@@ -57,4 +59,23 @@ fn what_a_restart_cannot_mend_is_not_restarted() {
     eventually(|| sandbox.read("err").contains("restart 2 of"));
     job.signal(Signal::TERM);
     assert_eq!(job.finish().code, 143);
+}
+
+#[test]
+fn kills_from_outside_and_failures_with_no_step_counted_are_no_reason_to_give_up() {
+    let sandbox = sandbox_with(|job| {
+        let is_killed = env::var_os("KILL").is_some();
+        let mut sums = job.gradient_sums::<f32>(&[], 1, podrun::Accumulation::Exact)?;
+        (0..usize::from(is_killed)).try_for_each(|_| sums.begin(1)?.finish().map(drop))?;
+        match (env::var("TORCHELASTIC_RESTART_COUNT").unwrap() == "3", is_killed) {
+            (true, _) => {}
+            (false, true) => kill_process(getpid(), Signal::KILL).unwrap(),
+            (false, false) => std::process::exit(3),
+        }
+        Ok(())
+    });
+    for setting in ["", "KILL=1"] {
+        let job = sandbox.run(&format!("{setting} podrun run --restarts 10 instance"));
+        assert_eq!((job.code, job.stderr.matches("; restart ").count()), (0, 3), "{job:?}");
+    }
 }

@@ -108,7 +108,10 @@ fn make_contact(
             };
         let hosts: Vec<_> = blocks.into_iter().zip(&cards).enumerate().map(host).collect();
         if hosts.len() > 1 {
-            rendezvous.connect(&Network { hosts, carrier }, switchboard)?;
+            rendezvous.connect(
+                &Network { hosts, carrier, timeout: Network::DEFAULT_TIMEOUT },
+                switchboard,
+            )?;
         }
         rendezvous.server = Some(instance);
         thread::Builder::new().name("podrun-rendezvous".into()).spawn(|| serve(rendezvous))?;

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use podrun_layout::Instance;
 use podrun_net::Key;
@@ -16,6 +17,8 @@ pub struct Network {
     pub hosts: Vec<Host>,
     /// What moves the bytes.
     pub carrier: Carrier,
+    /// How long a host may be silent.
+    pub timeout: Duration,
 }
 
 /// One host of a [`Network`].
@@ -41,6 +44,16 @@ pub enum Carrier {
 }
 
 impl Network {
+    /// It rides out an outage of 30 s. TCP doubles its pause after each lost packet, so a
+    /// connection may stay silent for twice as long as the network was down.
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(70);
+
+    /// How long two hosts may not reach each other. That is a little longer than a launcher takes
+    /// to notice a silent host, which is the better cause.
+    pub fn link_timeout(&self) -> Duration {
+        self.timeout + Duration::from_secs(5)
+    }
+
     pub(crate) fn host_of(&self, instance: Instance) -> &Host {
         &self.hosts[self.hosts.partition_point(|host| host.instances.end <= instance.0)]
     }

@@ -23,11 +23,11 @@ use super::{Ending, FAREWELL_PATIENCE, Frame, Inbox, Network, Transport};
 use crate::datagram;
 use crate::rendezvous::Client;
 
-const CALL_PATIENCE: Duration = Duration::from_secs(15);
-/// A link is dead after this idle time and [`PROBES`] lost probes. That is a little longer than a
-/// launcher takes to notice a silent host, which is the better cause.
+/// Keep-alive probes begin after this idle time.
 const IDLE_TIME: Duration = Duration::from_secs(5);
-const PROBES: u32 = 10;
+/// These are the most that Linux takes.
+const MAX_PROBES: u64 = 127;
+const MAX_PROBE_INTERVAL_SECS: u64 = 32_767;
 
 pub(crate) struct Tcp {
     instance: Instance,
@@ -86,8 +86,10 @@ impl Tcp {
 
     fn call(&self, peer: Instance) -> Result<TcpStream, Ending> {
         let host = self.network.host_of(peer);
-        let called =
-            podrun_net::knock_on_any(&host.addresses, &self.key.for_host(host.door), CALL_PATIENCE);
+        let (key, timeout) = (self.key.for_host(host.door), self.network.link_timeout());
+        let knock = |time| podrun_net::knock_on_any(&host.addresses, &key, time);
+        let is_outage = |refusal: &Refusal| matches!(refusal, Refusal::Unreachable(error) if !is_hang_up(error));
+        let called = podrun_net::keep_trying(timeout, knock, |all| all.iter().any(is_outage));
         let mut secure = called.map_err(|refusals| {
             // The door was open when the job started, and closes when the host is done.
             let is_closed = |refusal: &Refusal| {
@@ -100,7 +102,7 @@ impl Tcp {
         })?;
         let hello = Hello::Pull { run: self.client.run, from: peer, to: self.instance };
         message::send(&mut secure.writer, &hello)
-            .and_then(|()| watched(secure.socket()))
+            .and_then(|()| watched(secure.socket(), timeout))
             .map_err(ending)
     }
 
@@ -235,12 +237,14 @@ impl Transport for Tcp {
     }
 }
 
-/// A copy of `socket` that never blocks, and fails if the other host goes silent.
-fn watched(socket: &TcpStream) -> io::Result<TcpStream> {
+/// A copy of `socket` that never blocks, and fails if the other host is silent for `timeout`.
+fn watched(socket: &TcpStream, timeout: Duration) -> io::Result<TcpStream> {
+    let secs = timeout.saturating_sub(IDLE_TIME).as_secs().max(1);
+    let interval_secs = secs.div_ceil(MAX_PROBES).min(MAX_PROBE_INTERVAL_SECS);
     socket.set_nonblocking(true)?;
     sockopt::set_tcp_keepidle(socket, IDLE_TIME)?;
-    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1))?;
-    sockopt::set_tcp_keepcnt(socket, PROBES)?;
+    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(interval_secs))?;
+    sockopt::set_tcp_keepcnt(socket, secs.div_ceil(interval_secs).min(MAX_PROBES) as u32)?;
     sockopt::set_socket_keepalive(socket, true)?;
     socket.try_clone()
 }

@@ -35,7 +35,8 @@ pub struct Gauges {
     waiting_nanos: AtomicU64,
     loading_nanos: AtomicU64,
     can_stop: AtomicU32,
-    saves_in_progress: AtomicU32,
+    saves_begun: AtomicU32,
+    saves_ended: AtomicU32,
     /// The signal in whose place the agent asks for a last step, or 0.
     stop_request: AtomicI32,
     /// The signal for which the instance has saved and stopped, or 0.
@@ -64,8 +65,10 @@ pub struct Standing {
     pub loading: Duration,
     /// Whether it would save and stop if it were asked to.
     pub can_stop: bool,
-    /// Whether it is writing a checkpoint.
-    pub is_saving: bool,
+    /// The checkpoints that it has begun to write.
+    pub saves_begun: u32,
+    /// Those of them that are whole, or have failed.
+    pub saves_ended: u32,
     /// Whether the program that joined has ended.
     pub has_left: bool,
     /// The signal for which it has saved and stopped.
@@ -122,12 +125,12 @@ impl Gauges {
 
     /// Until [`end_save`](Self::end_save), a peer's death does not end the instance.
     pub fn begin_save(&self) {
-        self.saves_in_progress.fetch_add(1, SeqCst);
+        self.saves_begun.fetch_add(1, SeqCst);
     }
 
     /// Says that a save has ended, well or badly.
     pub fn end_save(&self) {
-        self.saves_in_progress.fetch_sub(1, SeqCst);
+        self.saves_ended.fetch_add(1, SeqCst);
     }
 
     /// Asks for a last step and a save, in the place of `signal`.
@@ -154,7 +157,8 @@ impl Gauges {
             waiting: Duration::from_nanos(self.waiting_nanos.load(Relaxed)),
             loading: Duration::from_nanos(self.loading_nanos.load(Relaxed)),
             can_stop: self.can_stop.load(SeqCst) != 0,
-            is_saving: self.saves_in_progress.load(SeqCst) != 0,
+            saves_begun: self.saves_begun.load(SeqCst),
+            saves_ended: self.saves_ended.load(SeqCst),
             has_left: false,
             stopped_by: Some(self.stopped_by.load(SeqCst)).filter(|&signal| signal != 0),
             wait: self.waits_in.get().zip(self.waits_for.get()),

@@ -46,6 +46,7 @@ fn open_hosts(counts: &[usize]) -> Vec<Rendezvous> {
     let network = Network {
         hosts: boards.iter().enumerate().map(host).collect(),
         carrier: Carrier::Tcp(key),
+        timeout: Network::DEFAULT_TIMEOUT,
     };
     let open = |(host, board): (&Host, _)| {
         let mut rendezvous = Rendezvous::open(host.instances.clone(), counts != [2]).unwrap();

@@ -52,6 +52,7 @@ pub fn section(runs: &[Run]) -> Markup {
         section {
             h2 { "Runs" }
             (overview(runs))
+            @for run in runs { @for reason in &run.record.not_repeatable { p { (run.name) " is not repeatable: " (reason) } } }
             .row { (curves(runs, "loss", "loss")) (curves(runs, "accuracy", "acc")) }
             h3 { "Where the time went" }
             p { @for (part, colour) in PARTS.iter().zip(colours::OF_TIME) { (swatch(colour)) (part) " " } }

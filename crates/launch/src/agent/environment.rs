@@ -29,6 +29,7 @@ pub(super) fn variables(
     let mut fixed = vec![
         (variables::RENDEZVOUS, address.to_string()),
         (Start::VARIABLE, assignment.start.to_string()),
+        ("PYTHONHASHSEED", assignment.hash_seed.clone()),
         ("PODRUN_DEVICES", devices.join(",")),
         ("MASTER_ADDR", meeting.first.ip().to_string()),
         ("MASTER_PORT", meeting.first.port().to_string()),
@@ -83,7 +84,8 @@ pub(super) fn variables(
 
     if program.is_alone {
         defaults.retain(|(name, _)| ["PYTHONUNBUFFERED", "CUDA_DEVICE_ORDER"].contains(name));
-        fixed.retain(|(name, _)| ["CUDA_VISIBLE_DEVICES", variables::MEMORY_LIMIT].contains(name));
+        let kept = ["CUDA_VISIBLE_DEVICES", "PYTHONHASHSEED", variables::MEMORY_LIMIT];
+        fixed.retain(|(name, _)| kept.contains(name));
     }
     defaults.retain(|(name, _)| env::var_os(name).is_none_or(|value| value.is_empty()));
     let ours = defaults.into_iter().chain(fixed).map(|(name, value)| (name.into(), value.into()));

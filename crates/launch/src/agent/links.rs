@@ -10,7 +10,6 @@ use crate::link::Link;
 use crate::protocol::News;
 
 const AT_ONCE: usize = 32;
-const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A host's door: its number, and its addresses.
 pub(super) type Door = (usize, Vec<SocketAddr>);
@@ -44,22 +43,29 @@ pub(super) fn try_each<T: Send>(
 pub(super) struct Links {
     doors: Vec<Door>,
     own: usize,
+    timeout: Duration,
 }
 
 impl Links {
     pub fn new(network: &Network, host_index: usize) -> Self {
         let doors = network.hosts.iter().map(|host| (host.door, host.addresses.clone())).collect();
-        Self { doors, own: network.hosts[host_index].door }
+        Self { doors, own: network.hosts[host_index].door, timeout: network.link_timeout() }
     }
 
     /// Reports each host whose kernel does not answer. A busy host's does.
     pub fn check(&self, link: Link) -> io::Result<()> {
-        let Self { doors, own } = self.clone();
+        let Self { doors, own, timeout } = self.clone();
         let try_door = move |(door, addresses): &Door| {
-            let mut errors =
-                addresses.iter().map(|address| TcpStream::connect_timeout(address, PATIENCE).err());
-            let last = errors.try_fold(None, |_, error| error.map(Some))??;
-            let why = format!("{}: {}", addresses.last()?.ip(), last.kind());
+            let connect = |time| {
+                let errors =
+                    addresses.iter().map(|one| TcpStream::connect_timeout(one, time).err());
+                errors.collect::<Option<Vec<_>>>().map_or(Ok(()), Err)
+            };
+            let may_pass = |errors: &Vec<io::Error>| {
+                errors.iter().any(|error| error.kind() != io::ErrorKind::ConnectionRefused)
+            };
+            let errors = podrun_net::keep_trying(timeout, connect, may_pass).err()?;
+            let why = format!("{}: {}", addresses.last()?.ip(), errors.last()?.kind());
             link.send(&News::Unreachable(*door, why)).ok()
         };
         thread::Builder::new().spawn(move || try_each(&doors, own, try_door)).map(drop)

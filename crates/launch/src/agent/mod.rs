@@ -16,6 +16,7 @@ mod remains;
 mod spawn;
 mod start;
 mod survey;
+mod terminate;
 mod watch;
 
 use std::collections::HashMap;
@@ -89,6 +90,8 @@ struct Agent<'a> {
     watcher: Option<Watcher>,
     /// The signal in whose place the instances were asked to save and stop.
     withheld: Option<i32>,
+    /// Those that are ended once they have finished this many saves.
+    writers: HashMap<Pid, u32>,
     /// Until the launcher releases them.
     ranks: Option<Ranks>,
     /// Until it has been seen.
@@ -100,7 +103,8 @@ impl Agent<'_> {
     fn supervise(&mut self) -> io::Result<()> {
         // Other hosts' ranks would not survive the end of our part of Open MPI.
         while !self.running.is_empty() || self.ranks.is_some() {
-            self.handle_events(None)?;
+            self.handle_events((!self.writers.is_empty()).then_some(terminate::POLL))?;
+            self.end_finished_writers()?;
         }
         let last_exit = Instant::now();
         while let Some(patience) = self.leftovers.press(last_exit) {
@@ -167,9 +171,11 @@ impl Agent<'_> {
                 self.tell(&News::Saving).and_then(|()| self.signal_all(libc::SIGCONT))
             }
             Order::Signal(signal) | Order::Stop(signal) => self.signal_all(signal),
-            Order::Terminate => {
-                self.able_to_stop().for_each(|instance| self.rendezvous.kill(instance));
-                self.signal_all(libc::SIGTERM)
+            Order::Terminate => self.terminate(),
+            Order::Kill(instance) => {
+                let pids = self.running.iter().filter(|&(_, &one)| one == instance);
+                pids.for_each(|(&pid, _)| orphans::signal(pid, Signal::KILL));
+                Ok(())
             }
             Order::Ping => {
                 self.look_for_mpi()?;
@@ -257,7 +263,7 @@ impl Agent<'_> {
         };
         self.serve_instances()?;
         Source::both(instance).into_iter().try_for_each(|source| self.drain(source))?;
-        self.tell(&News::Exited(Exit {
+        self.tell(&News::Exited(Box::new(Exit {
             instance,
             status: ending,
             lost_peer,
@@ -265,7 +271,7 @@ impl Agent<'_> {
             cpu,
             peak_memory_bytes,
             memory_kill: self.memory_kill(instance, status.success()),
-        }))
+        })))
     }
 
     fn memory_kill(&self, instance: Instance, has_succeeded: bool) -> Option<MemoryKill> {

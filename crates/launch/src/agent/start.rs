@@ -20,7 +20,8 @@ use super::survey::Holdings;
 use super::watch::Watcher;
 use super::{Agent, environment, reap};
 use crate::Outcome;
-use crate::link::{HEARTBEAT, Link};
+use crate::heartbeat::HEARTBEAT;
+use crate::link::Link;
 use crate::protocol::{Assignment, News, Order, Source};
 use crate::readiness::readable;
 use crate::signals::Signals;
@@ -68,6 +69,7 @@ pub(super) fn run(
         kills: Kills::new(),
         watcher: None,
         withheld: None,
+        writers: HashMap::new(),
         ranks,
         links: network
             .map(|network| Links::new(&network, assignment.host_index))

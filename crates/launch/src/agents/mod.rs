@@ -14,9 +14,10 @@ use rustix::process::{self, Pid, Signal};
 pub(crate) use self::failures::agent_died;
 use crate::engine::slurm::Reception;
 use crate::engine::{self, ssh};
+use crate::heartbeat::{self, HEARTBEAT};
 use crate::hosts::{Hosts, is_here};
 use crate::inbox::{Inbox, Message};
-use crate::link::{HEARTBEAT, Link};
+use crate::link::Link;
 use crate::protocol::{News, Order};
 use crate::tool::{self, Transcript};
 use crate::{orphans, roles};
@@ -53,7 +54,10 @@ impl Messenger {
 
     /// Returns at the end of the link.
     pub fn relay(&self, link: Link, mut reader: impl Read) {
-        self.tell(Heard::Linked(link));
+        match heartbeat::start(link) {
+            Ok(link) => self.tell(Heard::Linked(link)),
+            Err(error) => return self.tell(Heard::Gone(Some(error.to_string()))),
+        }
         while let Ok(news) = message::receive(&mut reader) {
             self.tell(Heard::News(news));
         }
@@ -79,6 +83,13 @@ pub(crate) struct Agent {
 impl Agent {
     pub fn is_here(&self) -> bool {
         matches!(self.starter, Starter::Here(_))
+    }
+
+    /// Someone may have stopped it, and nobody else would let it go on.
+    fn wake(&self) {
+        if let (Starter::Here(child), Some(_)) = (&self.starter, &self.link) {
+            let _ = process::kill_process(Pid::from_child(child), Signal::CONT);
+        }
     }
 }
 
@@ -179,27 +190,26 @@ impl Agents {
 
     /// If that fails the agent is gone, which its messenger reports.
     pub fn order(&self, index: usize, order: &Order) {
-        let Agent { starter, link: Some(link), .. } = &self.all[index] else { return };
-        // Someone may have stopped it, and nobody else would let it go on.
-        if let Starter::Here(child) = starter {
-            let _ = process::kill_process(Pid::from_child(child), Signal::CONT);
-        }
-        let _ = link.send(order);
+        let agent = &self.all[index];
+        agent.wake();
+        agent.link.iter().for_each(|link| _ = link.send(order));
     }
 
     pub fn order_all(&self, order: &Order) {
         (0..self.all.len()).for_each(|index| self.order(index, order));
     }
 
-    /// Pings all, which renews their leases.
+    /// Call it at `next_beat`, so that an agent on this host can answer its pings.
     pub fn beat(&mut self) {
         self.next_beat = Instant::now() + HEARTBEAT;
-        self.order_all(&Order::Ping);
+        self.all.iter().for_each(Agent::wake);
     }
 
     /// Ctrl-Z stops the whole job, and `fg` or `bg` lets it go on.
     pub fn suspend(&self) {
         self.order_all(&Order::Signal(libc::SIGSTOP));
+        let links = self.all.iter().flat_map(|agent| &agent.link);
+        links.for_each(|link| _ = link.write(|writer| writer.flush()));
         crate::signals::suspend();
         self.order_all(&Order::Signal(libc::SIGCONT));
     }

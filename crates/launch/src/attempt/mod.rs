@@ -2,27 +2,28 @@
 //! the supervisor's decisions.
 
 mod news;
+mod silence;
 
 use std::collections::HashMap;
+use std::env;
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use podrun_collective::Network;
-use podrun_layout::{HostPlan, Layout};
+use podrun_layout::{HostPlan, Instance, Layout};
 
 use crate::agents::Agents;
 use crate::inbox::Message;
 use crate::job::Job;
-use crate::link::{AGENT_PATIENCE, HEARTBEAT};
 use crate::monitor::Monitor;
 use crate::output::{Printer, Progress, Tail};
-use crate::protocol::{Assignment, Meeting, Order, Source, Status};
+use crate::protocol::{Assignment, Meeting, Order, Source, Status, Stream};
 use crate::setup::Ready;
 use crate::signals::{self, SUSPENDING};
 use crate::stall::Finding;
 use crate::supervisor::{Decision, Event, Supervisor};
 use crate::terminal::Terminal;
-use crate::{Kind, Outcome};
+use crate::{Kind, Outcome, verdict};
 
 /// After a signal, how long we wait for a reader that does not take our last output.
 const LAST_OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
@@ -36,6 +37,8 @@ pub(crate) struct Attempt<'a> {
     running: Vec<usize>,
     /// By agent. Counted in heartbeats, so that a suspension of the launcher does not count.
     silences: Vec<Duration>,
+    num_instances: usize,
+    has_told_of_suspect: bool,
     printer: Printer,
     tails: HashMap<Source, Tail>,
     supervisor: Supervisor,
@@ -54,6 +57,9 @@ fn assign(
     seats: &[(usize, Meeting)],
     network: Option<&Network>,
 ) {
+    // With a random one, each instance and each start would order a set of strings in its own way.
+    let hash_seed = env::var("PYTHONHASHSEED").ok().filter(|seed| !seed.is_empty());
+    let hash_seed = hash_seed.unwrap_or_else(|| "0".into());
     for (host_index, (host, (index, meeting))) in layout.hosts.iter().zip(seats).enumerate() {
         let assignment = Assignment {
             program: job.launch.program.clone(),
@@ -63,6 +69,7 @@ fn assign(
             num_hosts: seats.len(),
             memory_limit_bytes: job.launch.limits.memory_bytes,
             start: job.start.clone(),
+            hash_seed: hash_seed.clone(),
             restarts_allowed: job.restarts.allowed,
             meeting: meeting.clone(),
             network: network.cloned(),
@@ -108,6 +115,8 @@ impl<'a> Attempt<'a> {
             agents,
             seats,
             running,
+            num_instances: layout.shape.num_instances,
+            has_told_of_suspect: false,
             tails: HashMap::new(),
             supervisor: Supervisor::new(limits.grace),
             monitor: Monitor::new(&limits),
@@ -152,11 +161,11 @@ impl<'a> Attempt<'a> {
     fn next_event(&mut self) -> Option<Event> {
         let (now, next_beat) = (Instant::now(), self.agents.next_beat);
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
-            Some(Event::Deadline)
+            Some(if self.awaits_suspect() { Event::SlowExit } else { Event::Deadline })
         } else if self.job.end_of_time.take_if(|end| *end <= now).is_some() {
             Some(Event::TimeLimit)
         } else if next_beat <= now {
-            self.beat()
+            self.count_silences()
         } else if self.monitor.next_tick() <= now {
             self.job.journal.save();
             let finding = self.monitor.tick(&self.agents);
@@ -175,11 +184,11 @@ impl<'a> Attempt<'a> {
         let (order, patience) = match self.supervisor.handle(event) {
             Decision::CarryOn => return,
             Decision::Abandon => {
-                return self
-                    .agents
-                    .live()
-                    .into_iter()
-                    .for_each(|index| _ = self.lose(index, Outcome::default()));
+                for index in self.agents.live() {
+                    self.job.lost[index] = true;
+                    self.lose(index, Outcome::default());
+                }
+                return;
             }
             Decision::Wait(patience) => (None, patience),
             Decision::Stop(signal, patience) => (Some(Order::Stop(signal)), patience),
@@ -194,15 +203,22 @@ impl<'a> Attempt<'a> {
         self.deadline = Instant::now().checked_add(patience);
     }
 
-    /// Pings the agents. A silent one is dealt with first, one in each call.
-    fn beat(&mut self) -> Option<Event> {
-        let live = self.agents.live();
-        if let Some(&silent) = live.iter().find(|&&index| self.silences[index] >= AGENT_PATIENCE) {
-            return self.lose_silent(silent);
+    /// Whether the failure's cause is open, and an instance that still runs is likely to be it.
+    fn awaits_suspect(&mut self) -> bool {
+        let stderr = |instance: Instance| {
+            let tail = self.tails.get(&Source { instance, stream: Stream::Stderr });
+            tail.map(|tail| tail.lines(Stream::Stderr)).unwrap_or_default()
+        };
+        let deaths = self.supervisor.unexplained_deaths();
+        let suspect = deaths.and_then(|all| verdict::suspect(all, self.num_instances, stderr));
+        if let Some(instance) = suspect
+            && !std::mem::replace(&mut self.has_told_of_suspect, true)
+        {
+            let line =
+                format!("podrun: waiting for instance {instance}, which may have failed first");
+            self.printer.say(&[line]);
         }
-        live.iter().for_each(|&index| self.silences[index] += HEARTBEAT);
-        self.agents.beat();
-        None
+        suspect.is_some()
     }
 
     /// An instance 0 on this host reads our stdin itself.
@@ -216,7 +232,12 @@ impl<'a> Attempt<'a> {
     fn act_on(&self, finding: Finding) -> Option<Event> {
         match finding {
             Finding::Say(lines) => self.printer.say(&lines),
-            Finding::End(outcome) => return Some(Event::Fault(outcome)),
+            Finding::End(mut outcome) => {
+                if let Some((cause, silence)) = outcome.cause.as_mut().zip(self.longest_silence()) {
+                    *cause = format!("{silence}; {cause}");
+                }
+                return Some(Event::Fault(outcome));
+            }
         }
         None
     }
@@ -233,10 +254,7 @@ impl<'a> Attempt<'a> {
                 return Some(Event::Signal(signal));
             }
             Message::Printer(Progress::Lost(outcome)) => return Some(Event::OutputLost(outcome)),
-            Message::Asked(asker) => {
-                self.job.journal.save();
-                self.monitor.ask(&self.agents, asker);
-            }
+            Message::Asked(asker) => self.monitor.ask(&self.agents, asker),
             Message::Printer(_) | Message::Agent { .. } => {}
         }
         None

@@ -7,7 +7,6 @@ use rustix::process::{self, Pid, Signal};
 
 use super::Attempt;
 use crate::agents::{self, Heard};
-use crate::link::AGENT_PATIENCE;
 use crate::protocol::{Exit, News, Order, Source, Status};
 use crate::supervisor::Event;
 use crate::terminal::Terminal;
@@ -36,12 +35,14 @@ impl Attempt<'_> {
                 self.tails.entry(source).or_default().push(&chunk);
                 self.printer.print(source, chunk);
             }
-            News::Exited(exit) => return Some(Event::Death(Box::new(self.death(index, exit)))),
+            News::Exited(exit) => return Some(Event::Death(Box::new(self.death(index, *exit)))),
             News::Stopped { instance, group, signal } if self.agents.all[index].is_here() => {
                 self.serve_stopped(index, instance, Pid::from_raw(group)?, signal);
             }
             News::Signalled(signal) => return Some(Event::AgentSignal(signal)),
             News::Saving => return Some(Event::Saving),
+            News::WriteAwaited => return Some(Event::WriteAwaited),
+            News::WriteEnded => return Some(Event::WriteEnded),
             News::Samples(purpose, mut samples) => {
                 let host = (self.seats.len() > 1).then_some(host);
                 samples.iter_mut().for_each(|sample| sample.host = host.cloned());
@@ -52,6 +53,8 @@ impl Attempt<'_> {
                 let cause =
                     format!("instance {instance} on host {host} {}", verdict::passed_limit(limit));
                 self.monitor.note_memory(instance, bytes);
+                // It may go on growing for the whole grace.
+                self.agents.order(index, &Order::Kill(instance));
                 return Some(Event::Fault(Outcome {
                     kind: Kind::OutOfMemory,
                     ..Outcome::failure(137, cause)
@@ -94,14 +97,6 @@ impl Attempt<'_> {
             _ => {}
         }
         None
-    }
-
-    pub(super) fn lose_silent(&mut self, index: usize) -> Option<Event> {
-        let agent = &self.agents.all[index];
-        let who = if agent.is_here() { "the agent on host" } else { "host" };
-        let cause = format!("{who} {} has not answered for {AGENT_PATIENCE:?}", agent.name);
-        self.job.lost[index] = true;
-        self.lose(index, Outcome::failure(1, cause))
     }
 
     pub(super) fn lose(&mut self, index: usize, failure: Outcome) -> Option<Event> {

@@ -65,7 +65,7 @@ impl Reception {
             let linked = check_version(&version)
                 .map_err(io::Error::other)
                 .and_then(|()| Link::encrypted(secure));
-            match linked.and_then(|both| both.0.bound_writes().map(|()| both)) {
+            match linked {
                 Ok((link, reader)) => messenger.relay(link, reader),
                 Err(error) => messenger.tell(Heard::Gone(Some(error.to_string()))),
             }

@@ -78,7 +78,8 @@ fn spawn(host: &str, role: &str, transcript: &Transcript) -> io::Result<(Child, 
     let script = script(role, build_name()?, ourselves()?.metadata()?.len());
     let (stream, theirs) = UnixStream::pair()?;
     let mut command = Command::new("ssh");
-    command.args(OPTIONS).args(["--", host, &script]);
+    // The user's config must not give a silent host up before our own timeout does.
+    command.args(OPTIONS).args(["-oServerAliveInterval=0", "--", host, &script]);
     // A jump host's ssh does not get our options, and would ask in a window.
     command.env("SSH_ASKPASS_REQUIRE", "never").stderr(transcript.pen()?);
     command.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs));
@@ -117,8 +118,8 @@ pub(crate) fn start(
 fn link(reader: &mut BufReader<UnixStream>, messenger: &Messenger) -> io::Result<Link> {
     log_in(reader, LOGIN_PATIENCE, || messenger.tell(Heard::Progress))?;
     reader.get_ref().set_read_timeout(None)?;
-    let link = Link::new(reader.get_ref())?;
-    link.bound_writes().map(|()| link)
+    reader.get_ref().set_write_timeout(None)?;
+    Link::new(reader.get_ref())
 }
 
 fn log_in(

@@ -83,18 +83,20 @@ impl Printer {
         let tag_digits = (num_instances - 1).to_string().len();
         let files = options.directory.as_ref().map(|one| Files::new(one, num_instances));
         let prompter = Instance(options.shown.iter().map(|some| *some.start()).min().unwrap_or(0));
-        let destination = |descriptor: BorrowedFd<'static>| Destination {
+        let destination = |descriptor: BorrowedFd<'static>, has_stderr| Destination {
             descriptor: Some(descriptor),
             screen: Screen::new(Style {
                 tags: options.tags,
                 tag_digits,
                 prompter,
                 is_terminal: descriptor.is_terminal(),
+                has_stderr,
             }),
         };
-        let mut destinations = vec![destination(stdout())];
-        if !is_same_file(stdout(), stderr()) {
-            destinations.push(destination(stderr()));
+        let is_merged = is_same_file(stdout(), stderr());
+        let mut destinations = vec![destination(stdout(), is_merged)];
+        if !is_merged {
+            destinations.push(destination(stderr(), true));
         }
         thread::Builder::new()
             .spawn(move || print(&pieces, destinations, files, &options, &log, &report))?;

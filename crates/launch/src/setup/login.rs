@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::engine::slurm;
 use crate::hosts::Hosts;
@@ -29,7 +30,11 @@ const LOCAL_NAMES: [&str; 15] = [
 const LOCAL_PREFIXES: [&str; 6] =
     ["DBUS_", "SSH_", "TMUX", "WAYLAND_", "XDG_RUNTIME_", "XDG_SESSION_"];
 
-pub(super) fn login(hosts: &Hosts, program: Option<&Program>) -> Result<Login, Outcome> {
+pub(super) fn login(
+    hosts: &Hosts,
+    program: Option<&Program>,
+    host_timeout: Duration,
+) -> Result<Login, Outcome> {
     let directory = working_directory()?;
     let needs_directory = program.is_none_or(Program::needs_directory);
     if hosts.is_by_srun {
@@ -39,13 +44,14 @@ pub(super) fn login(hosts: &Hosts, program: Option<&Program>) -> Result<Login, O
             needs_directory,
             variables: Vec::new(),
             defaults: slurm::withheld_variables(),
+            host_timeout,
         });
     }
     let is_local = |name: &str| {
         LOCAL_NAMES.contains(&name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     };
     let variables = env::vars_os().filter(|(name, _)| !is_local(&name.to_string_lossy())).collect();
-    Ok(Login { directory, needs_directory, variables, defaults: Vec::new() })
+    Ok(Login { directory, needs_directory, variables, defaults: Vec::new(), host_timeout })
 }
 
 /// As the user's shell names it. Its links may lead elsewhere on other hosts.

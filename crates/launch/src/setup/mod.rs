@@ -8,7 +8,7 @@ pub(crate) mod seating;
 mod taking;
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use podrun_collective::{Carrier, Host, Network};
 use podrun_layout::text::counted;
@@ -58,6 +58,7 @@ pub(crate) struct Setup<'a> {
     /// For a restart, whether each host was lost before. A first start needs all of them.
     pub lost: Option<&'a [bool]>,
     pub end_of_time: Option<Instant>,
+    pub host_timeout: Duration,
 }
 
 pub(crate) fn cannot_start(error: std::io::Error) -> Outcome {
@@ -68,7 +69,16 @@ impl<'a> Setup<'a> {
     /// For a first start, with no program.
     pub fn new(hosts: &'a Hosts, inbox: &'a Inbox) -> Self {
         let (program, lost, end_of_time) = (None, None, None);
-        Self { hosts, program, uses_gpus: true, inbox, is_detached: false, lost, end_of_time }
+        Self {
+            hosts,
+            program,
+            uses_gpus: true,
+            inbox,
+            is_detached: false,
+            lost,
+            end_of_time,
+            host_timeout: Network::DEFAULT_TIMEOUT,
+        }
     }
 
     /// One in which up to `tolerated` hosts may fail.
@@ -84,7 +94,9 @@ impl<'a> Setup<'a> {
         let mut agents =
             Agents::start(hosts, inbox, self.is_detached, &is_doubtful).map_err(cannot_start)?;
         let needs_login = agents.all.iter().any(|agent| !agent.is_here());
-        let login = needs_login.then(|| login::login(hosts, self.program)).transpose()?;
+        let login = needs_login
+            .then(|| login::login(hosts, self.program, self.host_timeout))
+            .transpose()?;
         let greet = |agents: &Agents, index: usize| {
             let agent = &agents.all[index];
             if let (Some(link), Some(login), false) = (&agent.link, &login, agent.is_here()) {
@@ -190,9 +202,10 @@ impl<'a> Setup<'a> {
                 Meeting { job_id: key.label(), first, interface: own[0].name.clone() },
             ));
         }
-        let network = hosts.carrier(offers.len()).map(|transport| match transport {
-            Transport::Mpi => Network { hosts: places, carrier: Carrier::Mpi(None) },
-            _ => Network { hosts: places, carrier: Carrier::Tcp(key) },
+        let network = hosts.carrier(offers.len()).map(|transport| {
+            let is_mpi = transport == Transport::Mpi;
+            let carrier = if is_mpi { Carrier::Mpi(None) } else { Carrier::Tcp(key) };
+            Network { hosts: places, carrier, timeout: self.host_timeout }
         });
         Ok(Ready { agents, layout, seats, network, warnings, not_repeatable })
     }
@@ -218,6 +231,7 @@ impl<'a> Setup<'a> {
         let (own_name, own) =
             (podrun_net::host_name(), self.program.filter(|_| is_outside).map(facts::of_files));
         let hosts: Vec<_> = named.map(|(name, offer)| (name, &offer.facts)).collect();
+        facts::check_scripts(&hosts).map_err(refusal)?;
         warnings.extend(twins);
         Ok(facts::differences(&hosts, own.as_ref().map(|own| (&*own_name, own))))
     }

@@ -138,7 +138,7 @@ impl Watch {
             return Some(Finding::End(Outcome {
                 details,
                 kind: Kind::Stalled,
-                failed_at: step.map(|step| (step, "a stall".into())),
+                failed_at: step.map(|step| (step, Some("a stall".into()))),
                 ..Outcome::failure(124, format!("{}: {summary}", opening(timeout)))
             }));
         }

@@ -8,6 +8,8 @@ use crate::{Kind, Outcome, orphans, signals};
 
 /// How long the others run on after an echo, so that its cause can exit with its own code.
 const INQUIRY: Duration = Duration::from_secs(3);
+/// It is prolonged this often for an instance that seems to have failed, and is slow to exit.
+const MAX_EXTENSIONS: usize = 10;
 /// Time to save, after a signal from outside.
 const GRACE_AFTER_SIGNAL: Duration = Duration::from_secs(10);
 /// Time to finish a step and save it, for programs that use our checkpoints.
@@ -32,6 +34,12 @@ pub(crate) enum Event {
     TimeLimit,
     /// The agent has asked the instances for a last step, and has not signalled them.
     Saving,
+    /// A host lets instances finish the checkpoint that they are writing, before it ends them.
+    WriteAwaited,
+    /// They have.
+    WriteEnded,
+    /// The wait for a cause is over, but the likely one has yet to exit.
+    SlowExit,
     /// The last decision's time has passed.
     Deadline,
 }
@@ -67,6 +75,9 @@ pub(crate) struct Supervisor {
     outcome: Option<Outcome>,
     /// Whether the outcome blames an echo, for want of a cause.
     is_unexplained: bool,
+    extensions: usize,
+    /// The hosts that wait for a checkpoint to be written.
+    awaited_writes: usize,
     /// Whether the job was ended from outside, so that it must not start again.
     pub is_unwanted: bool,
 }
@@ -88,6 +99,8 @@ impl Supervisor {
             deaths: Vec::new(),
             outcome: None,
             is_unexplained: false,
+            extensions: 0,
+            awaited_writes: 0,
             is_unwanted: false,
         }
     }
@@ -95,6 +108,11 @@ impl Supervisor {
     /// What has ended the job, if anything has.
     pub fn outcome(&self) -> Option<&Outcome> {
         self.outcome.as_ref()
+    }
+
+    /// The deaths so far, as long as we would wait for one that explains them.
+    pub fn unexplained_deaths(&self) -> Option<&[Death]> {
+        (self.phase == Phase::Inquiring && self.extensions < MAX_EXTENSIONS).then_some(&self.deaths)
     }
 
     pub fn handle(&mut self, event: Event) -> Decision {
@@ -108,10 +126,8 @@ impl Supervisor {
             ) => self.stop(signal, stopped_by(signal)),
             (Phase::Running, Event::TimeLimit) => self.stop(libc::SIGTERM, out_of_time()),
             (Phase::Running, Event::OutputLost(outcome) | Event::Fault(outcome)) => {
-                // It may go on growing for the whole grace.
-                let is_urgent = outcome.kind == Kind::OutOfMemory;
                 self.outcome = Some(outcome);
-                if is_urgent { self.kill() } else { self.terminate() }
+                self.terminate()
             }
             (Phase::Running | Phase::Inquiring, Event::Lost(outcome)) => {
                 (self.outcome, self.is_unexplained) = (Some(outcome), false);
@@ -125,7 +141,22 @@ impl Supervisor {
                 (self.outcome, self.phase) = (Some(outcome), Phase::Inquiring);
                 Decision::Wait(INQUIRY)
             }
+            (Phase::Inquiring, Event::SlowExit) => {
+                self.extensions += 1;
+                Decision::Wait(INQUIRY)
+            }
             (Phase::Inquiring, Event::Deadline) => self.terminate(),
+            (Phase::Stopping, Event::WriteAwaited) => {
+                self.awaited_writes += 1;
+                Decision::Wait(self.grace.unwrap_or(GRACE_TO_SAVE))
+            }
+            (Phase::Stopping, Event::WriteEnded) => {
+                self.awaited_writes = self.awaited_writes.saturating_sub(1);
+                match self.awaited_writes {
+                    0 => Decision::Wait(self.grace.unwrap_or(GRACE_AFTER_FAILURE)),
+                    _ => Decision::CarryOn,
+                }
+            }
             (Phase::Stopping, Event::Saving) => {
                 self.phase = Phase::Saving;
                 Decision::Wait(self.grace.unwrap_or(GRACE_TO_SAVE))
@@ -133,7 +164,13 @@ impl Supervisor {
             (Phase::Saving, Event::Death(death)) => self.note_save(&death),
             (Phase::Saving | Phase::Stopping, Event::Deadline | Event::Signal(libc::SIGINT)) => {
                 if let Some(outcome) = &mut self.outcome {
-                    outcome.details.insert(0, "podrun: what was still running was killed".into());
+                    let line = match self.awaited_writes {
+                        0 => "podrun: what was still running was killed",
+                        _ => {
+                            "podrun: a checkpoint that was still being written was given up; see --grace"
+                        }
+                    };
+                    outcome.details.insert(0, line.into());
                     if let Some(cause) =
                         outcome.cause.as_mut().filter(|_| self.phase == Phase::Saving)
                     {

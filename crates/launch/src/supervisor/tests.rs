@@ -101,6 +101,28 @@ fn one_that_had_raised_but_was_too_slow_to_exit_is_named_too() {
 }
 
 #[test]
+fn the_wait_for_a_slow_exit_has_an_end() {
+    let mut supervisor = Supervisor::new(None);
+    assert!(supervisor.unexplained_deaths().is_none());
+    supervisor.handle(exit(0, 1, RESET));
+    for _ in 0..MAX_EXTENSIONS {
+        assert!(supervisor.unexplained_deaths().is_some());
+        assert_eq!(supervisor.handle(Event::SlowExit), Decision::Wait(INQUIRY));
+    }
+    assert!(supervisor.unexplained_deaths().is_none());
+}
+
+#[test]
+fn the_grace_is_long_until_the_last_host_has_written_its_checkpoint() {
+    let (begin, end) = (|| Event::WriteAwaited, || Event::WriteEnded);
+    let (long, short) = (|| Decision::Wait(GRACE_TO_SAVE), Decision::Wait(GRACE_AFTER_FAILURE));
+    assert_eq!(
+        play([exit(0, 7, ""), begin(), begin(), end(), end()]).0,
+        [TERMINATE, long(), long(), Decision::CarryOn, short]
+    );
+}
+
+#[test]
 fn a_crash_is_no_echo_whatever_it_last_said() {
     let (decisions, ending) = play([death(0, Status::Signal(libc::SIGSEGV), RESET, None)]);
     assert_eq!(decisions, [TERMINATE]);

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::deletion::Label;
 use super::format::{Flaw, MANIFEST, Manifest, Role, TENSORS};
 
 /// The folder of an instance's copies is this and its number, as in PopRun's programs.
@@ -80,10 +81,16 @@ pub fn list_copies(directory: &Path) -> io::Result<Vec<Entry>> {
     let mut all = Vec::new();
     for name in names(directory)? {
         if number_after(COPY_PREFIX, 1, &name).is_some() {
-            all.extend(list(&directory.join(name))?);
+            let folder = directory.join(name);
+            // Only a run's own directory has a label.
+            let is_of_a_run = Label::read(&folder)?.is_some();
+            let is_copy = |one: &Entry| match &one.candidate.role {
+                Some(Role { copy_of: Some(_), .. }) => true,
+                _ => !is_of_a_run && one.candidate.may_be_copy(),
+            };
+            all.extend(list(&folder)?.into_iter().filter(is_copy));
         }
     }
-    all.retain(|entry| entry.candidate.may_be_copy());
     Ok(all)
 }
 

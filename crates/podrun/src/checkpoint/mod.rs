@@ -64,7 +64,7 @@ impl Checkpoints {
         options: CheckpointOptions,
     ) -> Result<(Self, Option<State>)> {
         let (checkpoints, saved) = Self::open_saved(job, directory.as_ref(), &options)?;
-        Ok((checkpoints, saved.map(Saved::into_state).transpose()?))
+        Ok((checkpoints, saved.map(|saved| saved.into_state(directory.as_ref())).transpose()?))
     }
 
     /// For adapters: [`open`](Self::open), where tensors are read by collective calls.
@@ -162,12 +162,17 @@ impl Checkpoints {
     ) -> Result<(), E> {
         // Before the collective, so that no peer can pass it and die while this is not known.
         let saving = self.writer.as_ref().map(|_| Saving::begin(&self.job));
-        self.flush()?;
+        // The state is whole, so a peer that has died since the vote is no reason not to write it.
+        let flushed = match self.flush() {
+            Err(error @ Error::Checkpoint(_)) => return Err(error.into()),
+            other => other,
+        };
         (self.is_due, self.last_save, self.serial) = (false, Instant::now(), self.serial + 1);
         if let Some((writer, saving)) = self.writer.as_mut().zip(saving) {
             let role = Role { serial: self.serial, is_temporary, copy_of: None };
             writer.start(saving, self.step, role, state()?);
         }
+        flushed?;
         let signal = std::mem::take(&mut self.stop_signal);
         if signal == 0 {
             return Ok(());

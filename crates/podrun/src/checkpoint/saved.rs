@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use podrun_collective::{Error, Op, Result};
@@ -91,8 +91,9 @@ impl Saved {
     }
 
     /// A state whose tensors each instance reads by itself, when the program asks for them. An
-    /// instance that does not see the file gets a nameless temporary one. A collective call.
-    pub(super) fn into_state(mut self) -> Result<State> {
+    /// instance that does not see the file gets a nameless temporary one, on the disk of
+    /// `directory` if it can, since the usual place may be in memory. A collective call.
+    pub(super) fn into_state(mut self, directory: &Path) -> Result<State> {
         let identity = |file: &File| {
             file.metadata().ok().map(|it| (it.ino(), it.len(), it.mtime(), it.mtime_nsec()))
         };
@@ -101,14 +102,14 @@ impl Saved {
         let shared = self.file.is_none().then(open).flatten();
         let shared = shared.filter(|file| verified.is_some() && identity(file) == verified);
         let no_room = |error| {
-            format!(
-                "cannot copy {} into {} on host {}: {error}; set TMPDIR to a folder with room",
-                self.name,
-                std::env::temp_dir().display(),
-                podrun_net::host_name()
-            )
+            let (name, host) = (&self.name, podrun_net::host_name());
+            format!("cannot copy {name} to host {host}: {error}; make room on its disk")
         };
-        let spool = (self.file.is_none() && shared.is_none()).then(tempfile::tempfile);
+        let create = || {
+            let folder = directory.ancestors().find(|path| path.is_dir()).unwrap_or(".".as_ref());
+            tempfile::tempfile_in(folder).or_else(|_| tempfile::tempfile())
+        };
+        let spool = (self.file.is_none() && shared.is_none()).then(create);
         let mut spool = fail_together(&self.job, spool.transpose().map_err(no_room))?;
         fail_together(&self.job, self.stream(spool.as_mut())?.map_err(no_room))?;
 

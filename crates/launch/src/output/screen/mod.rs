@@ -5,6 +5,9 @@
 //! text is open, the other sources wait; if it then makes no headway, it is cut off.
 //!
 //! Nested bars move the cursor up. A source may do that only over rows that it has just written.
+//!
+//! Without tags and off a terminal, the output may be binary. It is then *verbatim*: the only byte
+//! that is ever added is a newline between two sources.
 
 #[cfg(test)]
 mod tests;
@@ -43,6 +46,14 @@ pub(super) struct Style {
     /// The instance whose unfinished lines are shown.
     pub prompter: Instance,
     pub is_terminal: bool,
+    /// Whether the launcher's last lines may follow here.
+    pub has_stderr: bool,
+}
+
+impl Style {
+    fn is_verbatim(&self) -> bool {
+        self.tags == Tags::Nothing && !self.is_terminal
+    }
 }
 
 #[derive(Default)]
@@ -72,6 +83,8 @@ pub(super) struct Screen {
     open: Option<Open>,
     /// The source that wrote last, and how many of the rows above the cursor are its own.
     own_rows: Option<(Source, usize)>,
+    /// Whether more than one source has written.
+    is_shared: bool,
     waiting: VecDeque<(Source, Piece)>,
     now: Duration,
     out: Vec<u8>,
@@ -80,7 +93,7 @@ pub(super) struct Screen {
 impl Screen {
     pub fn new(style: Style) -> Self {
         let (lines, waiting, now, out) = Default::default();
-        Self { style, lines, open: None, own_rows: None, waiting, now, out }
+        Self { style, lines, open: None, own_rows: None, is_shared: false, waiting, now, out }
     }
 
     pub fn push(&mut self, source: Source, piece: Piece) {
@@ -111,10 +124,15 @@ impl Screen {
             let mut line = self.lines.remove(&source).unwrap_or_default();
             match piece {
                 Piece::Chunk(chunk) => {
-                    self.take_chunk(source, &mut line, &chunk);
+                    match self.style.is_verbatim() {
+                        true => self.take_verbatim(source, &mut line, &chunk),
+                        false => self.take_chunk(source, &mut line, &chunk),
+                    }
                     taken.push(source);
                 }
-                Piece::End if self.is_unfinished(source, &line) => self.end_line(source, &mut line),
+                Piece::End if self.is_unfinished(source, &line) => {
+                    self.end_source(source, &mut line)
+                }
                 Piece::End => continue,
             }
             if line.after_return || self.is_unfinished(source, &line) {
@@ -166,6 +184,31 @@ impl Screen {
         self.take_text(source, line, &chunk[start..]);
 
         line.is_bar &= line.text.len() < LONG_LINE_BYTES;
+        self.show_or_hold(source, line);
+    }
+
+    fn take_verbatim(&mut self, source: Source, line: &mut Line, chunk: &[u8]) {
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', chunk) {
+            self.take_text(source, line, &chunk[start..end]);
+            self.end_line(source, line);
+            start = end + 1;
+        }
+        self.take_text(source, line, &chunk[start..]);
+        // A `\r` that text follows may be a bar's, which is shown at once and holds nobody up.
+        if line.text.split_last().is_some_and(|(_, before)| before.contains(&b'\r')) {
+            self.show_and_give_way(source, line);
+        } else {
+            self.show_or_hold(source, line);
+        }
+    }
+
+    fn show_and_give_way(&mut self, source: Source, line: &mut Line) {
+        self.show(source, line);
+        self.open.iter_mut().for_each(|open| open.held_until = self.now);
+    }
+
+    fn show_or_hold(&mut self, source: Source, line: &mut Line) {
         if !line.is_dirty {
             return;
         }
@@ -192,6 +235,16 @@ impl Screen {
         }
         line.text.extend_from_slice(text);
         line.is_dirty = true;
+    }
+
+    fn end_source(&mut self, source: Source, line: &mut Line) {
+        if self.style.is_verbatim() && !self.style.has_stderr {
+            self.show_and_give_way(source, line);
+            if !self.is_shared {
+                return;
+            }
+        }
+        self.end_line(source, line);
     }
 
     fn end_line(&mut self, source: Source, line: &mut Line) {
@@ -261,6 +314,7 @@ impl Screen {
             Some(_) => b"\n",
         };
         self.out.extend_from_slice(separator);
+        self.is_shared |= self.own_rows.is_some_and(|(owner, _)| owner != source);
         self.own_rows = self.own_rows.filter(|&(owner, _)| owner == source).or(Some((source, 0)));
         let (instance, digits) = (source.instance.0, self.style.tag_digits);
         match self.style.tags {

@@ -7,9 +7,20 @@ struct Stage(Screen, Duration);
 
 impl Stage {
     fn new(is_terminal: bool) -> Self {
-        let style =
-            Style { tags: Tags::Numbers, tag_digits: 1, prompter: Instance(0), is_terminal };
+        let style = Style {
+            tags: Tags::Numbers,
+            tag_digits: 1,
+            prompter: Instance(0),
+            is_terminal,
+            has_stderr: false,
+        };
         Self(Screen::new(style), Duration::ZERO)
+    }
+
+    fn verbatim() -> Self {
+        let mut stage = Self::new(false);
+        stage.0.style.tags = Tags::Nothing;
+        stage
     }
 
     fn write(&mut self, instance: usize, text: &str) -> String {
@@ -93,6 +104,15 @@ fn a_long_line_streams_and_keeps_its_turn_while_it_grows() {
     assert!(shown == format!("[1] {}\n[2] short\n", chunk.repeat(10)));
 }
 
+#[test]
+fn without_tags_two_sources_still_have_lines_of_their_own() {
+    let mut stage = Stage::verbatim();
+    assert_eq!(stage.write(1, "\r10%\r\r20%"), "\r10%\r\r20%");
+    assert_eq!(stage.write(2, "news\r"), "");
+    assert_eq!(stage.write(2, "\nlast"), "\nnews\r\n");
+    assert_eq!(stage.end(), "last\n");
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
 
@@ -111,6 +131,19 @@ proptest! {
             let tag = format!("[{instance}] ");
             prop_assert!(shown.lines().filter_map(|line| line.strip_prefix(&tag)).eq(written.lines()));
         }
+    }
+
+    #[test]
+    fn without_tags_one_source_passes_byte_for_byte(
+        instance in 0..2usize,
+        writes in proptest::collection::vec(("(a|\r|\n|\x1b\\[A){1,6}", 0..700u64), 0..30),
+    ) {
+        let (mut stage, mut shown) = (Stage::verbatim(), String::new());
+        for (text, pause_ms) in &writes {
+            shown += &(stage.write(instance, text) + &stage.pass(Duration::from_millis(*pause_ms)));
+        }
+        shown += &stage.end();
+        prop_assert_eq!(shown, writes.iter().map(|(text, _)| &**text).collect::<String>());
     }
 
     #[test]
