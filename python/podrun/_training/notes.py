@@ -7,9 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 
 import podrun
+from podrun import _native
 
 _said: set[str] = set()
 _pending: list[str] = []
+# By their lines. They wait too, since the job may not have been joined yet.
+_reasons: dict[str, str] = {}
 
 
 def note(text: str) -> None:
@@ -21,7 +24,8 @@ def warn(text: str) -> None:
 
 
 def not_repeatable(text: str) -> None:
-    """Warns that training is right, but that its bits may not repeat."""
+    """Warns that training is right, but that its bits may not repeat. The run record keeps that."""
+    _reasons[f"podrun: warning: {text}"] = text
     warn(text)
 
 
@@ -63,6 +67,8 @@ def agree(
     _pending.clear()
     for line in (line for *_, lines in reports for line in lines if line not in _said):
         _said.add(line)
+        if line in _reasons:
+            _native.report_not_repeatable(job, _reasons[line])
         if job.instance == 0:
             print(line, file=sys.stderr, flush=True)
     first = reports[0]

@@ -221,6 +221,29 @@ fn a_temporary_checkpoint_pushes_out_no_other_and_goes_with_the_next() {
 }
 
 #[test]
+fn a_temporary_checkpoint_leaves_a_due_save_and_an_agreed_stop_to_the_next_write() {
+    let sandbox = sandbox_with(|job| {
+        let options = CheckpointOptions::default().every(Every::Steps(2));
+        let (mut checkpoints, _) = Checkpoints::open(&job, "saved", options)?;
+        assert!(!checkpoints.count_step()? && checkpoints.count_step()?);
+        checkpoints.write(true, || state_of(&[1]))?;
+        assert!(checkpoints.count_step()?);
+        checkpoints.write(false, || state_of(&[1]))?;
+
+        podrun_collective::gauges(&job).request_stop(Signal::USR1.as_raw());
+        assert!(checkpoints.count_step()? && checkpoints.is_stopping());
+        checkpoints.write(true, || state_of(&[1]))?;
+        assert!(checkpoints.count_step()? && checkpoints.is_stopping());
+        let stopped = checkpoints.write(false, || state_of(&[1]));
+        assert!(matches!(stopped, Err(Error::Stopped { .. })));
+        stopped
+    });
+    let job = sandbox.run("podrun run -n 2 instance");
+    assert!(!job.stderr.contains("panicked"), "{job:?}");
+    assert_eq!(steps(&sandbox, "saved"), [3, 5]);
+}
+
+#[test]
 fn a_resume_needs_no_memory_for_a_copy_of_the_state() {
     let sandbox = sandbox_with(|job| {
         // The instances share no directory, so one of them gets the file from the other.

@@ -135,7 +135,7 @@ impl Checkpoints {
     }
 
     /// For adapters: the first half of [`after_step`](Self::after_step). Returns whether a save is
-    /// wanted, which stays so until one begins.
+    /// wanted, which stays so until one begins that is not temporary.
     #[doc(hidden)]
     #[track_caller]
     pub fn count_step(&mut self) -> Result<bool> {
@@ -152,7 +152,8 @@ impl Checkpoints {
     }
 
     /// For adapters: the second half of [`after_step`](Self::after_step). A temporary checkpoint
-    /// does not count towards `keep`, and is removed once a later one is whole.
+    /// does not count towards `keep`, and is removed once a later one is whole. It is not the save
+    /// that is due, so that one and an agreed stop are still to come.
     #[doc(hidden)]
     #[track_caller]
     pub fn write<E: From<Error>>(
@@ -167,16 +168,19 @@ impl Checkpoints {
             Err(error @ Error::Checkpoint(_)) => return Err(error.into()),
             other => other,
         };
-        (self.is_due, self.last_save, self.serial) = (false, Instant::now(), self.serial + 1);
+        self.serial += 1;
+        if !is_temporary {
+            (self.is_due, self.last_save) = (false, Instant::now());
+        }
         if let Some((writer, saving)) = self.writer.as_mut().zip(saving) {
             let role = Role { serial: self.serial, is_temporary, copy_of: None };
             writer.start(saving, self.step, role, state()?);
         }
         flushed?;
-        let signal = std::mem::take(&mut self.stop_signal);
-        if signal == 0 {
+        if is_temporary || !self.is_stopping() {
             return Ok(());
         }
+        let signal = std::mem::take(&mut self.stop_signal);
         self.flush()?;
         gauges(&self.job).request_stop(0);
         gauges(&self.job).set_stopped_by(signal);
