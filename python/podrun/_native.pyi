@@ -22,6 +22,7 @@ __all__ = [
     "Schedule",
     "__version__",
     "bare_place",
+    "check_outside_micro_batch",
     "count_loading",
     "count_step",
     "init",
@@ -36,6 +37,7 @@ __all__ = [
     "report_software",
     "request_stop",
     "seed",
+    "set_in_micro_batch",
     "subset",
 ]
 __version__: str
@@ -138,6 +140,8 @@ def report_not_repeatable(job: Job, reason: str) -> None: ...
 def report_software(job: Job, name: str, version: str) -> None: ...
 def request_stop(job: Job, signal: int) -> bool: ...
 def num_calls() -> int: ...
+def set_in_micro_batch(is_inside: bool) -> bool: ...
+def check_outside_micro_batch() -> None: ...
 def seed(
     seed: int, purpose: Literal["sampling", "computing", "loading"], position: Sequence[int]
 ) -> int: ...

@@ -1,5 +1,7 @@
 //! Which samples go into which micro-batch of which step. Nothing here depends on the layout.
 
+use std::cell::Cell;
+use std::fmt;
 use std::ops::Range;
 
 use podrun_collective::{Error, MAX_MICRO_BATCHES, Result};
@@ -73,7 +75,7 @@ impl DataOrder {
 
     /// Micro-batches in the longest step.
     pub fn max_micro_batches(&self) -> usize {
-        self.batch(0).num_micro_batches()
+        self.size.global.min(self.num_samples).div_ceil(self.size.micro)
     }
 
     /// The batch of `step`, counted from 0 across epochs.
@@ -119,6 +121,17 @@ impl Batch {
 
     /// Micro-batches over all replicas.
     pub fn num_micro_batches(&self) -> usize {
+        let sizes = [self.num_samples(), self.micro_batch_size, self.data_set_len];
+        let [samples, micro, of_data_set] = sizes.map(|size| size as u64);
+        let is_shuffled = self.shuffle_key.is_some().into();
+        LAST_COUNTED.set(BatchKey([
+            self.step,
+            samples,
+            micro,
+            of_data_set,
+            self.seed,
+            is_shuffled,
+        ]));
         self.num_samples().div_ceil(self.micro_batch_size)
     }
 
@@ -136,6 +149,43 @@ impl Batch {
     pub fn seed(&self, micro_batch: usize) -> u64 {
         shuffle::derive(self.seed, Stream::MicroBatch, &[self.step, micro_batch as u64])
     }
+}
+
+/// All that determines a batch's samples and seeds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct BatchKey(pub [u64; 6]);
+
+impl BatchKey {
+    /// No batch has this key, since a micro-batch size is never 0.
+    pub const NONE: Self = Self([0; 6]);
+
+    /// `NONE` for a batch with another number of micro-batches.
+    pub fn if_it_has(self, num_micro_batches: usize) -> Self {
+        let [_, samples, micro, ..] = self.0;
+        if samples.div_ceil(micro.max(1)) == num_micro_batches as u64 { self } else { Self::NONE }
+    }
+}
+
+impl fmt::Display for BatchKey {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [step, samples, micro, of_data_set, seed, is_shuffled] = self.0;
+        let order = if is_shuffled == 1 { "shuffled" } else { "unshuffled" };
+        write!(
+            out,
+            "step {step} with seed {seed} ({samples} of {of_data_set} samples, {order}, in \
+             micro-batches of {micro})"
+        )
+    }
+}
+
+thread_local! {
+    /// A step is opened with a batch's number of micro-batches, so this tells which batch it is.
+    static LAST_COUNTED: Cell<BatchKey> = const { Cell::new(BatchKey::NONE) };
+}
+
+/// The batch whose micro-batches this thread has counted last, and since the last call.
+pub(crate) fn take_last_counted() -> BatchKey {
+    LAST_COUNTED.replace(BatchKey::NONE)
 }
 
 fn check_micro_batch_size(size: usize) -> Result<()> {

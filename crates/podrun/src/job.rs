@@ -4,13 +4,11 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Instant;
 
-use podrun_collective::{
-    Accumulation, Error, Float, GradientSums, Group, Report, Result, Schedule,
-};
+use podrun_collective::{Accumulation, Error, Float, Group, Report, Result, Schedule};
 use podrun_layout::{Instance, Replica, Shape, limits};
 
 use crate::environment::{self, Launched};
-use crate::{bare, replicas};
+use crate::{GradientSums, bare, replicas};
 
 /// So many fit in a message to the agent.
 const METRICS_AT_ONCE: usize = 100;
@@ -128,6 +126,7 @@ impl Job {
     /// at once, on a thread each, and each takes its share in ascending order.
     ///
     /// After an error the replicas start nothing more, and the lowest replica's error is returned.
+    /// A collective call inside `work` is an error.
     pub fn for_each_micro_batch<E: Send>(
         &self,
         num_micro_batches: usize,
@@ -156,7 +155,7 @@ impl Job {
         {
             eprintln!("podrun: note: {note}");
         }
-        Ok(sums)
+        Ok(GradientSums::new(sums, self.share()))
     }
 
     /// Adds named values, such as a loss, to the job's record, with the present step. Only those of

@@ -39,16 +39,17 @@ mod mlperf;
 mod replicas;
 mod shuffle;
 mod strings;
+mod sums;
 
 pub use checkpoint::{CheckpointOptions, Checkpoints, Every, State};
 pub use data::{Batch, BatchSize, DataOrder};
 pub use job::{Job, init, init_with_replicas};
 pub use metric::{Metric, Total};
 pub use podrun_collective::{
-    Accumulation, Element, Error, Float, GradientSums, Group, Op, Result, SharedBuffer, Step, Sums,
-    bf16, f16,
+    Accumulation, Element, Error, Float, Group, Op, Result, SharedBuffer, Step, Sums, bf16, f16,
 };
 pub use podrun_layout::{Instance, Replica};
+pub use sums::GradientSums;
 
 /// For podrun's own adapters. It may change in any release.
 #[doc(hidden)]

@@ -10,6 +10,15 @@ use podrun_layout::Replica;
 /// As much as a main thread has, so that a model which runs on one replica runs on all.
 const STACK_BYTES: usize = 8 << 20;
 
+/// Holds the thread's previous setting, and puts it back also after a panic.
+struct InMicroBatch(bool);
+
+impl Drop for InMicroBatch {
+    fn drop(&mut self) {
+        podrun_collective::set_in_micro_batch(self.0);
+    }
+}
+
 /// Plain threads, and no pool: a framework's parallel loops would run on a Rayon pool of ours, and
 /// its size, which follows the layout, would then change the bits.
 pub(crate) fn run<E: Send>(
@@ -18,6 +27,7 @@ pub(crate) fn run<E: Send>(
 ) -> Result<(), E> {
     let has_failed = AtomicBool::new(false);
     let run_share = |(replica, share): (Replica, Range<usize>)| {
+        let _inside = InMicroBatch(podrun_collective::set_in_micro_batch(true));
         let mut share = share.take_while(|_| !has_failed.load(Relaxed));
         share
             .try_for_each(|index| work(replica, index))

@@ -38,7 +38,7 @@ mod _native {
     #[pymodule_export]
     use crate::sums::GradientSums;
     #[pymodule_export]
-    use crate::waiting::num_calls;
+    use crate::waiting::{check_outside_micro_batch, num_calls, set_in_micro_batch};
 
     #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "Python's name for it")]

@@ -43,7 +43,7 @@ trait AnySums: Send + Sync {
     fn begin(&mut self, num_micro_batches: usize) -> Result<BoxedStep<'_>>;
 }
 
-impl<T: Gradient> AnySums for podrun::GradientSums<T> {
+impl<T: Gradient> AnySums for podrun_collective::GradientSums<T> {
     fn begin(&mut self, num_micro_batches: usize) -> Result<BoxedStep<'_>> {
         Ok(Box::new(Phases { open: Some(self.begin(num_micro_batches)?), finished: None }))
     }

@@ -42,6 +42,7 @@ pub fn collective<T: Send>(
              only the instance itself can make collective calls",
         ));
     }
+    check_outside_micro_batch()?;
     CALLS.fetch_add(1, Relaxed);
     DEADLINE.set(timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
     wait(py, call)
@@ -86,4 +87,16 @@ pub fn site() -> Option<String> {
 #[pyfunction]
 pub fn num_calls() -> u64 {
     CALLS.load(Relaxed)
+}
+
+/// Says whether this thread is computing a micro-batch. Returns what was said before.
+#[pyfunction]
+pub fn set_in_micro_batch(is_inside: bool) -> bool {
+    podrun_collective::set_in_micro_batch(is_inside)
+}
+
+/// Raises what a collective call raises inside a micro-batch.
+#[pyfunction]
+pub fn check_outside_micro_batch() -> PyResult<()> {
+    podrun_collective::check_outside_micro_batch().map_err(exception)
 }

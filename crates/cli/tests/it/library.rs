@@ -2,7 +2,7 @@
 
 use std::{fs, process, thread};
 
-use podrun::{Accumulation, Error, Instance, Metric, Op};
+use podrun::{Accumulation, BatchSize, DataOrder, Error, Instance, Metric, Op};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::program::launch;
@@ -37,6 +37,38 @@ fn instances_share_collectives_subgroups_gradients_and_metrics() {
         Ok(())
     });
     assert_eq!(job.stderr.matches("] [2, 1, 1] [4] Some([10.0]) 0.25 2\n").count(), 3, "{job:?}");
+}
+
+#[test]
+fn instances_with_different_data_orders_are_stopped_before_a_step() {
+    let job = launch("podrun run -n 2 instance", |job| {
+        let own = job.instance().0;
+        for (samples, seed) in [(8, 7), (8, 7 + own as u64), (8 + own, 7)] {
+            let order = DataOrder::new(samples, BatchSize { global: 4, micro: 2 }, seed)?;
+            let mut sums = job.gradient_sums::<f32>(&[1], 2, Accumulation::Exact)?;
+            match sums.begin(order.batch(0).num_micro_batches()) {
+                Ok(step) => {
+                    job.for_each_micro_batch(2, |_, index| step.contribute(index, 0, None))?;
+                    step.finish().map(|_| eprintln!("trained"))?;
+                }
+                Err(error) => eprintln!("{error}"),
+            }
+        }
+        Ok(())
+    });
+    for text in ["trained", "1 has step 0 with seed 8", "1 has step 0 with seed 7 (4 of 9 samples"]
+    {
+        assert_eq!(job.stderr.matches(text).count(), 2, "{job:?}");
+    }
+}
+
+#[test]
+fn a_collective_inside_a_micro_batch_is_refused_and_the_job_goes_on() {
+    let job = launch("podrun run -n 2 -r 3 instance", |job| {
+        eprintln!("{}", job.for_each_micro_batch(5, |_, _| job.barrier()).unwrap_err());
+        job.barrier()
+    });
+    assert_eq!((job.code, job.stderr.matches("make it between steps").count()), (0, 2), "{job:?}");
 }
 
 #[test]

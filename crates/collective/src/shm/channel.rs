@@ -109,6 +109,7 @@ impl Channel {
     #[inline]
     #[track_caller]
     pub fn begin(&self, call: Call, bytes: usize) -> Result<Exchange<'_>> {
+        crate::check_outside_micro_batch()?;
         let caller = Location::caller();
         Ok(Exchange { channel: self, call, caller, bytes, _turn: self.endpoint.take_turn()? })
     }
