@@ -126,3 +126,64 @@ def test_bad_arguments_name_the_fix():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def squares(params, micro_batch):
+    return (micro_batch["x"] @ params["weight"]) ** 2
+
+
+def masked_mean(params, micro_batch):
+    return (squares(params, micro_batch) * micro_batch["tokens"]).sum() / micro_batch[
+        "tokens"
+    ].sum()
+
+
+@pytest.mark.parametrize("make", [value_and_grad, mean])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda params, data, _: (squares(params, data).mean(), len(data["x"])),
+        lambda params, data, _: (-0.5 * jnp.mean(data["x"] * params["weight"]), len(data["x"])),
+        lambda params, data, _: (masked_mean(params, data), data["tokens"].sum()),
+    ],
+)
+def test_a_mean_over_the_counted_samples_is_refused(function, make):
+    with pytest.raises(ValueError, match=r"returns a mean .* `mean \* count, count`"):
+        make(function)(PARAMS, next(iter(loader())))
+
+
+@pytest.mark.parametrize(
+    ("function", "factor"),
+    [
+        (lambda params, data, _: (squares(params, data).mean(), 1), 1),
+        (
+            lambda params, data, _: (squares(params, data).mean() * len(data["x"]), len(data["x"])),
+            1,
+        ),
+        (lambda params, data, _: (squares(params, data).sum() / 2, len(data["x"])), 0.5),
+    ],
+)
+def test_other_means_are_right(function, factor):
+    value, _ = value_and_grad(function)(PARAMS, next(iter(loader(size=22))))
+    assert value == pytest.approx(factor * float(squares(PARAMS, DATA)[:22].mean()), 1e-5)
+
+
+def test_a_micro_batch_in_which_nothing_counts_adds_nothing():
+    def function(params, micro_batch, _):
+        count = micro_batch["tokens"].sum()
+        return masked_mean(params, micro_batch) * count, count
+
+    data = DATA | {"tokens": np.where(np.arange(23) < 4, 0, DATA["tokens"])}
+    value, gradients = value_and_grad(function)(PARAMS, *loader(data))
+    expected, of_whole = jax.value_and_grad(masked_mean)(PARAMS, data)
+    assert value == pytest.approx(float(expected), 1e-5)
+    np.testing.assert_allclose(gradients["weight"], of_whole["weight"], 1e-5)
+
+
+def test_a_collective_inside_the_function_is_refused():
+    def function(params, micro_batch, key):
+        job.barrier()
+        return loss(params, micro_batch, key)
+
+    with pytest.raises(ValueError, match="inside the function of a micro-batch"):
+        value_and_grad(function)(PARAMS, *loader())

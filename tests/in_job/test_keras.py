@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from pathlib import Path
 
 import keras
@@ -175,9 +176,11 @@ def test_callbacks_decide_alike_and_only_the_first_instance_writes(model, tmp_pa
     capsys.readouterr()
     history = model.fit(X, Y, 4, epochs=9, validation_split=0.25, callbacks=callbacks).history
     model.save_weights(tmp_path / "last.weights.h5")
+    keras.saving.save_model(model, tmp_path / "last.keras")
+    keras.saving.save_weights(model, tmp_path / "other.weights.h5")
     assert history["learning_rate"] == pytest.approx([0.1, 0.1, 0.05])
     assert job.all_gather_object(history) == [history] * job.num_instances
-    assert len(os.listdir(tmp_path)) == 3 * (job.instance == 0)
+    assert len(os.listdir(tmp_path)) == 5 * (job.instance == 0)
     assert bool(capsys.readouterr().out) == (job.instance == 0)
     if job.instance == 0:
         loaded = keras.models.load_model(tmp_path / "model.keras")
@@ -288,6 +291,70 @@ def test_what_cannot_be_reduced_is_refused(model):
     other.train_step = None
     with pytest.raises(NotImplementedError, match="has a train_step"):
         other.fit(X, Y)
+
+
+def test_state_outside_the_models_variables_is_refused():
+    centre = keras.Variable(0.0, trainable=False, name="centre")
+
+    def centred(y, y_pred):
+        centre.assign(0.9 * centre + 0.1 * ops.mean(y_pred))
+        return ops.square(y - y_pred + centre)
+
+    class Kept(keras.metrics.Metric):
+        count = 0
+
+        def update_state(self, y, y_pred, sample_weight=None):
+            self.count += y.shape[0]
+
+        def result(self):
+            return self.count
+
+    def fitted(model):
+        return podrun.keras.distribute(model, micro_batch_size=11).fit(X, Y, 44, **QUIET)
+
+    with pytest.raises(NotImplementedError, match="centre, which the model does not hold"):
+        fitted(classifier(loss=centred, run_eagerly=True))
+    with pytest.raises(NotImplementedError, match=r"changes kept.*count, which is no variable"):
+        fitted(classifier(metrics=[Kept()], run_eagerly=True))
+    with pytest.raises(ValueError, match="inside the function of a micro-batch"):
+        fitted(classifier(loss=lambda y, y_pred: job.barrier() or y - y_pred))
+    model = classifier(loss=centred, run_eagerly=True)
+    model.layers[-1]._tracker.unlock()
+    model.layers[-1].centre = centre
+    fitted(model)
+    assert job.all_gather_object(float(centre.numpy())) == [centre.numpy()] * job.num_instances
+    assert centre.numpy() != 0
+
+
+def test_a_loss_or_a_metric_over_the_whole_batch_is_named(capfd):
+    def overlap(y, y_pred):
+        return ops.sum(y * y_pred) / ops.sum(y + y_pred)
+
+    def own_mean(y, y_pred):
+        return ops.mean(ops.square(y - y_pred))
+
+    for loss, micro, names in [
+        ("dice", 44, []),
+        (own_mean, 11, ["metric overlap"]),
+        ("dice", 11, ["loss dice"]),
+    ]:
+        model = classifier(loss=loss, metrics=[overlap, own_mean, "mae"])
+        podrun.keras.distribute(model, micro_batch_size=micro).fit(X, Y, 44, **QUIET)
+        named = re.findall(r"warning: the (\w+ \w+) reduces over", capfd.readouterr().err)
+        assert named == names * (job.instance == 0)
+
+
+def test_an_eager_layer_may_keep_its_output():
+    class Keeping(keras.layers.Dense):
+        def call(self, inputs):
+            self.last = super().call(inputs)
+            return self.last
+
+    model = keras.Sequential([keras.Input(X.shape[1:]), Keeping(1)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    before = model.get_weights()[0]
+    podrun.keras.distribute(model, micro_batch_size=22).fit(X, Y, 44, **QUIET)
+    assert (model.get_weights()[0] != before).any()
 
 
 def test_another_back_end_is_refused(model, monkeypatch):

@@ -79,49 +79,44 @@ def test_a_shared_generator_makes_them_run_in_turn(capfd):
     assert "in turn, because the function draws from Python's `random`" in capfd.readouterr().err
 
 
-def test_a_draw_that_the_trial_missed_gets_a_warning(capfd):
-    calls = iter(range(100))
-    assert threads_of(nn.Linear(3, 1), lambda: next(calls) and random.random()) == 2
-    assert "one step's result depends on the threads' timing" in capfd.readouterr().err
+def test_a_step_with_a_draw_that_the_trial_missed_is_repeated_in_turn():
+    batch = Loader(torch.arange(8.0)[:, None], global_batch_size=8, micro_batch_size=2, seed=1)
+
+    def loss(model, inputs):
+        return model(inputs).sum() * (random.random() if inputs[0] else 1), len(inputs)
+
+    def result(**options):
+        model = nn.Linear(1, 1)
+        batch.set_epoch(0)
+        Replicas(model, **options).backward(loss, next(iter(batch)))
+        return model.weight.grad.item()
+
+    assert result() == result(concurrent=False) != 3.5
 
 
-@pytest.mark.parametrize("name", ["in_place", "replaced", "behind_autograd"])
-def test_another_buffer_that_changes_is_named(name, capfd):
-    def change(module, _):
-        if name == "replaced":
-            module.replaced = module.replaced + 1
-        else:
-            buffer = getattr(module, name)
-            (buffer if name == "in_place" else buffer.data).add_(1)
+@pytest.mark.parametrize("first_row", [0, 4])
+def test_scratch_space_that_threads_would_share_makes_them_run_in_turn(first_row):
+    loader = Loader(torch.arange(8.0)[:, None], global_batch_size=8, micro_batch_size=2)
+    model, scratch, threads = nn.Linear(1, 1), {"output": None}, set()
 
-    model = nn.Sequential(nn.Linear(3, 1))
-    model[0].register_buffer(name, torch.zeros(()))
-    model[0].register_forward_pre_hook(change)
-    assert threads_of(model) == 1
-    assert f"warning: the forward pass changes the buffer 0.{name}," in capfd.readouterr().err
-    assert getattr(model[0], name) == 4
+    def loss(model, inputs):
+        threads.add(threading.get_ident())
+        if inputs[0] < first_row:
+            return model(inputs).sum(), len(inputs)
+        scratch["output"] = model(inputs)
+        return scratch["output"].sum(), len(inputs)
+
+    Replicas(model).backward(loss, next(iter(loader)))
+    assert (len(threads), model.weight.grad.item()) == (1, 3.5)
 
 
-def test_a_counter_a_late_buffer_and_a_written_weight_are_named_too(capfd):
-    class Model(nn.Embedding):
+def test_a_layer_that_keeps_its_output_for_the_loss_runs_at_once():
+    class Layer(nn.Linear):
         def forward(self, inputs):
-            self.calls += 1
-            self.late = inputs.mean() if self.late is None else self.late
-            return super().forward(torch.tensor([0]))
+            self.output = super().forward(inputs)
+            return self.output
 
-    model = Model(2, 3, max_norm=0.01)
-    model.calls = 0
-    model.register_buffer("late", None)
-    assert threads_of(model) == 1
-    warnings = capfd.readouterr().err
-    for name in ["attribute calls", "buffer late", "parameter weight"]:
-        assert f"warning: the forward pass changes the {name}," in warnings
-
-
-def test_a_parameter_outside_the_model_gets_a_warning(capfd):
-    outside = nn.Parameter(torch.ones(3))
-    Replicas(nn.Linear(3, 1)).backward(lambda model, x: squares(model, x * outside), BATCH)
-    assert "a parameter of shape [3] outside the model" in capfd.readouterr().err
+    assert threads_of(nn.utils.weight_norm(Layer(3, 1))) == 2
 
 
 def test_changes_to_the_model_between_steps_reach_both():

@@ -308,6 +308,46 @@ def losses_collected_in_a_list():
     return train(model, Loader(Images(), **SIZES), loss)
 
 
+class Centred(nn.Module):
+    """Subtracts a moving average."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(5))
+
+    def forward(self, outputs):
+        centred = outputs - self.centre
+        self.centre.lerp_(outputs.detach().mean(0), 0.1)
+        return centred
+
+
+@scenario
+def state_and_a_temperature_outside_the_model():
+    centred, temperature = Centred(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([temperature], 0.01)
+
+    def loss(model, micro_batch):
+        return image_loss(lambda images: centred(model(images)) * temperature, micro_batch)
+
+    loader = Loader(Images(), **SIZES)
+    return train(conv_net(), loader, loss, between=lambda _: optimizer.step())
+
+
+@scenario
+def state_that_changes_late_and_seldom():
+    model = conv_net()
+    model.scale, model.is_late = torch.ones(5), False
+
+    def loss(model, micro_batch):
+        scale = model.scale
+        if model.is_late and model.training and micro_batch[1][0] == 0:
+            model.scale = scale * (1 + micro_batch[0].mean())
+        return image_loss(lambda images: model(images) * scale, micro_batch)
+
+    loader = Loader(Images(), **SIZES)
+    return train(model, loader, loss, between=lambda _: setattr(model, "is_late", True))
+
+
 @scenario
 def stream():
     return train(conv_net(), Loader(Shard(Images(), range(NUM_SAMPLES)), **SIZES), image_loss)

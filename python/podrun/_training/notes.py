@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -59,11 +60,15 @@ def agree(
     subject: str,
     own: str,
     fix: str = "all must run the same code on the same settings",
-) -> None:
-    """Checks that all instances have the same `own`. Instance 0 says what any of them has noted."""
-    if is_unanimous(job, (subject, own), may_be=not _pending):
-        return
-    reports = job.all_gather_object((subject, own, _pending))
+    news: object = None,
+) -> list[Any]:
+    """Checks that all instances have the same `own`. Instance 0 says what any of them has noted.
+
+    Returns the `news` of those that have any.
+    """
+    if is_unanimous(job, (subject, own), may_be=not (_pending or news)):
+        return []
+    reports = job.all_gather_object((subject, own, news, _pending))
     _pending.clear()
     for line in (line for *_, lines in reports for line in lines if line not in _said):
         _said.add(line)
@@ -78,3 +83,4 @@ def agree(
                 f"the instances differ in {subject}: instance 0 has {first[1]}, and instance "
                 f"{instance} has {report[1]}; {fix}"
             )
+    return [report[2] for report in reports if report[2]]

@@ -26,7 +26,7 @@ def own_gpus() -> list[int]:
 
 
 def warn_of_late_import(framework: str) -> None:
-    notes.warn(
+    notes.not_repeatable(
         f"{framework} had begun to compute before podrun could fix its thread count, so the bits "
         "may follow the layout; import podrun's adapter first"
     )

@@ -2,14 +2,18 @@
 
 import atexit
 import copy
+import math
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import podrun
 
 _LEAST_GAP_SECS = 1.0
+_RECENT_STEPS = 32
 
 
 def _named(means: Any) -> dict[str, float]:
@@ -21,14 +25,22 @@ class Reporter:
     def __init__(self, job: podrun.Job, named: Callable[[Any], dict[str, float]] = _named) -> None:
         self._job, self._named, self._next_time = job, named, 0.0
         self._held: Any = None
+        self._losses = deque[float](maxlen=_RECENT_STEPS)
         # Or the record would end on whichever step came a second before the last.
         atexit.register(self._let_go)
 
     def step(self, means: Any) -> None:
-        """Most steps are passed over."""
+        """Most steps are passed over, but not a spike of the loss or its first NaN."""
         self._held = copy.copy(means)
-        if time.monotonic() > self._next_time:
+        loss = abs(float(means.get("loss", 0) if isinstance(means, dict) else means))
+        if self._stands_out(loss) or time.monotonic() > self._next_time:
             self._let_go()
+        self._losses.append(loss)
+
+    def _stands_out(self, loss: float) -> bool:
+        if not math.isfinite(loss):
+            return all(map(math.isfinite, islice(reversed(self._losses), 1)))
+        return loss > 2 * max(self._losses, default=0)
 
     def result(self, means: Any, prefix: str = "") -> None:
         self._let_go()

@@ -19,6 +19,16 @@ Bind: TypeAlias = Callable[[int, MicroBatch], Task]
 thread, so all tracing sees the caller's settings; the task may run on another."""
 
 
+@contextmanager
+def inside_micro_batch() -> Iterator[None]:
+    """Makes a collective call on this thread an error."""
+    before = _native.set_in_micro_batch(True)
+    try:
+        yield
+    finally:
+        _native.set_in_micro_batch(before)
+
+
 class Stepper:
     def __init__(self, job: podrun.Job, accumulation: str = "exact") -> None:
         self._job, self._is_exact = job, is_exact(accumulation)
@@ -44,7 +54,9 @@ class Stepper:
             try:
                 for index, task in (entry for queue in queues for entry in queue):
                     if not is_over:
-                        take(index, task() if task else None)
+                        with inside_micro_batch():
+                            result = task() if task else None
+                        take(index, result)
             except BaseException:
                 is_over = True
                 raise

@@ -9,6 +9,11 @@ import podrun
 from podrun import _native
 from podrun._training import notes
 
+MEAN_FOR_SUM = (
+    "the function returns a mean over the samples or tokens that it counts, where podrun takes "
+    "their sum, so the loss and the gradients would be too small by that count"
+)
+
 
 class Outcome(NamedTuple):
     sums: dict[str | None, Any]
@@ -64,9 +69,12 @@ class Tally:
 
     def settle(self) -> None:
         for sums, weight in self._waiting:
-            self._counts.add([_number(weight), 1])
+            count = _number(weight)
+            self._counts.add([count, 1])
             for name, value in sums.items():
-                self._of(name).add([_number(value)])
+                number = _number(value)
+                # A mean of nothing, times its count of 0, is NaN.
+                self._of(name).add([0.0 if count == 0 and math.isnan(number) else number])
         self._waiting.clear()
 
     def totals(self, job: podrun.Job) -> Totals:

@@ -6,14 +6,15 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import podrun
 from podrun._training import alike, notes, process, xla
 from podrun._training.batch import Batch
 from podrun._training.reporter import Reporter
-from podrun._training.stepper import Bind, Stepper, seed_words, sum_type
+from podrun._training.stepper import Bind, Stepper, inside_micro_batch, seed_words, sum_type
 from podrun._training.tally import Outcome, Tally, parse
-from podrun.jax import _state, _weights
+from podrun.jax import _mean_check, _state, _weights
 from podrun.jax._loader import Loader
 
 _DRIFT_FIX = (
@@ -60,6 +61,7 @@ class _OverMicroBatches:
         self._function, self._job = function, podrun.init()
         self._stepper = Stepper(self._job, accumulation)
         self._calls, self._reporter = 0, Reporter(self._job)
+        self._may_be_mean = True
         process.announce(self._job, jax)
 
     @functools.cached_property
@@ -74,16 +76,24 @@ class _OverMicroBatches:
         """Also returns the new state, in a list that is empty for a model with none."""
         data, words = own
         key = jax.random.fold_in(jax.random.key(words[0]), words[1])
-        returned = self._function(*model, data, key)
+        with inside_micro_batch():
+            returned = self._function(*model, data, key)
         if len(model) == 2 and isinstance(returned, tuple | list) and len(returned) == 3:
             return parse(returned[:2]), [returned[2]]
         return parse(returned), []
+
+    def _loss_and_count(self, model: Any, data: Any) -> tuple[Any, Any]:
+        outcome = self._outcome(model, (data, seed_words(0)))[0]
+        return outcome.sums.get(None, outcome.sums.get("loss", 0)), outcome.weight
 
     def _bind(self, model: Any, batch: object) -> Bind:
         if not isinstance(batch, Batch):
             raise TypeError(
                 f"the batch is a {type(batch).__name__}; take batches from a podrun.jax.Loader"
             )
+        if self._may_be_mean and (own := next(iter(batch._micro_batches.values()), None)):
+            _mean_check.check(self._loss_and_count, model, own.data)
+            self._may_be_mean = False
         bind = self._program.given(model)
         return lambda place, one: bind(place, (one.data, seed_words(one.seed)))
 
@@ -120,9 +130,14 @@ class _ValueAndGrad(_OverMicroBatches):
         with self._stepper.sums(batch, like, sum_type(like)) as sums:
 
             def take(index: int, result: Any) -> None:
-                sums.contribute(index, result and result[1])
-                if result:
-                    tally.add(result[0])
+                if not result:
+                    return sums.contribute(index, None)
+                outcome, values = result
+                tally.add(outcome)
+                # A mean of nothing, times its count of 0, is NaN.
+                if outcome.weight == 0:
+                    values = [np.where(np.isnan(one), np.zeros_like(one), one) for one in values]
+                sums.contribute(index, values)
 
             self._stepper.run(batch, bind, take)
             sums.finish()

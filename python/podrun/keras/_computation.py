@@ -11,8 +11,8 @@ from keras import ops
 from keras.src.random.seed_generator import global_seed_generator
 
 from podrun._training import notes
-from podrun._training.stepper import sum_type
-from podrun.keras import _loss_weight, _variables
+from podrun._training.stepper import inside_micro_batch, sum_type
+from podrun.keras import _loss_weight, _variables, _whole_batch
 
 
 class Inputs(NamedTuple):
@@ -65,6 +65,8 @@ class Computation:
         self._seeds = [one for one in _variables.of_layers(model) if id(one) not in of_weights]
         # It serves `keras.random` calls that name no seed. On JAX, only eager code may use it.
         self._global_seed = global_seed_generator().state
+        self.output_shapes: list[_whole_batch.Shapes] = []
+        """As the last trace had them."""
 
     def forward(self, values: list[tuple[Any, Any]], inputs: Inputs) -> tuple[Any, Any, Outputs]:
         """The loss to differentiate, its weight, and all outputs but the gradients.
@@ -72,7 +74,7 @@ class Computation:
         `values` stand in for variables: for all weights, at the least.
         """
         model, (x, y, sample_weight) = self.model, inputs.data
-        with _Scope(values) as scope:
+        with _Scope(values) as scope, inside_micro_batch():
             self._start(inputs)
             started = scope.assigned.copy()
             before = [scope.get_current_value(variable) for variable in self.weights]
@@ -84,6 +86,7 @@ class Computation:
             after = [scope.get_current_value(variable) for variable in self.weights]
             metrics = [self._flat(variable) for variable in self.metrics]
             scaled = model.optimizer.scale_loss(loss) if self.is_training else loss
+        self.output_shapes = _whole_batch.shapes_of(y, y_pred)
         self._check_strangers([one for key, one in scope.assigned.items() if key not in started])
         changes = {
             place: self._change(old, new)
@@ -138,10 +141,11 @@ class Computation:
         own = set(map(id, self.weights))
         for variable in (one for one in assigned if id(one) not in own):
             text = f"the forward pass assigns {variable.path}, which the model does not hold"
-            fix = "keep it in an attribute of a layer"
-            if variable.name == self._global_seed.name:
-                raise NotImplementedError(f"{text}, so all steps would draw alike; {fix}")
-            notes.warn(f"{text}, so it stays as it is; {fix}")
+            is_seed = variable.name == self._global_seed.name
+            result = "all steps would draw alike" if is_seed else "the change would be lost"
+            raise NotImplementedError(
+                f"{text}, so {result}; keep it in an attribute of the model or of a layer as well"
+            )
 
     def _check_logs(self, logs: dict[str, Any]) -> None:
         if lost := logs.keys() - self.model.get_metrics_result().keys():

@@ -1,11 +1,14 @@
 """The one call, and how it takes over a model's methods."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import keras
+from keras.src.legacy.saving import legacy_h5_format
+from keras.src.saving import saving_lib
 
 import podrun
 from podrun import _native
@@ -85,6 +88,27 @@ def _set_up(job: podrun.Job) -> None:
         keras.config.disable_interactive_logging()
         for name in ("save", "save_weights", "export"):
             _replace(name, lambda *_, **__: None)
+        # These are behind `keras.saving`, whose functions a program may have imported already.
+        _skip_files(saving_lib, "save_model")
+        _skip_files(saving_lib, "save_weights_only")
+        _skip_files(legacy_h5_format, "save_model_to_hdf5")
+
+
+def _skip_files(module: Any, name: str) -> None:
+    usual = getattr(module, name)
+
+    @functools.wraps(usual)
+    def save(model: Any, filepath: Any, *arguments: Any, **options: Any) -> None:
+        if not (_trainer_of(model) and isinstance(filepath, str | os.PathLike)):
+            usual(model, filepath, *arguments, **options)
+
+    setattr(module, name, save)
+
+
+def _trainer_of(model: Any) -> Trainer | None:
+    """A shallow copy of a model has the attribute too."""
+    trainer: Trainer | None = vars(model).get(_ATTRIBUTE)
+    return trainer if trainer and trainer.model is model else None
 
 
 def _replace(
@@ -94,8 +118,7 @@ def _replace(
 
     @functools.wraps(usual)
     def method(model: Any, *arguments: Any, **options: Any) -> Any:
-        trainer = vars(model).get(_ATTRIBUTE)
-        if trainer and trainer.model is model:
+        if trainer := _trainer_of(model):
             return ours(trainer, *arguments, **options)
         if otherwise:
             otherwise(model)

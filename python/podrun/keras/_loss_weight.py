@@ -8,6 +8,7 @@ from keras.src.backend.common import get_keras_mask
 from keras.src.losses.loss import apply_mask
 
 from podrun._training import notes
+from podrun.keras import _variables
 from podrun.keras._refusals import is_overridden
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def weigh(model: Any, loss: Any, inputs: "Inputs", y_pred: Any) -> tuple[Any, An
     """Returns a loss, a weight and a divisor. The step's loss is Σ loss * weight / Σ divisor."""
     x, y, sample_weight = inputs.data
     count = next(leaf for leaf in keras.tree.flatten(x) if leaf is not None).shape[0]
-    losses = [one.loss for one in getattr(model._compile_loss, "_flat_losses", None) or []]
+    losses = _variables.losses(model)
     reductions = {one.reduction for one in losses}
     if any(size != 1 for size in loss.shape) or ("sum" in reductions and len(reductions) > 1):
         raise NotImplementedError(
@@ -60,10 +61,6 @@ def _divisor(loss: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
     masks = [mask for mask in map(get_keras_mask, (y_pred, values)) if mask is not None]
     mask = masks[0] & masks[-1] if masks else None
     if not len(values.shape):
-        notes.note(
-            f"the loss {loss.name} is one number for all its samples, so a step has its mean over "
-            "the micro-batches, which may not be its value on the whole batch"
-        )
         return None
     if loss.reduction == "mean_with_sample_weight":
         weights = apply_mask(sample_weight, mask, loss.dtype, loss.reduction)

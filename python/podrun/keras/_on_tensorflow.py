@@ -52,9 +52,9 @@ class Functions:
         if (graph := self._graphs.get(key)) is None:
             signature = [*map(tf.TensorSpec, shapes, types)]
             graph = Graph(whole, signature, self._computation.model.jit_compile)
-            self._graphs[key] = graph
             if is_micro_batch:
-                _warn_of_hidden_state(graph.operations)
+                _check_hidden_state(graph.operations)
+            self._graphs[key] = graph
         gpu = self._gpus[place % len(self._gpus)] if self._gpus else None
         return lambda: _as_numpy(graph.run(tensors, gpu))
 
@@ -107,15 +107,15 @@ def _as_numpy(tree: Any) -> Any:
     return tf.nest.map_structure(lambda leaf: None if leaf is None else leaf.numpy(), tree)
 
 
-def _warn_of_hidden_state(operations: set[str]) -> None:
+def _check_hidden_state(operations: set[str]) -> None:
     for operation in sorted(operations):
         if operation.startswith(_UNKEYED):
-            notes.warn(
+            notes.not_repeatable(
                 f"the model draws from tf.random ({operation}), so the result depends on the "
                 "layout; draw from keras.random, with a SeedGenerator"
             )
         elif operation in _WRITING:
-            notes.warn(
-                "the forward pass writes to a tf.Variable, which is not combined across replicas; "
-                "make it with add_weight"
+            raise NotImplementedError(
+                "the forward pass writes to a tf.Variable, which podrun cannot combine across "
+                "replicas; make it with add_weight"
             )

@@ -9,7 +9,7 @@ import podrun
 from podrun import _native
 from podrun._training.batch import Batch
 from podrun._training.stepper import Bind, Stepper, seed_words
-from podrun.keras import _back_ends
+from podrun.keras import _back_ends, _python_state, _whole_batch
 from podrun.keras._computation import Computation, Inputs, Outputs, Totals
 from podrun.keras._metrics import Metrics, check_that_they_add
 
@@ -28,12 +28,18 @@ class Step:
 
         # Also an instance that never gets a micro-batch must know what one changes.
         outputs: Outputs = probe(self._no_metrics)
+        if self._functions.is_eager:
+            _python_state.check(computation.model, lambda: probe(self._no_metrics))
+        self._are_losses_checked = False
         self._changed = sorted(outputs.changes)
         self._summed = [*computation.trained, *(computation.weights[at] for at in self._changed)]
         check_that_they_add(computation, outputs.metrics, lambda start: probe(start).metrics)
 
     def run(self, batch: Batch, prepare: Callable[[Any], Any], metrics: Metrics) -> dict[str, Any]:
         """Returns the logs. `prepare` turns a micro-batch's data into x, y and sample weights."""
+        if batch._num_micro_batches > 1 and not self._are_losses_checked:
+            _whole_batch.check(self._computation.model, self._computation.output_shapes)
+            self._are_losses_checked = True
         counts, for_step = _native.Metrics(3), self._functions.micro_batch()
         at_once = not self._functions.is_eager
         gradients: list[Any] = []

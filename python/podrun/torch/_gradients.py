@@ -1,6 +1,7 @@
 """Takes one micro-batch's gradients, and stores a step's in the parameters."""
 
 import weakref
+from contextlib import nullcontext
 from typing import TypeAlias
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from podrun._training import notes
 from podrun._training.tally import Outcome
+from podrun.torch import _sparse
 from podrun.torch._outlets import Outlets
 
 Gradients: TypeAlias = dict[int, Tensor | None]
@@ -29,18 +31,37 @@ def loss_of(outcome: Outcome) -> Tensor | None:
 
 
 def differentiate(
-    loss: Tensor, parameters: list[Tensor], scale: Tensor, outlets: Outlets, micro_batch: int
-) -> Gradients:
-    """Real, dense gradients. `.grad` is left alone, since the replicas share the parameters."""
+    outcome: Outcome,
+    parameters: list[Tensor],
+    others: list[Tensor],
+    scale: Tensor,
+    outlets: Outlets,
+    micro_batch: int,
+) -> tuple[Gradients, list[bool]]:
+    """Real, dense gradients, and whether each of `others` has one.
+
+    `.grad` is left alone, since the replicas share the parameters.
+    """
+    loss, is_empty = outcome.loss, bool(outcome.weight == 0)
     with torch.autocast(loss.device.type, enabled=False):
         scaled = loss.to(torch.promote_types(loss.dtype, scale.dtype)) * scale.to(loss.device)
-        with outlets.draining(scaled, micro_batch) as taken:
-            gradients = torch.autograd.grad(scaled, parameters, allow_unused=True)
-    return {
-        entry: None if gradient is None else _real_and_dense(gradient)
-        for entry, gradient in zip(outlets.entries, gradients, strict=True)
-        if entry not in taken
-    }
+        with (
+            nullcontext(set[int]()) if is_empty else outlets.draining(scaled, micro_batch) as taken
+        ):
+            found = torch.autograd.grad(scaled, [*parameters, *others], allow_unused=True)
+    gradients: Gradients = {}
+    for entry, parameter, gradient in zip(outlets.entries, parameters, found, strict=False):
+        if entry in taken:
+            continue
+        if gradient is None:
+            gradients[entry] = None
+        else:
+            if gradient.is_sparse:
+                _sparse.note_rows(parameter, gradient)
+            dense = _real_and_dense(gradient)
+            # A mean of nothing, times its count of 0, is NaN.
+            gradients[entry] = dense.masked_fill(dense.isnan(), 0) if is_empty else dense
+    return gradients, [one is not None for one in found[len(parameters) :]]
 
 
 def _real_and_dense(tensor: Tensor) -> Tensor:
@@ -56,9 +77,10 @@ def store(parameter: Tensor, flat: Tensor) -> None:
     """Like `Tensor.backward`, adds to a gradient that is there, and keeps the strides."""
     if parameter.is_complex():
         flat = torch.view_as_complex(flat.view(-1, 2))
-    gradient = flat.view(parameter.shape).to(parameter.dtype)
+    gradient = flat.view(parameter.shape).to(parameter.device, parameter.dtype)
     if parameter.grad is not None:
-        parameter.grad.add_(gradient)
+        # `SparseAdam` leaves a sparse one.
+        parameter.grad = parameter.grad.to_dense().add_(gradient)
     elif gradient.stride() == parameter.stride():
         parameter.grad = gradient
     else:
@@ -73,23 +95,3 @@ def check_for_hooks(parameters: list[Tensor]) -> None:
         )
     if any(parameter._backward_hooks for parameter in parameters):
         notes.note("a parameter's hook sees each micro-batch's summed gradient, and not the mean")
-
-
-def warn_of_strangers(loss: Tensor, parameters: list[Tensor]) -> None:
-    """Finds what requires a gradient, and belongs to no model of any `Replicas`."""
-    known = {id(one) for model in managed_models for one in model.parameters()}
-    known.update(map(id, parameters))
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [following for following, _ in node.next_functions]
-        leaf = getattr(node, "variable", None)
-        if isinstance(leaf, nn.Parameter) and id(leaf) not in known:
-            notes.warn(
-                f"the loss depends on a parameter of shape {list(leaf.shape)} outside the model, "
-                "which gets no gradient; add it to the model, or set requires_grad to False"
-            )
-            return

@@ -3,19 +3,20 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from podrun._training.batch import MicroBatch
 from podrun._training.tally import Outcome, parse
-from podrun.torch import _devices, _gradients
+from podrun.torch import _devices, _randomness
 from podrun.torch._budget import Budget
+from podrun.torch._guard import Guard
 from podrun.torch._model import Replica
-from podrun.torch._outlets import Outlets
 from podrun.torch._pieces import Pieces
 from podrun.torch._recomputation import Recomputation, storages_of
-from podrun.torch._runner import Task
+from podrun.torch._runner import Task, Work, alone
 from podrun.torch._statistics import Statistics
 
 
@@ -36,47 +37,52 @@ def call_on_copy(function: Callable[..., object], replica: Replica, data: Any) -
     return call(function, replica, tree_map(copied, data))
 
 
+def rerun_of(function: Callable[..., object], replica: Replica) -> Callable[[MicroBatch], Outcome]:
+    """Computes a micro-batch's forward pass once more, with the same random draws."""
+
+    def rerun(micro_batch: MicroBatch) -> Outcome:
+        outcomes: list[Outcome] = []
+        work = Work(lambda task: outcomes.append(call(function, replica, task.micro_batch.data)))
+        with _randomness.preserved([replica.device]):
+            alone(work, micro_batch.index, micro_batch, replica)
+        return outcomes[0]
+
+    return rerun
+
+
 def evaluate(function: Callable[..., object], task: Task, pieces: Pieces | None) -> list[Outcome]:
     parts = pieces.of(task.micro_batch) if pieces else [task.micro_batch.data]
     if len(parts) == 1:
         return [call(function, task.replica, parts[0])]
     try:
-        outcomes = [call(function, task.replica, data) for data in parts]
+        return [call(function, task.replica, data) for data in parts]
     except Exception as error:
         error.add_note(f"podrun: the micro-batch was in {len(parts)} pieces, to fit the memory")
         raise
-    # A mean times its count is NaN where nothing counts, which is far likelier in a piece.
-    return [one for one in outcomes if one.weight != 0 or all(x == x for x in one.sums.values())]
 
 
-def train(
-    function: Callable[..., object],
-    task: Task,
-    statistics: Statistics,
-    scale: Tensor,
-    budget: Budget | None,
-    outlets: Outlets,
-    is_first: bool,
-) -> tuple[Outcome, _gradients.Gradients]:
-    """The function's outcome, and the gradients of its loss."""
-    replica, data = task.replica, task.micro_batch.data
+class Training(NamedTuple):
+    function: Callable[..., object]
+    statistics: Statistics
+    guard: Guard
+    budget: Budget | None
 
     @contextmanager
-    def afresh() -> Iterator[None]:
-        with statistics.rewound(replica.statistics), task.afresh():
-            yield
+    def forward(self, task: Task) -> Iterator[Outcome]:
+        """The backward pass is made inside it."""
+        function, replica, data = self.function, task.replica, task.micro_batch.data
+        if self.budget is None:
+            yield call(function, replica, data)
+            return
 
-    recomputation = budget and Recomputation(
-        lambda: call_on_copy(function, replica, data), afresh, budget, storages_of(replica.model)
-    )
-    outcome = recomputation.forward() if recomputation else call(function, replica, data)
-    if (loss := _gradients.loss_of(outcome)) is None:
-        return outcome, dict.fromkeys(outlets.entries)
-    if is_first:
-        _gradients.warn_of_strangers(loss, replica.parameters)
-    gradients = _gradients.differentiate(
-        loss, replica.parameters, scale, outlets, task.micro_batch.index
-    )
-    if recomputation:
+        @contextmanager
+        def afresh() -> Iterator[None]:
+            with self.statistics.rewound(replica.statistics), self.guard.rewound(), task.afresh():
+                yield
+
+        lasting = storages_of(replica.model)
+        recomputation = Recomputation(
+            lambda: call_on_copy(function, replica, data), afresh, self.budget, lasting
+        )
+        yield recomputation.forward()
         recomputation.finish()
-    return outcome, gradients

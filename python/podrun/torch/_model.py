@@ -14,7 +14,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 _OF_BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
 # A larger container is a table, and no scratch space.
 _MAX_SCRATCH_LEN = 1024
-_MODULES_OWN = frozenset(vars(nn.Module()))
+MODULES_OWN = frozenset(vars(nn.Module()))
 
 
 def statistics_of(module: nn.Module) -> list[Tensor]:
@@ -54,15 +54,8 @@ class Survey:
         self.is_trained = [one.requires_grad for one in parameters.values()]
         trained = [one for one in parameters.values() if one.requires_grad]
         self.original = Replica(model, device, trained, list(statistics.values()))
-
-    def other_buffers(self) -> dict[str, Tensor]:
-        statistics = set(map(id, self.original.statistics))
-        return {
-            f"{path}.{name}".lstrip("."): buffer
-            for path, module in self.modules.items()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and id(buffer) not in statistics
-        }
+        self.on_copy: Callable[[dict[nn.Module, nn.Module]], None] = lambda twins: None
+        """It is told of each copy that is made for another replica."""
 
     def copies(
         self, count: int, device: torch.device, elsewhere: Mapping[int, torch.device]
@@ -99,6 +92,7 @@ class Survey:
         original = self.original
         twins = self.twins(counterpart)
         _part_scratch_space(twins.values())
+        self.on_copy(twins)
         model = twins[original.model]
         parameters, statistics = original.parameters, original.statistics
         return Replica(
@@ -129,5 +123,5 @@ def _part_scratch_space(twins: Iterable[nn.Module]) -> None:
     for attributes in map(vars, twins):
         for name, value in attributes.items():
             is_small = type(value) in (list, dict, set) and len(value) <= _MAX_SCRATCH_LEN
-            if (is_small or type(value) is SimpleNamespace) and name not in _MODULES_OWN:
+            if (is_small or type(value) is SimpleNamespace) and name not in MODULES_OWN:
                 attributes[name] = copies.setdefault(id(value), copy.copy(value))

@@ -5,15 +5,14 @@ a *trial*.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from podrun._bytes import as_bytes
 from podrun._training import generators, notes
 from podrun.torch import _randomness
 from podrun.torch._model import Replica, Survey, statistics_of
@@ -56,7 +55,7 @@ class Findings:
             self.outsiders[module] = Statistics(statistics_of(module) if module.training else [])
         if not any(module.training for module in self.outsiders):
             return None
-        notes.note("the running statistics of a layer outside the model are left as they were")
+        notes.note("the running statistics of another model's layer are left as they were")
         return "the function trains a layer with running statistics outside the model"
 
     def restore_outsiders(self) -> None:
@@ -65,8 +64,17 @@ class Findings:
             statistics.restore()
 
 
-def trial(survey: Survey, seed: int, run: Callable[[Replica], None], may_copy: bool) -> Findings:
-    """`run` seeds the generators with `seed`, and does the micro-batch."""
+def trial(
+    survey: Survey,
+    seed: int,
+    run: Callable[[Replica], None],
+    may_copy: bool,
+    watched: Collection[nn.Module],
+) -> Findings:
+    """`run` seeds the generators with `seed`, and does the micro-batch.
+
+    `watched` are the modules outside the model whose statistics are combined.
+    """
     findings, strays = Findings(), list[str]()
     names = {id(module): f"model.{name}".rstrip(".") for name, module in survey.modules.items()}
 
@@ -74,13 +82,12 @@ def trial(survey: Survey, seed: int, run: Callable[[Replica], None], may_copy: b
         if torch.compiler.is_compiling() or module in twins or module in findings.outsiders:
             return
         if id(module) not in names:
-            if statistics := statistics_of(module):
+            if module not in watched and (statistics := statistics_of(module)):
                 findings.outsiders[module] = Statistics(statistics)
         # A module that holds nothing, such as a loss, can be shared.
         elif may_copy and (module._buffers or module._parameters or module._modules):
             strays.append(f"the function calls {names[id(module)]} other than through its argument")
 
-    contents = _contents(survey)
     _randomness.seed_all(seed)
     states = generators.states()
     with _stand_in(survey) if may_copy else nullcontext(survey.original) as replica:
@@ -89,8 +96,7 @@ def trial(survey: Survey, seed: int, run: Callable[[Replica], None], may_copy: b
             warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
             run(replica)
     findings.restore_outsiders()
-    found = changed_state(contents, _contents(survey)) or shared_draws(states)
-    findings.obstacle = found or next(iter(strays), None)
+    findings.obstacle = shared_draws(states) or next(iter(strays), None)
     return findings
 
 
@@ -111,42 +117,3 @@ def _stand_in(survey: Survey) -> Iterator[Replica]:
 def shared_draws(before: dict[str, object]) -> str | None:
     used = [name for name, state in generators.states().items() if state != before[name]]
     return f"the function draws from {used[0]}, which threads share" if used else None
-
-
-def buffer_versions(survey: Survey) -> dict[str, object]:
-    return {f"buffer {name}": _version(one) for name, one in survey.other_buffers().items()}
-
-
-def _version(tensor: Tensor) -> object:
-    return id(tensor), None if tensor.is_inference() else tensor._version
-
-
-def _contents(survey: Survey) -> dict[str, object]:
-    """Slower than versions, but some operations change a buffer and not its version."""
-    contents: dict[str, object] = {
-        f"buffer {name}": hash(as_bytes(buffer).numpy().tobytes())
-        for name, buffer in survey.other_buffers().items()
-        if buffer.layout == torch.strided
-    }
-    for path, module in survey.modules.items():
-        own = {f"parameter {name}": one for name, one in module._parameters.items()}
-        states = {name: _version(one) for name, one in own.items() if one is not None}
-        numbers = {name: one for name, one in vars(module).items() if type(one) in (int, float)}
-        states |= {f"attribute {name}": repr(number) for name, number in numbers.items()}
-        place = f" {path}." if path else " "
-        contents |= {name.replace(" ", place, 1): state for name, state in states.items()}
-    return contents
-
-
-def changed_state(before: dict[str, object], after: dict[str, object]) -> str | None:
-    # A new attribute is most often a cache.
-    known = {
-        name: state for name, state in after.items() if name in before or name.startswith("buffer")
-    }
-    changed = [name for name, state in known.items() if state != before.get(name)]
-    for name in changed:
-        notes.warn(
-            f"the forward pass changes the {name}, which is not combined across replicas, "
-            "so the result depends on the layout; change it between steps instead"
-        )
-    return f"the forward pass changes the {changed[0]}" if changed else None

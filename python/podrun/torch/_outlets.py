@@ -37,8 +37,8 @@ class _Pass(threading.local):
 
 
 class Outlets:
-    def __init__(self, sums: Sums, entries: list[int]) -> None:
-        self._sums, self.entries, self._pass = sums, entries, _Pass()
+    def __init__(self, sums: Sums, entries: list[int], are_usable: bool) -> None:
+        self.sums, self.entries, self.are_usable, self._pass = sums, entries, are_usable, _Pass()
 
     @contextmanager
     def opened(self, parameters: list[Tensor]) -> Iterator[None]:
@@ -73,6 +73,6 @@ class Outlets:
         is_last = getattr(next(reversed(hooks.values())), "func", None) == self._take
         if not (is_ours and is_last and gradient is not None and gradient.layout == torch.strided):
             return None
-        self._sums.contribute(own.micro_batch, {entry: gradient})
+        self.sums.contribute(own.micro_batch, {entry: gradient})
         own.taken.add(entry)
         return gradient.new_empty(()).expand_as(gradient)

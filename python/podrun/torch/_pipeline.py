@@ -187,7 +187,7 @@ class Lane:
     def _check_the_way(self) -> None:
         reached, cuts = list(dict.fromkeys(self._reached)), self._pipeline.cuts
         if self._pipeline.num_lanes > 1 and reached != cuts:
-            notes.warn(
+            notes.note(
                 f"the model is cut after {cuts}, but its forward pass ends {reached} in turn, so "
                 "its stages do not all work; name layers that it calls, in that order"
             )

@@ -1,9 +1,7 @@
 """The public handle on a model's replicas: one training step, and one evaluation."""
 
-import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
 from typing import Any, Generic, Literal, SupportsFloat, TypeAlias, TypeVar, overload
 
 import torch
@@ -14,18 +12,21 @@ from podrun._training import notes
 from podrun._training.batch import Batch
 from podrun._training.reporter import Reporter
 from podrun._training.stepper import is_exact
-from podrun._training.tally import Tally
-from podrun.torch import _devices, _gradients, _micro_steps, _randomness, _start
+from podrun.torch import _collectives, _devices, _gradients, _sparse, _start
 from podrun.torch._budget import Budget, check_proportion
 from podrun.torch._device_sums import DeviceSums
+from podrun.torch._evaluation import Evaluation
+from podrun.torch._guard import History
 from podrun.torch._model import Survey, statistics_of
 from podrun.torch._outlets import Outlets, entries_of
 from podrun.torch._pieces import Pieces
 from podrun.torch._pipeline import Pipeline
-from podrun.torch._runner import Runner, Task, Work, identity
+from podrun.torch._runner import Runner, identity
 from podrun.torch._setup import init
+from podrun.torch._spares import Spares
 from podrun.torch._statistics import Statistics
 from podrun.torch._sums import HostSums, Sums
+from podrun.torch._training_step import Repeat, Trained, TrainingStep
 from podrun.torch._weights import WeightCheck
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -44,7 +45,7 @@ class Replicas(Generic[_Model]):
         accumulation: "plain" keeps only one copy of the gradients for each replica. The bits then
             repeat only with the same number of replicas.
         concurrent: With False, an instance's replicas run in turn. That is for a function
-            that writes to something outside the model.
+            that calls a library which is not safe for threads.
         cut_after: Names of layers, as in `named_modules`, that each end a stage of a pipeline. A
             replica's devices run the stages at once.
         available_memory_proportion: The share of a device's memory that activations may take.
@@ -77,9 +78,13 @@ class Replicas(Generic[_Model]):
             pipeline.num_lanes == 1 and self._devices[0].type not in _devices.TRANSPORTS
         )
         self._pieces: dict[object, Pieces] = {}
+        self._trained = defaultdict[object, Trained](Trained)
+        self._evaluated = defaultdict[object, History](History)
         _start.check_alike(self._job, model)
         notes.agree(self._job, "the accumulation", accumulation)
-        _start.broadcast_weights(self._job, model)
+        _start.broadcast(self._job, [*model.parameters(), *model.buffers()])
+        _collectives.install()
+        _sparse.install()
         _gradients.managed_models.add(model)
         self._weight_check = WeightCheck(self._job, list(model.parameters()))
         self._reporter = Reporter(self._job)
@@ -108,52 +113,24 @@ class Replicas(Generic[_Model]):
         With `scaler`, the gradients are scaled, as by `scaler.scale(loss).backward()`.
         """
         _check_arguments(function, batch)
-        survey, tally = Survey(self._model, self._devices[0]), Tally()
-        parameters, statistics = survey.original.parameters, Statistics(survey.original.statistics)
-        is_double = any(one.dtype in (torch.float64, torch.complex128) for one in parameters)
-        dtype = torch.float64 if is_double else torch.float32
-        self._weight_check.before_step(survey.parameters)
-        is_first_step = self._sums is None
-        entries = entries_of(parameters)
-        sums = self._sums_for(parameters, entries, statistics, dtype, batch)
-        outlets, of_statistics = Outlets(sums, entries), len(parameters)
+        trained = self._trained[identity(function), self._model.training]
         scale = torch.ones((), device=self._devices[0])
         scale = scaler.scale(scale) if scaler else scale
-
-        def compute(task: Task) -> _gradients.Gradients:
-            is_first = is_first_step and task.micro_batch.index == 0
-            outcome, gradients = _micro_steps.train(
-                function, task, statistics, scale, self._budget, outlets, is_first
-            )
-            tally.add(outcome)
-            return gradients | {
-                of_statistics: statistics.take_changes(task.replica.statistics, dtype)
-            }
-
-        def hand_in(index: int, values: _gradients.Gradients | None) -> None:
-            sums.contribute(index, values or dict.fromkeys(range(of_statistics + 1)))
-
-        try:
-            sums.begin(batch._num_micro_batches)
-            with outlets.opened(parameters) if self._has_outlets else nullcontext():
-                self._runner.run(survey, function, batch, Work(compute, hand_in))
-            *has_gradient, has_statistics = sums.finish()
-            trained = zlib.crc32(bytes(survey.is_trained))
-            notes.agree(self._job, "their step", f"{batch!r} (frozen parameters: {trained:08x})")
-            totals = tally.totals(self._job)
-            with torch.no_grad():
-                for entry, parameter in zip(entries, parameters, strict=True):
-                    if has_gradient[entry]:
-                        _gradients.store(parameter, sums.quotient(entry, totals.weight or 1))
-                if has_statistics:
-                    statistics.apply(sums.quotient(of_statistics, totals.num_micro_batches))
-        except BaseException:
-            statistics.restore()
-            raise
-        finally:
-            sums.end()
-        self._reporter.step(totals.means)
-        return totals.means  # type: ignore[no-any-return]
+        micro_batches = batch._for_one_use()
+        spares = Spares(micro_batches, is_likely=not trained.history.is_checked)
+        _sparse.forget_cleared()
+        while True:
+            survey = Survey(self._model, self._devices[0])
+            step = TrainingStep(self._job, survey, function, trained)
+            self._weight_check.before_step([*survey.parameters, *step.outside])
+            entries = entries_of(step.parameters)
+            sums = self._sums_for(step.parameters, entries, step.statistics, step.dtype, batch)
+            outlets = Outlets(sums, entries, self._has_outlets)
+            result = step.run(self._runner, batch, micro_batches, outlets, scale, self._budget)
+            if not isinstance(result, Repeat):
+                self._reporter.step(result)
+                return result  # type: ignore[no-any-return]
+            micro_batches = spares.micro_batches(result.cause)
 
     @overload
     def evaluate(self, function: _OneSum[_Model], batches: Iterable[Batch]) -> float: ...
@@ -168,34 +145,15 @@ class Replicas(Generic[_Model]):
 
         `function` is as for `backward`, and runs without gradients. Call `model.eval()` yourself.
         """
-        survey, tally = Survey(self._model, self._devices[0]), Tally()
+        survey = Survey(self._model, self._devices[0])
         self._weight_check.before_step(survey.parameters)
-        statistics, num_samples = Statistics(survey.original.statistics), 0
-        is_training = any(module.training for module in survey.modules.values())
-
+        history = self._evaluated[identity(function), self._model.training]
         pieces = self._pieces_for(function, survey)
-
-        def compute(task: Task) -> None:
-            for outcome in _micro_steps.evaluate(function, task, pieces):
-                tally.add(outcome)
-            if is_training:
-                statistics.take_changes(task.replica.statistics, torch.float32)
-
+        evaluation = Evaluation(self._job, self._runner, survey, function, history, pieces)
         for batch in [batches] if isinstance(batches, Batch) else batches:
             _check_arguments(function, batch)
-            try:
-                with torch.no_grad():
-                    if pieces:
-                        probe = partial(_micro_steps.call_on_copy, function, survey.original)
-                        with _randomness.preserved(self._devices):
-                            pieces.measure(batch._micro_batches.values(), probe)
-                    self._runner.run(survey, function, batch, Work(compute))
-            finally:
-                statistics.restore()
-            tally.settle()
-            num_samples += batch.num_samples
-        notes.agree(self._job, "their evaluation", f"{num_samples} samples")
-        means = tally.totals(self._job).means
+            evaluation.add(batch)
+        means = evaluation.means()
         self._reporter.result(means, "eval_")
         return means  # type: ignore[no-any-return]
 
@@ -219,8 +177,6 @@ class Replicas(Generic[_Model]):
         batch: Batch,
     ) -> Sums:
         """Sets them up anew when other parameters are trained, or the batch grows."""
-        if not parameters:
-            raise ValueError("the model has no parameter that requires a gradient")
         _gradients.check_for_hooks(parameters)
         placed = sorted(zip(entries, map(_gradients.real_len, parameters), strict=True))
         lens = [*(length for _, length in placed), statistics.len]

@@ -16,9 +16,10 @@ import torch
 
 import podrun
 from podrun import _native
-from podrun._training import generators, notes
+from podrun._training import generators, notes, stepper
 from podrun._training.batch import Batch, MicroBatch
 from podrun.torch import _obstacles, _randomness, _thread_generators
+from podrun.torch._guard import Guard
 from podrun.torch._model import Replica, Survey
 from podrun.torch._modes import Modes
 from podrun.torch._obstacles import Findings
@@ -65,42 +66,58 @@ class Runner:
             len(self._all_devices), "replica", torch.set_num_threads, (job.threads_per_replica,)
         )
 
-    def run(self, survey: Survey, function: object, batch: Batch, work: Work) -> None:
+    def run(
+        self,
+        survey: Survey,
+        function: object,
+        batch: Batch,
+        own: dict[int, MicroBatch],
+        work: Work,
+        guard: Guard,
+    ) -> str | None:
+        """If threads have raced, it says for what. The function then runs in turn from now on."""
         pin_compilation()
         shares = _native.Schedule(self._job, batch._num_micro_batches).shares()
-        own = batch._for_one_use()
         queues = [[(index, own.get(index)) for index in share] for share in shares]
         key = (identity(function), survey.original.model.training)
         obstacle = _obstacles.in_plain_sight(survey, function, self._all_devices)
-        buffers = _obstacles.buffer_versions(survey)
         with _randomness.preserved(self._all_devices):
             if key not in self._findings:
-                self._trial(key, survey, queues, work, self._is_concurrent and not obstacle)
+                may_copy = self._is_concurrent and not (obstacle or guard.obstacle)
+                self._trial(key, survey, queues, work, guard, may_copy)
             findings = self._findings.get(key, Findings())
-            obstacle = findings.mark_outsiders() or obstacle or findings.obstacle
+            obstacle = findings.mark_outsiders() or obstacle or findings.obstacle or guard.obstacle
             is_cut = self._pipeline.num_lanes > 1
             if self._is_concurrent and not obstacle and any(queues if is_cut else queues[1:]):
-                if found := self._at_once(survey, queues, work):
-                    findings.obstacle = found
-                    notes.warn(f"{found}, so one step's result depends on the threads' timing")
-            else:
-                if self._is_concurrent and obstacle:
-                    parts = "replicas and stages" if is_cut else "replicas"
-                    notes.note(f"an instance's {parts} run in turn, because {obstacle}")
-                for index, micro_batch in (task for queue in queues for task in queue):
-                    _alone(work, index, micro_batch, survey.original)
+                findings.obstacle = self._at_once(survey, queues, work)
+                return findings.obstacle
+            if self._is_concurrent and obstacle:
+                parts = "replicas and stages" if is_cut else "replicas"
+                notes.note(f"an instance's {parts} run in turn, because {obstacle}")
+            for index, micro_batch in (task for queue in queues for task in queue):
+                with guard.around(micro_batch):
+                    alone(work, index, micro_batch, survey.original)
                     findings.restore_outsiders()
-        if found := _obstacles.changed_state(buffers, _obstacles.buffer_versions(survey)):
-            findings.obstacle = found
+        return None
 
     def _trial(
-        self, key: object, survey: Survey, queues: list[_Queue], work: Work, may_copy: bool
+        self,
+        key: object,
+        survey: Survey,
+        queues: list[_Queue],
+        work: Work,
+        guard: Guard,
+        may_copy: bool,
     ) -> None:
         """Takes one micro-batch out of the queues, if there is any."""
         for queue in queues:
             if queue and (micro_batch := queue[0][1]):
-                run = functools.partial(_alone, work, *queue.pop(0))
-                self._findings[key] = _obstacles.trial(survey, micro_batch.seed, run, may_copy)
+                run = functools.partial(alone, work, *queue.pop(0))
+                with guard.around(micro_batch):
+                    findings = _obstacles.trial(
+                        survey, micro_batch.seed, run, may_copy, guard.watched
+                    )
+                self._findings[key] = findings
                 return
 
     def _at_once(self, survey: Survey, queues: list[_Queue], work: Work) -> str | None:
@@ -169,7 +186,7 @@ class _Share:
             ):
                 yield
 
-        with afresh():
+        with afresh(), stepper.inside_micro_batch():
             return self._work.compute(Task(lane.replica, micro_batch, afresh))
 
     def _hand_in(self, index: int, result: Any) -> None:
@@ -182,7 +199,7 @@ class _Share:
             self._changed.notify_all()
 
 
-def _alone(work: Work, index: int, micro_batch: MicroBatch | None, replica: Replica) -> None:
+def alone(work: Work, index: int, micro_batch: MicroBatch | None, replica: Replica) -> None:
     if micro_batch is None:
         return work.hand_in(index, None)
     modes = Modes()
@@ -199,8 +216,9 @@ def _alone(work: Work, index: int, micro_batch: MicroBatch | None, replica: Repl
         with _randomness.preserved([replica.device]), begun():
             yield
 
-    with begun():
-        work.hand_in(index, work.compute(Task(replica, micro_batch, afresh)))
+    with begun(), stepper.inside_micro_batch():
+        result = work.compute(Task(replica, micro_batch, afresh))
+    work.hand_in(index, result)
 
 
 def identity(function: Any) -> object:

@@ -31,10 +31,10 @@ def check_alike(job: podrun.Job, model: nn.Module) -> None:
     alike.check_models(job, _description(model))
 
 
-def broadcast_weights(job: podrun.Job, model: nn.Module) -> None:
+def broadcast(job: podrun.Job, tensors: list[Tensor]) -> None:
     if job.num_instances == 1:
         return
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in tensors:
         if tensor.layout == torch.strided:
             own = as_bytes(tensor)
             first = job.broadcast(own.clone())

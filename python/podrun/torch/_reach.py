@@ -1,0 +1,219 @@
+"""Finds what a function can reach: the model, and what its closure and its globals hold.
+
+Each thing gets the name by which the program reaches it, which is the same on all instances.
+"""
+
+import dis
+import functools
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator, MutableMapping
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from podrun.torch._model import MODULES_OWN, Survey
+
+# A longer container is a table or a data set, and its entries are not followed.
+LONGEST_FOLLOWED = 64
+_MAX_DEPTH = 8
+_PLAIN = frozenset([bool, int, float, str, bytes, type(None)])
+_STANDARD_LIBRARY = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib")))
+_PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/")
+
+
+class Space(NamedTuple):
+    """Names and their values."""
+
+    prefix: str
+    entries: MutableMapping[str, Any]
+    kind: Literal["model", "module", "loose"]
+    """In the model, in another module, or in no module."""
+    is_shared: bool
+    """Whether the replicas' threads have one between them."""
+
+
+class Container(NamedTuple):
+    name: str
+    content: Any
+    """A list, set, deque or dictionary."""
+    is_shared: bool
+
+
+class Reach:
+    def __init__(self, survey: Survey, function: object) -> None:
+        self.spaces: list[Space] = []
+        self.containers: list[Container] = []
+        self.modules: dict[str, nn.Module] = {}
+        self.metrics: dict[str, Any] = {}
+        """The objects of TorchMetrics."""
+        self.leaves: dict[str, Tensor] = {}
+        """The tensors that require a gradient, but for the model's parameters."""
+        self._metric_type = getattr(sys.modules.get("torchmetrics.metric"), "Metric", ())
+        self._package = str(getattr(function, "__module__", "")).partition(".")[0]
+        self._seen = {*map(id, survey.modules.values()), *map(id, survey.parameters)}
+        self._names = {"model"}
+        for path, module in survey.modules.items():
+            self._add_module(f"model.{path}" if path else "model", module, "model", 0)
+        self._follow("function", function, 0)
+
+    def _follow(self, name: str, value: Any, depth: int, is_shared: bool = True) -> None:
+        kind = type(value)
+        if kind in _PLAIN or id(value) in self._seen or depth > _MAX_DEPTH:
+            return
+        self._seen.add(id(value))
+        if kind not in (FunctionType, MethodType, functools.partial):
+            # Two functions may each have a variable of one name.
+            while name in self._names:
+                name += "'"
+            self._names.add(name)
+        if issubclass(kind, Tensor):
+            if value.requires_grad and value.is_leaf:
+                self.leaves[name] = value
+        elif issubclass(kind, nn.Module):
+            self._add_module(name, value, "module", depth)
+            for entries in (value._parameters, value._modules):
+                self._follow_all(f"{name}.", entries.items(), depth - 1)
+        elif issubclass(kind, list | set | deque | dict | tuple):
+            self._add_container(name, value, depth, is_shared)
+        elif kind is functools.partial:
+            self._follow(name, value.func, depth)
+            self._follow_all("", [*value.keywords.items(), ("arguments", value.args)], depth)
+        elif kind is MethodType:
+            self._follow("self" if depth == 0 else name, value.__self__, depth)
+            self._follow(name, value.__func__, depth)
+        elif kind is FunctionType:
+            self._add_function(value, depth)
+        elif issubclass(kind, type | ModuleType):
+            if _is_of_program(value.__name__ if kind is ModuleType else value.__module__):
+                held = [
+                    one
+                    for one in vars(value).items()
+                    if issubclass(type(one[1]), Tensor | nn.Module)
+                ]
+                self._follow_all(f"{name}.", held, depth)
+        elif (kind is SimpleNamespace or self._is_own(kind)) and hasattr(value, "__dict__"):
+            self._add_space(f"{name}.", vars(value), depth, is_shared)
+            self._follow_methods(kind, depth)
+
+    def _follow_all(self, prefix: str, items: Iterable[tuple[Any, Any]], depth: int) -> None:
+        for key, value in items:
+            if type(value) not in _PLAIN:
+                self._follow(f"{prefix}{key}", value, depth + 1)
+
+    def _follow_methods(self, kind: type, depth: int) -> None:
+        if id(kind) not in self._seen:
+            self._seen.add(id(kind))
+            for base in filter(self._is_own, kind.__mro__):
+                for method in vars(base).values():
+                    if type(method) is FunctionType:
+                        self._follow("", method, depth)
+
+    def _add_space(
+        self, prefix: str, entries: MutableMapping[str, Any], depth: int, is_shared: bool = True
+    ) -> None:
+        if items := [*entries.items()]:
+            self.spaces.append(Space(prefix, entries, "loose", is_shared))
+            self._follow_all(prefix, items, depth)
+
+    def _add_module(
+        self, name: str, module: nn.Module, kind: Literal["model", "module"], depth: int
+    ) -> None:
+        if isinstance(module, self._metric_type):
+            self.metrics[name] = module
+            return
+        self.modules[name] = module
+        self.spaces += spaces_of(name, module, kind)
+        attributes = vars(module)
+        for key in sorted(attributes.keys() - MODULES_OWN):
+            if type(value := attributes[key]) not in _PLAIN:
+                self._follow(f"{name}.{key}", value, depth + 1, is_shared=kind != "model")
+        self._follow_methods(type(module), depth)
+
+    def _add_container(self, name: str, value: Any, depth: int, is_shared: bool) -> None:
+        if not isinstance(value, tuple):
+            self.containers.append(Container(name, value, is_shared))
+        if len(value) > LONGEST_FOLLOWED or isinstance(value, set):
+            return
+        items = [*(value.items() if isinstance(value, dict) else enumerate(value))]
+        if isinstance(value, dict) and all(type(key) is str for key in value):
+            self.spaces.append(Space(f"{name}.", value, "loose", is_shared))
+        self._follow_all(f"{name}.", items, depth)
+
+    def _add_function(self, function: FunctionType, depth: int) -> None:
+        if self._is_own(function):
+            self._add_space("", _Variables(function), depth)
+            self._follow("defaults", function.__defaults__, depth)
+        # A decorator, such as `torch.compile`, holds the program's function.
+        self._follow("function", vars(function).get("__wrapped__"), depth)
+
+    def _is_own(self, defined: Any) -> bool:
+        """Other threads may change a library's objects, such as a logger's."""
+        module = str(defined.__module__)
+        return module.partition(".")[0] == self._package or _is_of_program(module)
+
+
+def spaces_of(name: str, module: nn.Module, kind: Literal["model", "module"]) -> list[Space]:
+    parts: tuple[Any, ...] = (vars(module), module._buffers, module._parameters)
+    return [Space(f"{name}.", entries, kind, kind != "model") for entries in parts]
+
+
+@functools.cache
+def _is_of_program(module: str) -> bool:
+    path = getattr(sys.modules.get(module), "__file__", None)
+    if module == "__main__" or module not in sys.modules:
+        return True
+    if not isinstance(path, str) or module.partition(".")[0] in ("podrun", "popdist", "torch"):
+        return False
+    return not (path.startswith(_STANDARD_LIBRARY) or any(one in path for one in _PACKAGE_FOLDERS))
+
+
+class _Variables(MutableMapping[str, Any]):
+    """The variables of a function's closure, and the globals that it names."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._cells = dict(
+            zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        )
+        self._globals, self._names = function.__globals__, _names_in(function.__code__)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._cells:
+            return self._globals[name]
+        try:
+            return self._cells[name].cell_contents
+        except ValueError:
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self._cells:
+            self._cells[name].cell_contents = value
+        else:
+            self._globals[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        if name in self._cells:
+            del self._cells[name].cell_contents
+        else:
+            del self._globals[name]
+
+    def __iter__(self) -> Iterator[str]:
+        yield from (name for name in self._names if name in self._globals)
+        for name, cell in self._cells.items():
+            # A variable that is not yet assigned has an empty cell.
+            with suppress(ValueError):
+                _ = cell.cell_contents
+                yield name
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+@functools.lru_cache(4096)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    own = [one.argval for one in dis.get_instructions(code) if one.opname.endswith("_GLOBAL")]
+    inner = [name for one in code.co_consts if isinstance(one, CodeType) for name in _names_in(one)]
+    return tuple(dict.fromkeys([*own, *inner]))

@@ -1,0 +1,137 @@
+"""Combines the micro-batches' changes to one piece of state, in the order of their numbers.
+
+Real numbers get their mean. Of anything else, the last micro-batch's value stays.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from podrun.torch._reach import Reach
+from podrun.torch._snapshot import MISSING, Change, Write, overwrite, same_bits
+
+
+class Update(NamedTuple):
+    """One micro-batch's new value, on the CPU."""
+
+    prefix: str
+    """That of its `Space`."""
+    value: Any
+    places: Tensor | None = None
+    """If only some elements were written in place: their flat indices."""
+    is_in_place: bool = False
+    is_indexed: bool = False
+    """Whether a zero that stayed was passed over, and not computed anew."""
+    is_buffer: bool = False
+
+    @classmethod
+    def of(cls, change: Change, reach: Reach, is_indexed: bool) -> "Update":
+        value = tree_map_only(Tensor, lambda one: one.detach().to("cpu", copy=True), change.new)
+        prefix = change.space.prefix
+        if not isinstance(change, Write):
+            owner = reach.modules.get(prefix[:-1])
+            return cls(prefix, value, is_buffer=owner is not None and change.key in owner._buffers)
+        if is_real(value) and value.shape == change.old.shape:
+            places = (value != change.old.cpu()).flatten().nonzero().flatten()
+            if len(places) < value.numel():
+                return cls(prefix, value.flatten()[places], places, True, is_indexed)
+        return cls(prefix, value, None, True, is_indexed)
+
+    def equals(self, other: "Update") -> bool:
+        pairs = zip(self[1:3], other[1:3], strict=True)
+        return self[3:] == other[3:] and all(
+            same_bits(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a is b
+            for a, b in pairs
+        )
+
+
+def is_real(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point() or value.is_complex()
+    return isinstance(value, float)
+
+
+def apply(
+    reach: Reach, by_micro_batch: Mapping[int, Mapping[str, Update]], device: torch.device
+) -> None:
+    by_name: dict[str, list[Update]] = defaultdict(list)
+    for index in sorted(by_micro_batch):
+        for name, update in by_micro_batch[index].items():
+            by_name[name].append(update)
+    # A table and the length that it was computed for must come from one micro-batch.
+    keyed = {updates[0].prefix for updates in by_name.values() if _is_key(updates)}
+    spaces = defaultdict(list)
+    for space in reach.spaces:
+        spaces[space.prefix].append(space.entries)
+    for name, updates in by_name.items():
+        prefix, last = updates[-1].prefix, updates[-1]
+        key = name.removeprefix(prefix)
+        if not (candidates := spaces.get(prefix)):
+            raise RuntimeError(
+                f"the function changes {name}, which this instance does not have; build the same "
+                "model and function on all instances"
+            )
+        entries = next((one for one in candidates if key in one), None)
+        old = MISSING if entries is None else entries[key]
+        if entries is None and last.is_buffer:
+            # Another instance has registered it, and only the buffer's value has travelled.
+            entries = candidates[1]
+        value = last.value if prefix in keyed and not last.is_in_place else _combined(old, updates)
+        if last.is_in_place and isinstance(old, Tensor):
+            overwrite(old, value)
+        else:
+            home = old.device if isinstance(old, Tensor) else device
+            target = candidates[0] if entries is None else entries
+            target[key] = tree_map_only(Tensor, methodcaller("to", home), value)
+
+
+def _is_key(updates: list[Update]) -> bool:
+    values = [update.value for update in updates]
+    return all(type(one) is int for one in values) and len(set(values)) > 1
+
+
+def _combined(old: Any, updates: list[Update]) -> Any:
+    values = [update.value for update in updates]
+    if not all(map(is_real, values)) or len({*map(type, values)}) > 1:
+        return values[-1]
+    if isinstance(values[0], float):
+        return values[0] if len(set(values)) == 1 else math.fsum(values) / len(values)
+    if any(update.places is not None for update in updates):
+        return _mean_of_parts(old.detach().cpu(), updates)
+    if len({(one.shape, one.dtype) for one in values}) > 1:
+        return values[-1]
+    return _mean(values)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _mean(values: list[Tensor]) -> Tensor:
+    """Where all agree, such as on an infinity, that value stays as it is."""
+    total, is_agreed = _wide(values[0]).clone(), torch.ones_like(values[0], dtype=torch.bool)
+    for value in values[1:]:
+        total += value
+        is_agreed &= value == values[0]
+    return torch.where(is_agreed, values[0], (total / len(values)).to(values[0].dtype))
+
+
+def _mean_of_parts(old: Tensor, updates: Iterable[Update]) -> Tensor:
+    """Each element's mean over the micro-batches that wrote it, as for the rows of a table."""
+    flat, updates = old.flatten(), list(updates)
+    everywhere = torch.arange(len(flat)) if any(one.places is None for one in updates) else None
+    parts = [everywhere if one.places is None else one.places for one in updates]
+    places, positions = torch.cat(parts).unique(return_inverse=True)  # type: ignore[arg-type]
+    values = _wide(torch.cat([one.value.flatten() for one in updates]))
+    total = values.new_zeros(len(places)).index_add_(0, positions, values)
+    writers = positions.bincount(minlength=len(places))
+    # A moving average of zeros writes a zero, which looks like no write.
+    if not any(update.is_indexed for update in updates):
+        writers[flat[places] == 0] = len(updates)
+    return flat.index_put((places,), (total / writers).to(old.dtype)).view(old.shape)

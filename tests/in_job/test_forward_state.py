@@ -1,0 +1,296 @@
+"""What the function changes, or trains outside the model, ends as on the whole batch at once."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryF1Score
+
+import podrun.torch
+from podrun.torch import Loader, Replicas
+
+job = podrun.torch.init()
+ROWS = torch.arange(72.0).view(24, 3).sin()
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def batches(data=ROWS, micro=2):
+    return Loader(data, global_batch_size=12, micro_batch_size=micro)
+
+
+def train(model, function, others=(), micro=2):
+    """Beside `train_plainly`."""
+    replicas = Replicas(model)
+    optimizer = torch.optim.SGD([*model.parameters(), *others], 0.1)
+    for batch in batches(micro=micro):
+        optimizer.zero_grad()
+        replicas.backward(function, batch)
+        optimizer.step()
+    return replicas
+
+
+def train_plainly(model, function, others=()):
+    optimizer = torch.optim.SGD([*model.parameters(), *others], 0.1)
+    for rows in ROWS.split(12):
+        optimizer.zero_grad()
+        total, count = function(model, rows)
+        (total / count).backward()
+        optimizer.step()
+
+
+def assert_alike(ours, plain):
+    torch.testing.assert_close(ours, plain)
+    assert all(torch.equal(one, ours) for one in job.all_gather_object(ours.detach()))
+
+
+class Centred(nn.Module):
+    def __init__(self, kept_as, written):
+        super().__init__()
+        self.written = written
+        if kept_as == "buffer":
+            self.register_buffer("centre", torch.zeros(3))
+        elif kept_as == "frozen":
+            self.centre = nn.Parameter(torch.zeros(3), requires_grad=False)
+        else:
+            self.centre = torch.zeros(3)
+
+    def forward(self, outputs):
+        return move_centre(self, outputs)
+
+
+def move_centre(holder, outputs):
+    loss = (outputs - holder.centre - 1).square().sum()
+    new = 0.9 * holder.centre + 0.1 * outputs.detach().mean(0)
+    if holder.written == "assigned":
+        holder.centre = new
+    elif holder.written == "in place":
+        holder.centre.copy_(new)
+    elif holder.written == "through data":
+        holder.centre.data.copy_(new)
+    else:
+        holder.centre.data = new
+    return loss
+
+
+@pytest.mark.parametrize("place", ["model", "loss module", "object"])
+@pytest.mark.parametrize(
+    ("kept_as", "written"),
+    [
+        ("buffer", "assigned"),
+        ("buffer", "in place"),
+        ("attribute", "assigned"),
+        ("attribute", "through data"),
+        ("frozen", "through data"),
+        ("frozen", "as new data"),
+    ],
+)
+def test_a_moving_average_is_that_of_the_whole_batch(place, kept_as, written):
+    def run(train):
+        torch.manual_seed(0)
+        model, holder = nn.Linear(3, 3), Centred(kept_as, written)
+        if place == "model":
+            model.holder = holder
+        elif place == "object":
+            holder = SimpleNamespace(centre=holder.centre, written=written)
+
+        def loss(model, rows):
+            return move_centre(model.holder if place == "model" else holder, model(rows)), len(rows)
+
+        train(model, loss)
+        return torch.cat([holder.centre, model.bias])
+
+    assert_alike(run(train), run(train_plainly))
+
+
+@pytest.mark.parametrize("micro", [2, 12])
+def test_a_variable_and_a_counter_of_steps_are_combined_also_without_an_own_micro_batch(micro):
+    def run(train):
+        torch.manual_seed(0)
+        model, centre = nn.Linear(3, 3), torch.ones(3)
+        model.steps = 0
+
+        def loss(model, rows):
+            nonlocal centre
+            model.steps += 1
+            outputs = model(rows) * model.steps - centre
+            centre = centre + outputs.detach().mean(0)
+            return outputs.square().sum(), len(rows)
+
+        train(model, loss)
+        return torch.cat([centre, model.bias, torch.tensor([model.steps])])
+
+    assert_alike(run(lambda *given: train(*given, micro=micro)), run(train_plainly))
+
+
+def test_a_change_that_comes_late_and_in_one_micro_batch_is_not_lost():
+    model, seen = nn.Linear(3, 1), []
+    model.mark = torch.zeros(())
+
+    def loss(model, micro_batch):
+        rows = micro_batch.pop("rows")
+        seen.append(float(model.mark))
+        if torch.equal(rows, ROWS[20:22]):
+            model.mark = model.mark + 5
+        return model(rows).sum(), len(rows)
+
+    replicas = Replicas(model)
+    for batch in batches([{"rows": row} for row in ROWS]):
+        replicas.backward(loss, batch)
+    assert model.mark == 5
+    assert [one for part in job.all_gather_object(seen) for one in part] == [0] * 12
+
+
+@pytest.mark.parametrize("start", [0.0, 1.0])
+def test_the_rows_of_a_table_get_the_values_of_their_samples(start):
+    model = nn.Linear(3, 3)
+    model.register_buffer("table", torch.full((24, 3), start))
+
+    def loss(model, numbers):
+        outputs = model(ROWS[numbers])
+        model.table[numbers] = outputs.detach()
+        return outputs.sum(), len(numbers)
+
+    Replicas(model).backward(loss, next(iter(batches(torch.arange(24)))))
+    assert_alike(model.table, torch.cat([model(ROWS[:12]), torch.full((12, 3), start)]))
+
+
+def test_a_moving_average_of_counts_takes_in_the_micro_batches_with_none():
+    model = nn.Linear(3, 3)
+    model.register_buffer("usage", torch.zeros(12))
+
+    def loss(model, numbers):
+        model.usage.mul_(0.5).add_(numbers.bincount(minlength=12))
+        return model(ROWS[numbers]).sum(), len(numbers)
+
+    Replicas(model).backward(loss, next(iter(batches(torch.arange(12)))))
+    assert_alike(model.usage, torch.full((12,), 1 / 6))
+
+
+def test_an_embedding_with_a_largest_norm_trains_as_in_pytorch():
+    def run(train):
+        torch.manual_seed(0)
+        model = nn.Embedding(9, 4, max_norm=0.5)
+        train(model, lambda model, rows: (model((rows * 4 + 4).long()).sin().sum(), len(rows)))
+        return model.weight
+
+    assert_alike(run(train), run(train_plainly))
+
+
+def test_a_cache_that_grows_stays_whole():
+    class Model(nn.Linear):
+        length, table = 0, None
+
+        def forward(self, rows):
+            if (needed := int(rows[0, 0] * 20 + 22)) > self.length:
+                self.length, self.table = needed, torch.arange(needed)
+            return super().forward(rows) * self.table[needed - 1]
+
+    model = Model(3, 1)
+    train(model, lambda model, rows: (model(rows).sum(), len(rows)))
+    assert_alike(model.table, torch.arange(model.length))
+
+
+@pytest.mark.parametrize("micro", [2, 12])
+def test_hooks_that_a_model_installs_in_its_first_call_are_there_once(micro):
+    class Model(nn.Sequential):
+        has_hooks = False
+
+        def forward(self, rows):
+            if not self.has_hooks:
+                self[0].register_forward_hook(lambda _, __, outputs: outputs * 2)
+                self.has_hooks = True
+            return super().forward(rows)
+
+    def run(train):
+        torch.manual_seed(0)
+        model = Model(nn.Linear(3, 3))
+        train(model, lambda model, rows: (model(rows).square().sum(), len(rows)))
+        return model(ROWS)
+
+    assert_alike(run(lambda *given: train(*given, micro=micro)), run(train_plainly))
+
+
+def test_batch_norm_in_a_loss_module_is_updated_once_in_a_step():
+    norm = nn.BatchNorm1d(3)
+    train(nn.Linear(3, 1), lambda model, rows: (model(norm(rows)).sum(), len(rows)))
+    first, second = ROWS.view(2, 12, 3).mean(1)
+    assert_alike(norm.running_mean, 0.09 * first + 0.1 * second)
+    assert norm.num_batches_tracked == 2
+
+
+def test_evaluation_drops_changes_to_state_and_keeps_what_is_collected():
+    class Counter(nn.Module):
+        count = 0
+
+    model, centred, counter, kept = nn.Linear(3, 3), Centred("buffer", "in place"), Counter(), []
+    counter.count = 0
+
+    def loss(model, rows):
+        counter.count += len(rows)
+        kept.append(rows)
+        return centred(model(rows)), len(rows)
+
+    mean = Replicas(model).evaluate(loss, batches())
+    assert mean == pytest.approx((model(ROWS) - 1).square().sum().item() / 24)
+    assert not centred.centre.any()
+    assert job.all_reduce(torch.tensor([counter.count, len(kept)])).tolist() == [24, 12]
+
+
+@pytest.mark.parametrize("micro", [2, 12])
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_parameters_outside_the_model_get_their_gradients(kind, micro):
+    def run(train):
+        torch.manual_seed(0)
+        model, head, temperature = nn.Linear(3, 3), nn.Linear(3, 1), kind(torch.ones(()))
+
+        def loss(model, rows):
+            return head(model(rows) * temperature).square().sum(), len(rows)
+
+        train(model, loss, [temperature, head.weight])
+        return torch.cat([temperature[None], head.weight[0], model.bias])
+
+    assert_alike(run(lambda *given: train(*given, micro=micro)), run(train_plainly))
+
+
+@pytest.mark.parametrize("call", ["backward", "evaluate"])
+@pytest.mark.parametrize("method", ["update", "forward"])
+def test_torchmetrics_see_all_samples_in_order(call, method):
+    model = nn.Linear(3, 1)
+    ours = torchmetrics.MetricCollection([BinaryAUROC(), BinaryAccuracy(), BinaryF1Score()])
+    plain = copy.deepcopy(ours)
+
+    def scores_and_labels(model, rows):
+        return model(rows)[:, 0].sigmoid(), (rows[:, 1] * 7 % 1 > 0.5).long()
+
+    def loss(model, rows):
+        getattr(ours, method)(*scores_and_labels(model, rows))
+        return model(rows).sum(), len(rows)
+
+    replicas = Replicas(model)
+    for batch in batches():
+        getattr(replicas, call)(loss, batch)
+    plain.update(*scores_and_labels(model, ROWS))
+    torch.testing.assert_close(ours.compute(), plain.compute())
+    assert torch.equal(*(torch.cat(one["BinaryAUROC"].target) for one in (ours, plain)))
+
+
+def test_a_metric_that_cannot_be_merged_never_sees_a_share():
+    metric = torchmetrics.PearsonCorrCoef()
+
+    def function(_, rows):
+        metric.update(rows[:, 0], rows[:, 1])
+        return 0, len(rows)
+
+    if job.num_instances > 1:
+        with pytest.raises(NotImplementedError, match="metric would see only this instance's"):
+            Replicas(nn.Identity()).evaluate(function, batches())
+    else:
+        Replicas(nn.Identity()).evaluate(function, batches())
+        torch.testing.assert_close(metric.compute(), ROWS.T.corrcoef()[0, 1])
