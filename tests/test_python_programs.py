@@ -38,6 +38,19 @@ def test_the_one_that_raises_is_the_cause_even_if_its_gloo_peers_die_first(shell
     assert cause.startswith("podrun: error: instance 2 on host")
 
 
+def test_a_reason_that_one_instance_has_before_it_joins_reaches_the_record(shell, script, own_home):
+    program = script("""
+        import os, podrun
+        from podrun._training import notes
+
+        if os.environ["RANK"] == "1":
+            notes.not_repeatable("a coin was tossed")
+        notes.agree(podrun.init(), "nothing", "")
+    """)
+    assert shell(f"podrun run -n 2 python {program}").stderr.count("a coin was tossed") == 1
+    assert "not repeatable: a coin was tossed" in shell("podrun status last").stdout
+
+
 def test_jax_distributed_needs_no_arguments_and_an_exception_ends_its_job(shell):
     done = shell("podrun run -n 2 --grace 0.1 python tests/programs/own_jax.py raise", code=1)
     assert "[0] of 2: [0 1]" in done.stdout

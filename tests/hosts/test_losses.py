@@ -59,6 +59,26 @@ def test_by_default_a_job_rides_out_an_outage_of_30_seconds(make_cluster):
         assert "host node1 has not answered for 10s; it is given up after" in job.finish().stderr
 
 
+def test_a_silent_host_is_not_reported_as_a_stall(make_cluster):
+    cluster = make_cluster(2)
+    program = python(
+        cluster,
+        """
+        import time, podrun
+        job = podrun.init()
+        job.barrier()
+        print("up")
+        while True: job.barrier(); time.sleep(0.1)
+        """,
+    )
+    run = "podrun run -H node0,node1 --stall-warning 20 --host-timeout 35"
+    job = started(cluster.login.start(f"{run} {program}"), 2)
+    cluster["node1"].silence()
+    done = job.finish(1)
+    assert cause(done) == "host node1 has not answered for 35s (--host-timeout)"
+    assert not re.search("no progress|moving again", done.stderr)
+
+
 def test_a_launcher_whose_disk_hangs_keeps_its_hosts_and_a_stopped_one_is_named(make_cluster):
     cluster = make_cluster(2)
     program = python(

@@ -74,8 +74,18 @@ def test_instances_are_ranks_whoever_starts_mpi(first, version, run, cluster):
     assert (done.stdout, done.stderr) == (f"node1 node1 node0 {version}\n", "")
 
 
+@pytest.mark.parametrize("engine", ["ssh", "mpi"])
+def test_all_hosts_get_one_hash_seed(engine, cluster):
+    line = f"podrun run --no-tags --engine {engine} -H node0,node1 printenv PYTHONHASHSEED"
+    assert cluster.login.run(f"{line}; PYTHONHASHSEED=5 {line}").stdout.split() == list("0055")
+
+
 def test_a_program_that_loads_mpi_under_another_engine_is_told(cluster):
-    program = python(cluster, MPI4PY)
+    refused = cluster.login.run(f"podrun run -H node0,node1 {python(cluster, MPI4PY)}", code=1)
+    assert "RuntimeError: MPI.COMM_WORLD holds only this instance" in refused.stderr
+    program = python(
+        cluster, "from mpi4py import MPI; assert MPI.COMM_SELF.allreduce(1) == MPI.COMM_WORLD.size"
+    )
     cluster.login.write(
         "ranks.c", "#include <mpi.h>\nint main() { MPI_Init(0, 0); MPI_Finalize(); }"
     )

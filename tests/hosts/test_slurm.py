@@ -84,6 +84,11 @@ def test_hosts_shares_and_cores_come_from_the_allocation_and_srun_starts_the_job
     assert "host node1 is no node of Slurm's job" in cause(refused)
 
 
+def test_all_nodes_get_one_hash_seed(slurm):
+    line = "salloc -Q -N2 podrun run --no-tags printenv PYTHONHASHSEED"
+    assert slurm.login.run(f"{line}; PYTHONHASHSEED=5 {line}").stdout.split() == list("0055")
+
+
 def test_plain_python_is_a_job_of_one_and_a_bare_srun_makes_one_of_all(slurm):
     alone = python(slurm, "import podrun; print(podrun.init().num_instances)")
     job = submit(slurm, "-N2 -n4", f"{alone}; srun {SUMS}; srun -m cyclic {SUMS}")

@@ -52,7 +52,7 @@ pub struct LimitOptions {
     /// Time to end before SIGKILL [default: 10 after a signal, or 60 to save; 1 after a failure]
     #[arg(long, value_name = "SECS", value_parser = duration, allow_negative_numbers = true)]
     grace: Option<Duration>,
-    /// Give up a host that is silent for this long [default: 70, which rides out an outage of 30 s]
+    /// Give up a host that is silent for this long [default: 65, which rides out an outage of 30 s]
     #[arg(long, value_name = "SECS", value_parser = host_timeout, allow_negative_numbers = true)]
     host_timeout: Option<Duration>,
 }

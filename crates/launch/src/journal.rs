@@ -190,7 +190,7 @@ impl Journal {
                 recorder.add_not_repeatable(&reason);
                 Ok(())
             }
-            Report::Saved { .. } => Ok(()),
+            Report::Saved { .. } | Report::Failure(_) => Ok(()),
         });
     }
 

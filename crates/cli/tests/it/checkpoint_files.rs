@@ -95,6 +95,26 @@ fn a_read_that_fails_is_an_error_with_its_cause_and_changes_nothing() {
 }
 
 #[test]
+fn checkpoints_whose_files_were_purged_are_no_reason_to_start_over() {
+    let job = run(&format!("{SHORT}; find saved -type f -delete; {SHORT}"));
+    assert!(job.code == 1 && job.stderr.contains("saved is whole; to start over"), "{job:?}");
+}
+
+#[test]
+fn a_last_write_that_fails_with_nobody_waiting_for_it_fails_the_job() {
+    let sandbox = sandbox_with(|job| {
+        let (mut checkpoints, _) = Checkpoints::open(&job, "saved", every_step())?;
+        fs::remove_dir_all("saved").unwrap();
+        checkpoints.after_step(|| state_of(&[1]))?;
+        drop(checkpoints);
+        fs::write("exported", "").unwrap();
+        Ok(())
+    });
+    sandbox.run("podrun run instance").assert_cause(1, &["cannot save step 1 "]);
+    assert!(sandbox.path("exported").exists());
+}
+
+#[test]
 fn start_from_takes_a_steps_own_folder_and_refuses_a_path_without_checkpoints() {
     let sandbox = sandbox_with(|job| {
         let options = CheckpointOptions::default().start_from(env::var("FROM").unwrap());

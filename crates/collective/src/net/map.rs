@@ -46,7 +46,7 @@ pub enum Carrier {
 impl Network {
     /// It rides out an outage of 30 s. TCP doubles its pause after each lost packet, so a
     /// connection may stay silent for twice as long as the network was down.
-    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(70);
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(65);
 
     /// How long two hosts may not reach each other. That is a little longer than a launcher takes
     /// to notice a silent host, which is the better cause.

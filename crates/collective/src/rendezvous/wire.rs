@@ -46,13 +46,21 @@ pub enum Report {
         /// The step after which it was saved.
         step: u64,
     },
+    /// Why the job has failed, even if all its instances exit with 0.
+    Failure(String),
 }
 
 impl Report {
+    const MAX_CHARS: usize = 1000;
+
     /// Cuts `reason` to a length that fits into a message.
     pub fn not_repeatable(reason: &str) -> Self {
-        const MAX_CHARS: usize = 1000;
-        Self::NotRepeatable(reason.chars().take(MAX_CHARS).collect())
+        Self::NotRepeatable(reason.chars().take(Self::MAX_CHARS).collect())
+    }
+
+    /// Cuts `cause` to a length that fits into a message.
+    pub fn failure(cause: &str) -> Self {
+        Self::Failure(cause.chars().take(Self::MAX_CHARS).collect())
     }
 }
 

@@ -47,6 +47,8 @@ pub(crate) struct Attempt<'a> {
     deadline: Option<Instant>,
     was_signalled: bool,
     is_refused: bool,
+    /// What the library could not return to the program. It ends no instance.
+    reported_failure: Option<Outcome>,
     said_by_mpi: Vec<String>,
 }
 
@@ -124,6 +126,7 @@ impl<'a> Attempt<'a> {
             deadline: None,
             was_signalled: false,
             is_refused: false,
+            reported_failure: None,
             said_by_mpi: Vec::new(),
             job,
         };
@@ -140,7 +143,8 @@ impl<'a> Attempt<'a> {
         }
         self.terminal.take_back();
         let is_printed = self.finish_output();
-        let mut outcome = self.supervisor.outcome().cloned().unwrap_or_default();
+        let failure = self.supervisor.outcome().or(self.reported_failure.as_ref());
+        let mut outcome = failure.cloned().unwrap_or_default();
         let is_new =
             self.said_by_mpi.first().is_some_and(|heading| !outcome.details.contains(heading));
         // The user's own arguments may have asked it for a report.
@@ -231,6 +235,8 @@ impl<'a> Attempt<'a> {
 
     fn act_on(&self, finding: Finding) -> Option<Event> {
         match finding {
+            // The silence has its own warning, and the samples are from before it.
+            Finding::Say(_) if self.longest_silence().is_some() => {}
             Finding::Say(lines) => self.printer.say(&lines),
             Finding::End(mut outcome) => {
                 if let Some((cause, silence)) = outcome.cause.as_mut().zip(self.longest_silence()) {

@@ -8,6 +8,7 @@ use rustix::process::{self, Pid, Signal};
 use super::Attempt;
 use crate::agents::{self, Heard};
 use crate::protocol::{Exit, News, Order, Source, Status};
+use crate::stall::Finding;
 use crate::supervisor::Event;
 use crate::terminal::Terminal;
 use crate::verdict::{self, Death};
@@ -63,6 +64,9 @@ impl Attempt<'_> {
             News::Report(Report::Saved { directory, step }) => {
                 self.job.start.note_save(directory, step)
             }
+            News::Report(Report::Failure(cause)) => {
+                self.reported_failure.get_or_insert(Outcome::failure(1, cause));
+            }
             News::Report(report) => self.job.journal.report(report),
             News::InputTaken => self.allow_input(),
             News::Daemon(place, line) => {
@@ -88,7 +92,7 @@ impl Attempt<'_> {
             News::AgentDied(status) => return self.lose(index, agents::agent_died(host, status)),
             News::Finished { failure, survivors } => {
                 self.agents.dismiss(index);
-                let finding = self.part_with(index, &survivors);
+                let finding = self.part_with(index, &survivors).and_then(|it| self.act_on(it));
                 self.is_refused |= failure.is_some();
                 return failure
                     .map(|failure| Event::Lost(self.agents.placed(index, failure)))
@@ -101,19 +105,19 @@ impl Attempt<'_> {
 
     pub(super) fn lose(&mut self, index: usize, failure: Outcome) -> Option<Event> {
         let survivors = self.agents.abandon(index);
+        // Whatever the other hosts' samples show, the loss explains it.
         self.part_with(index, &survivors);
         Some(Event::Lost(failure))
     }
 
-    fn part_with(&mut self, index: usize, survivors: &[i32]) -> Option<Event> {
+    fn part_with(&mut self, index: usize, survivors: &[i32]) -> Option<Finding> {
         if !survivors.is_empty() {
             let host = &self.agents.all[index].name;
             let what = format!("processes {survivors:?} of the job on host {host}");
             self.printer.say(&[format!("podrun: warning: {what} could not be killed")]);
         }
         self.count_exits(index, usize::MAX);
-        let finding = self.monitor.forget(index);
-        self.act_on(finding?)
+        self.monitor.forget(index)
     }
 
     fn count_exits(&mut self, index: usize, exits: usize) {

@@ -135,5 +135,7 @@ fn looks_like_ours(folder: &Path, manifest: &[u8]) -> io::Result<bool> {
     let is_another_programs = serde_json::from_slice::<serde_json::Map<_, _>>(manifest)
         .is_ok_and(|fields| !fields.is_empty() && !fields.contains_key("blake3"));
     let tensors = folder.join(TENSORS);
-    Ok(!is_another_programs && if_present(tensors.metadata()).map_err(at(&tensors))?.is_some())
+    let has_tensors = if_present(tensors.metadata()).map_err(at(&tensors))?.is_some();
+    // A purge of a scratch disk removes old files, and leaves their folders.
+    Ok((has_tensors && !is_another_programs) || (folder.is_dir() && names(folder)?.is_empty()))
 }

@@ -12,6 +12,7 @@ mod saved;
 mod search;
 mod signals;
 mod state;
+mod values;
 mod writer;
 
 use std::path::{Path, PathBuf};
@@ -247,7 +248,9 @@ impl fmt::Debug for Checkpoints {
 impl Drop for Checkpoints {
     fn drop(&mut self) {
         if let Err(error) = self.wait() {
+            // Nothing can be returned here, so the launcher fails the job once it has ended.
             eprintln!("podrun: error: {error}");
+            podrun_collective::report(&self.job, Report::failure(&error.to_string()));
         }
         gauges(&self.job).set_can_stop(false);
     }

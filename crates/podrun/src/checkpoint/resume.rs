@@ -29,7 +29,8 @@ pub fn claim(
 ) -> Result<Vec<Folder>> {
     let refusal = |error: io::Error| {
         let directory = directory.display();
-        format!("cannot keep checkpoints in {directory}: {error}; choose another directory")
+        let fix = "mend that and run it again, or start anew in another directory";
+        format!("cannot keep checkpoints in {directory}: {error}; {fix}")
     };
     let take_first = || {
         if listing::as_checkpoint(directory)?.is_some() {
@@ -90,7 +91,7 @@ pub fn resume(
         (None, Some(step), _) => {
             return Err(Error::Checkpoint(format!(
                 "this job had saved step {step} in {}, and no host that it has now holds a \
-                 checkpoint; run it again with a host that does, or to start over, without",
+                 checkpoint; bring back a host that does, or run the command again to start over",
                 directory.display()
             )));
         }

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::format::CHUNK_BYTES;
+use super::values;
 
 /// A copy of all that training needs in order to go on: named tensors, and named values.
 ///
@@ -165,9 +166,9 @@ impl State {
         Ok(&tensor.bytes)
     }
 
-    /// Adds a value, as JSON. That has no NaN and no infinity: put those in a tensor.
+    /// Adds a value that JSON can hold. Its floats may also be NaN or infinite.
     pub fn set_value(&mut self, name: &str, value: impl Serialize) -> Result<()> {
-        let value = serde_json::to_value(value).map_err(|error| {
+        let value = values::encode(&value).map_err(|error| {
             Error::InvalidArgument(format!("cannot save the value {name:?}: {error}"))
         })?;
         self.values.insert(name.to_owned(), value);
@@ -180,8 +181,8 @@ impl State {
     }
 }
 
-pub fn value<T: DeserializeOwned>(values: &Map<String, Value>, name: &str) -> Result<T> {
-    T::deserialize(values.get(name).ok_or_else(|| missing("value", name))?).map_err(|error| {
+pub fn value<T: DeserializeOwned>(all: &Map<String, Value>, name: &str) -> Result<T> {
+    values::decode(all.get(name).ok_or_else(|| missing("value", name))?).map_err(|error| {
         Error::Checkpoint(format!("the checkpoint's value {name:?}: {error}; {ANOTHER_PROGRAM}"))
     })
 }

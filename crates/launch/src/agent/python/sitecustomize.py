@@ -11,6 +11,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import TracebackType
+    from typing import Any
 
 
 def _answer_podrun() -> None:
@@ -50,11 +51,40 @@ def _abort_after_exceptions() -> None:
     sys.excepthook = hook
 
 
+def _refuse_world_collectives(mpi: "Any") -> None:
+    """Each instance is a world of one, where a sum over the job would be the instance's own."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise RuntimeError(
+            "MPI.COMM_WORLD holds only this instance, and not the job's others; give `podrun run "
+            "--engine mpi` to make them ranks, or use MPI.COMM_SELF if they are to work alone"
+        )
+
+    words = ("bcast", "reduce", "gather", "scatter", "alltoall")
+    calls = [name for name in dir(mpi.Intracomm) if any(word in name.lower() for word in words)]
+    mpi.COMM_WORLD = type("World", (mpi.Intracomm,), dict.fromkeys(calls, refuse))(mpi.COMM_WORLD)
+
+
+def _find_and_guard_mpi(name: str, path: "Any") -> "Any":
+    """mpi4py has a finder of its own, which chooses among its builds."""
+    others = [one for one in sys.meta_path if one is not _MpiWatch and hasattr(one, "find_spec")]
+    spec: Any = next(filter(None, (one.find_spec(name, path) for one in others)), None)
+    if spec:
+        execute = spec.loader.exec_module
+
+        def execute_and_guard(module: "Any") -> None:
+            execute(module)
+            _refuse_world_collectives(module)
+
+        spec.loader.exec_module = execute_and_guard
+    return spec
+
+
 class _MpiWatch:
-    """An import finder that finds nothing."""
+    """An import finder for `mpi4py.MPI` alone."""
 
     @staticmethod
-    def find_spec(name: str, *_: object, **__: object) -> None:
+    def find_spec(name: str, path: "Any" = None, *_: object, **__: object) -> "Any":
         is_rank = "OMPI_COMM_WORLD_SIZE" in os.environ and "PODRUN_MPI_FLAG" not in os.environ
         if name == "mpi4py.MPI" and is_rank:
             _abort_after_exceptions()
@@ -63,7 +93,9 @@ class _MpiWatch:
                 with open(os.environ["PODRUN_MPI_FLAG"], "ab") as flag:
                     flag.write(b"1")
             except (KeyError, OSError):
-                pass
+                return None
+            return _find_and_guard_mpi(name, path)
+        return None
 
 
 def _tell_jax_the_interface() -> None:
