@@ -1,8 +1,11 @@
 """What the function changes, or trains outside the model, ends as on the whole batch at once."""
 
 import copy
+import random
+import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -127,6 +130,36 @@ def test_a_variable_and_a_counter_of_steps_are_combined_also_without_an_own_micr
         return torch.cat([centre, model.bias, torch.tensor([model.steps])])
 
     assert_alike(run(lambda *given: train(*given, micro=micro)), run(train_plainly))
+
+
+def test_a_moving_average_in_a_numpy_array_is_that_of_the_whole_batch():
+    def run(train):
+        torch.manual_seed(0)
+        model, centre = nn.Linear(3, 3), np.ones(3, np.float32)
+
+        def loss(model, rows):
+            outputs = model(rows) - torch.tensor(centre)
+            centre[:] += 0.1 * outputs.detach().numpy().mean(0)
+            return outputs.square().sum(), len(rows)
+
+        train(model, loss)
+        return torch.cat([torch.tensor(centre), model.bias])
+
+    assert_alike(run(train), run(train_plainly))
+
+
+def test_only_an_own_generator_that_is_drawn_from_gets_a_warning(capfd):
+    of_torch, of_numpy, of_python = torch.Generator(), np.random.default_rng(), random.Random()
+    idle, keyed = torch.Generator(), torch.default_generator
+
+    def loss(model, rows):
+        noise = torch.rand((), generator=of_torch) + of_numpy.random() + of_python.random()
+        noise += torch.rand((), generator=keyed) + idle.initial_seed() % 2
+        return model(rows * noise).sum(), len(rows)
+
+    train(nn.Linear(3, 1), loss)
+    named = re.findall(r"warning: the function draws from (\w+), a gen", capfd.readouterr().err)
+    assert sorted(named) == ["of_numpy", "of_python", "of_torch"] * (job.instance == 0)
 
 
 def test_a_change_that_comes_late_and_in_one_micro_batch_is_not_lost():

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -19,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from podrun._training import alike, notes
 from podrun._training.batch import MicroBatch
 from podrun._training.tally import Outcome
-from podrun.torch import _gradients, _spares, _updates
+from podrun.torch import _gradients, _own_generators, _spares, _updates
 from podrun.torch._model import Survey, statistics_of
 from podrun.torch._reach import Reach, spaces_of
 from podrun.torch._snapshot import MISSING, Change, Growth, Snapshot, Write, is_dense
@@ -80,6 +81,7 @@ class Guard:
                 left_out.update(map(id, statistics_of(module)))
             _foresee(name, module, history)
         self._start = self._snapshot(left_out)
+        self._generator_states = _own_generators.states(reach) if self._is_thorough else {}
         self._twins: list[Snapshot] = []
         self._updates: dict[int, dict[str, Update]] = {}
         self._latest: dict[str, Update] = {}
@@ -162,6 +164,7 @@ class Guard:
 
     def finish(self) -> str | None:
         """Says what the function has changed since the last comparison, if that matters."""
+        _own_generators.warn_of_draws(self._reach, self._generator_states)
         history = self._history
         late = [
             one for part in (self._start, *self._twins) for one in part.changes(history.ignored)
@@ -239,7 +242,8 @@ class Guard:
         if isinstance(change, Growth):
             may_be_read = any(one.ndim for one in _tensors(change.newest()))
         else:
-            may_be_read = change.old is not MISSING and isinstance(change.new, Tensor | int | float)
+            is_numeric = isinstance(change.new, Tensor | np.ndarray | np.number | int | float)
+            may_be_read = change.old is not MISSING and is_numeric
         is_state = (change.name, "effect") in self._history.passed
         if is_state or (may_be_read and self._is_training):
             return True

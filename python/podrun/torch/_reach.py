@@ -5,6 +5,7 @@ Each thing gets the name by which the program reaches it, which is the same on a
 
 import dis
 import functools
+import random
 import sys
 import sysconfig
 from collections import deque
@@ -13,6 +14,8 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from podrun.torch._model import MODULES_OWN, Survey
@@ -21,6 +24,7 @@ from podrun.torch._model import MODULES_OWN, Survey
 LONGEST_FOLLOWED = 64
 _MAX_DEPTH = 8
 _PLAIN = frozenset([bool, int, float, str, bytes, type(None)])
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _STANDARD_LIBRARY = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib")))
 _PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/")
 
@@ -52,6 +56,8 @@ class Reach:
         """The objects of TorchMetrics."""
         self.leaves: dict[str, Tensor] = {}
         """The tensors that require a gradient, but for the model's parameters."""
+        self.generators: dict[str, Any] = {}
+        """The program's own random generators."""
         self._metric_type = getattr(sys.modules.get("torchmetrics.metric"), "Metric", ())
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         self._seen = {*map(id, survey.modules.values()), *map(id, survey.parameters)}
@@ -73,6 +79,8 @@ class Reach:
         if issubclass(kind, Tensor):
             if value.requires_grad and value.is_leaf:
                 self.leaves[name] = value
+        elif kind in _GENERATORS:
+            self.generators[name] = value
         elif issubclass(kind, nn.Module):
             self._add_module(name, value, "module", depth)
             for entries in (value._parameters, value._modules):

@@ -3,10 +3,12 @@
 import copy
 import operator
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -83,6 +85,14 @@ class Growth(Change):
                 content.update(value) if isinstance(content, set) else content.extend(value)
 
 
+def as_tensor(value: Any) -> Any:
+    """A NumPy array becomes a tensor that shares its memory, if it can. All else stays."""
+    if type(value) is np.ndarray and value.flags.writeable and value.dtype.kind in "bifc":
+        with suppress(TypeError, ValueError):
+            return torch.from_numpy(value)
+    return value
+
+
 def overwrite(tensor: Tensor, value: Tensor) -> None:
     """By `data`, since a backward pass that is under way checks the tensor's version."""
     if (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
@@ -119,11 +129,13 @@ class Snapshot:
         self._copies: dict[int, Tensor] = {}
         self._compared: set[int] = set()
         self._samples: dict[int, Tensor] = {}
-        self._left_out = left_out
+        self._left_out, seen = left_out, set[int]()
         for space, entries in self._spaces if has_contents else ():
             for key, value in entries.items():
-                if isinstance(value, Tensor) and id(value) not in self._held:
-                    self._hold(space, key, value, is_thorough or space.prefix + key in written)
+                tensor = as_tensor(value) if type(value) is np.ndarray else value
+                if isinstance(tensor, Tensor) and id(value) not in seen:
+                    seen.add(id(value))
+                    self._hold(space, key, tensor, is_thorough or space.prefix + key in written)
         self._copy(written, is_thorough)
 
     def _hold(self, space: Space, key: str, tensor: Tensor, is_suspect: bool) -> None:

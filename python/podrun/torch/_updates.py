@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from podrun.torch._reach import Reach
-from podrun.torch._snapshot import MISSING, Change, Write, overwrite, same_bits
+from podrun.torch._snapshot import MISSING, Change, Write, as_tensor, overwrite, same_bits
 
 
 class Update(NamedTuple):
@@ -78,7 +78,7 @@ def apply(
                 "model and function on all instances"
             )
         entries = next((one for one in candidates if key in one), None)
-        old = MISSING if entries is None else entries[key]
+        old = MISSING if entries is None else as_tensor(entries[key])
         if entries is None and last.is_buffer:
             # Another instance has registered it, and only the buffer's value has travelled.
             entries = candidates[1]
