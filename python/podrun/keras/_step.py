@@ -84,4 +84,6 @@ class Step:
                 "the forward pass assigns other variables than it did on the first micro-batch; "
                 "assign the same ones in every call, if need be their old values"
             )
-        return [*outputs.gradients, *map(outputs.changes.get, self._changed)]
+        values = [*outputs.gradients, *map(outputs.changes.get, self._changed)]
+        # TensorFlow gives a number, and no array, for a variable without axes.
+        return [None if one is None else np.asarray(one) for one in values]
