@@ -1,4 +1,4 @@
-//! Lists of hosts, as Slurm, Open MPI, MPICH, DeepSpeed and people write them.
+//! Lists of hosts, as Slurm, Open MPI, MPICH, DeepSpeed, Grid Engine and people write them.
 //!
 //! One grammar reads them all. Names are set apart by commas or blanks, and may hold ranges. A
 //! count of slots follows its names, as `:4`, `4` or `slots=4`. A name that is repeated adds up.
@@ -43,9 +43,33 @@ pub fn parse_file(text: &str) -> Result<Vec<ListedHost>, String> {
     let mut list = List::default();
     for (line, number) in text.lines().zip(1..) {
         let content = line.split('#').next().unwrap_or_default();
-        list.add_line(content).map_err(|why| format!("line {number}: {why}"))?;
+        list.add_line(&without_queue(content)).map_err(|why| format!("line {number}: {why}"))?;
     }
     list.finish()
+}
+
+/// Grid Engine writes `HOST SLOTS QUEUE@HOST CORES`, of which only the first two count.
+fn without_queue(line: &str) -> String {
+    let names_host = |queue: &str, host: &str| {
+        let short = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
+        // It cuts a long name short.
+        queue.split_once('@').is_some_and(|(_, own)| short(host).starts_with(&short(own)))
+    };
+    let is_cores = |word: &str| {
+        ["UNDEFINED", "<NULL>"].iter().any(|none| none.eq_ignore_ascii_case(word))
+            || (word.contains(',')
+                && word.chars().all(|one| one.is_ascii_digit() || ",:".contains(one)))
+    };
+    match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [host, slots, queue, ref rest @ ..]
+            if slots.bytes().all(|byte| byte.is_ascii_digit())
+                && rest.len() <= 1
+                && (names_host(queue, host) || rest.iter().any(|word| is_cores(word))) =>
+        {
+            format!("{host} {slots}")
+        }
+        _ => line.into(),
+    }
 }
 
 #[derive(Default)]

@@ -29,7 +29,7 @@ fn lists_have_ranges_slots_users_and_addresses() {
 }
 
 #[test]
-fn the_files_of_open_mpi_mpich_and_deepspeed_read_alike_however_they_are_saved() {
+fn the_files_of_open_mpi_mpich_deepspeed_and_grid_engine_read_alike_however_they_are_saved() {
     let wide: Vec<u8> =
         "\u{feff}a:2\r\nb:1\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [
@@ -37,10 +37,13 @@ fn the_files_of_open_mpi_mpich_and_deepspeed_read_alike_however_they_are_saved()
         b"a:2\nb:1",
         b"\xef\xbb\xbf# caf\xe9\r\n\r\n\ta\tSLOTS = 2  # two\r\nb slots 1\r\n",
         b"a\rb 1\ra\r",
+        b"a 2 all.q@a UNDEFINED\nb 1 all.q@b.example.org <NULL>\n",
+        b"a 1 all.q@a 0,0:0,1\nb 1 long.q@b\na 1 short.q UNDEFINED\n",
         &wide,
     ] {
         assert_eq!(shown(&parse_file(&decode(bytes)).unwrap()), "a*2 b*1");
     }
+    assert_eq!(shown(&parse_file("a 2 me@b 3").unwrap()), "a*2 me@b*3");
     let more = parse_file("a slots=2 max_slots=4 user=me\nb max-slots=3\n").unwrap();
     assert_eq!(shown(&more), "me@a*2<4 b*3<3");
 }
