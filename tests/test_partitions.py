@@ -34,7 +34,8 @@ def test_a_job_takes_free_gpus_or_names_their_holder_or_waits(gpus, shell, backg
     assert refusal.endswith(
         f"(process {first.pid}) has GPU 0,1,2; add --wait, or try again later\n"
     )
-    assert "raise --wait" in shell("podrun run -n 2 --wait=0.1 true", code=1).stderr
+    for wait in ("--wait=0.1", "--wait 1s"):
+        assert "raise --wait" in shell(f"podrun run -n 2 {wait} true", code=1).stderr
 
     waiting = background("podrun run --no-tags -r 4 --wait printenv CUDA_VISIBLE_DEVICES 2>&1")
     assert waiting.first_line.startswith("podrun: waiting, since")

@@ -108,10 +108,12 @@ def test_a_failed_job_without_metrics_has_a_page_too(own_home, shell, opened):
         ("absent.json", "cannot read the sweep in absent.json"),
         ("train.py", "cannot read the sweep in train.py"),
         ("newer.json", "a newer podrun wrote it"),
+        ("huge.json", "it is over 256 MiB"),
         (".", "has no experiment and no sweep"),
     ],
 )
 def test_what_cannot_be_reported_is_named(subjects, message, pretend, shell):
     Path("newer.json").write_text('{"version": 2}')
+    shell("truncate -s 257M huge.json")
     assert message in shell(f"podrun report {subjects}", code=2).stderr
     assert not Path("report.html").exists()

@@ -128,6 +128,33 @@ def test_the_same_command_goes_on_after_an_interruption(number, pretend, shell, 
     assert len(pretend.calls()) == 10
 
 
+def test_a_changed_program_is_run_again_and_the_old_results_stay(own_home, shell):
+    Path("main.py").write_text("import part")
+    line = "podrun sweep -p a=1 python3 -B main.py"
+    for value, is_run in [(10, True), (10, False), (99, True), (99, False), (10, False)]:
+        Path("part.py").write_text(f"print({value})")
+        done = shell(line)
+        assert (f"throughput={value}" in done.stdout, "a=1: ok" in done.stderr) == (True, is_run)
+    assert len(list(Path().glob("sweep_*.csv"))) == 2
+
+
+def test_no_sweep_replaces_the_arrays_of_another(own_home, shell):
+    line = "podrun sweep --batch-size-max 4 --available-memory-max 0.2"
+    shell(f"{line} sh -c 'echo 100'; {line} sh -c 'echo $$'; {line} --fresh sh -c 'echo $$'")
+    shell(f"{line} sh -c 'echo 7'")
+    assert np.load("sweep_throughputs_bs-2-2-4_amp-0.1-0.1-0.2.npy") == 7
+    values = [np.load(path).item() for path in Path().glob("sweep_throughputs_*")]
+    assert (len(values), 100 in values) == (3, True)
+
+
+def test_trials_push_out_only_the_records_of_trials(own_home, shell):
+    shell("podrun run echo three weeks of training")
+    (real,) = Path("home/runs").iterdir()
+    shell("podrun sweep -p x=1:1061 echo {x}")
+    assert "three weeks" in shell(f"podrun logs {real.name}").stdout
+    assert len(list(real.parent.iterdir())) < 1051
+
+
 def test_a_sweep_without_any_result_says_why_and_is_not_kept(pretend, shell):
     pretend.does("import absent")
     assert "No module named 'absent'" in shell(f"podrun sweep -p a=1,2 {PROGRAM}", code=1).stderr

@@ -48,11 +48,12 @@ pub fn carry_out(mut words: Vec<OsString>) -> Result<Outcome, Outcome> {
     let is_named =
         |command: &clap::Command| words.first().is_some_and(|word| word == command.get_name());
     let of_series = series::commands().into_iter().find(is_named);
-    if let Some(command) = &of_series {
+    let parser = parser();
+    if let Some(command) = words.first().and_then(|name| parser.find_subcommand(name)) {
         let rest = series::respelled(command, &words.split_off(1));
         words.extend(rest);
     }
-    let matches = usage::matches(parser(), &words)?;
+    let matches = usage::matches(parser, &words)?;
     if let Some((command, (name, own))) = of_series.zip(matches.subcommand()) {
         let typed = series::Given::of(&command, own)?;
         return match name {

@@ -29,7 +29,7 @@ pub struct LayoutOptions {
     /// Run on this partition's hosts and devices [default: on devices that are in none]
     #[arg(long, value_name = "NAME", conflicts_with_all = ["hosts", "host_file"], value_parser = check_name)]
     partition: Option<String>,
-    /// If GPUs or the partition are busy, wait for them; with =DURATION, for at most that long
+    /// If GPUs or the partition are busy, wait for them, or for at most DURATION
     #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true, default_missing_value = "1y", value_parser = limits::duration)]
     wait: Option<Duration>,
     #[command(flatten)]

@@ -37,7 +37,7 @@ fn main() -> ExitCode {
     let result = match &words[..] {
         [name, rest @ ..] if name == "internal" => internal::serve(rest),
         // To build the parsers of all commands would take a tenth of a short job's time.
-        [name, ..] if name == "run" => {
+        [name, ..] if name == "run" && !words.contains(&"--wait".into()) => {
             usage::if_valid(&words).map_or_else(|| commands::carry_out(words), run::run)
         }
         _ => commands::carry_out(words),

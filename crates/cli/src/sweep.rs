@@ -62,6 +62,9 @@ pub struct Options {
     /// Forget the trials that the same command has made before
     #[arg(long)]
     fresh: bool,
+    /// Let the trials change the files that are there, with no overlay or copy between
+    #[arg(long)]
+    in_place: bool,
     /// Show the program's output, on stderr
     #[arg(long)]
     show_output: bool,
@@ -169,10 +172,21 @@ pub fn sweep(typed: Given) -> Result<Outcome, Outcome> {
         folder: options.output_dir.clone(),
         arrays,
         starts_over: options.fresh,
+        is_in_place: options.in_place,
         shown: if options.show_output { Shown::OnStderr } else { Shown::Nowhere },
     };
     if options.shared.dry_run {
         return options.shared.show(&sweep.lines());
+    }
+    if !options.in_place && options.shared.may_leave_this_host()? {
+        speech::warn(
+            "trials on other hosts can change the files that are there; give them their own place \
+             for logs and saved models, and then --in-place",
+        );
+        sweep.is_in_place = true;
+    }
+    if !sweep.is_in_place {
+        podrun_lab::shield::enter();
     }
     let mut jobs = Jobs::new()?;
     let lease = options.shared.reserve(most_devices(&options, options.shared.hosts()?.len()))?;

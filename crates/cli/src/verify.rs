@@ -26,6 +26,9 @@ pub struct Options {
     /// Show the program's output, on stderr
     #[arg(long)]
     show_output: bool,
+    /// Let the runs change your files, with no overlay or copy between
+    #[arg(long)]
+    in_place: bool,
     /// Give the result as JSON
     #[arg(long)]
     json: bool,
@@ -47,6 +50,9 @@ struct Trial {
 }
 
 pub fn verify(options: Options) -> Result<Outcome, Outcome> {
+    if !options.in_place {
+        podrun_lab::shield::enter();
+    }
     let (request, mut warnings) = (options.counts.request(1), Vec::new());
     let here = Inventory {
         name: podrun_net::host_name(),
@@ -63,12 +69,18 @@ pub fn verify(options: Options) -> Result<Outcome, Outcome> {
 
     let limits = options.limits.limits();
     let series = Series::new()?;
-    let report = verify::verify(&program, options.steps, (first, &others), |size, program| {
-        let (request, shows_output) = (resized(request, size), options.show_output);
-        let mut launcher = podrun_launch::ourselves("trial");
-        launcher.stdout(io::stderr());
-        series.run(launcher, &Trial { request, program, limits, shows_output })
-    })?;
+    let report = verify::verify(
+        &program,
+        options.steps,
+        (first, &others),
+        options.in_place,
+        |size, program, directory| {
+            let (request, shows_output) = (resized(request, size), options.show_output);
+            let mut launcher = podrun_launch::ourselves("trial");
+            launcher.stdout(io::stderr()).current_dir(directory);
+            series.run(launcher, &Trial { request, program, limits, shows_output })
+        },
+    )?;
     print(&if options.json { as_json(&report) } else { in_words(&report) })?;
     Ok(Outcome { code: report.difference.is_some().into(), ..Outcome::default() })
 }

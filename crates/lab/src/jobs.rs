@@ -1,5 +1,6 @@
 //! Runs `podrun run` lines, each by a launcher of its own, and reads what they leave.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -33,6 +34,12 @@ impl Line {
         let launcher = store.chain(launcher).chain(self.options.iter().map(|word| quoted(word)));
         let launcher = launcher.chain(["--".into()]).filter(|_| !self.is_alone);
         launcher.chain(self.program.iter().map(|word| quoted(word))).collect::<Vec<_>>().join(" ")
+    }
+
+    /// The words that may name a file: the program's arguments, and what `-x` sets.
+    pub(crate) fn arguments(&self) -> impl Iterator<Item = &OsStr> {
+        let variables = self.options.windows(2).filter(|pair| pair[0] == "-x").map(|pair| &pair[1]);
+        self.program.iter().skip(1).chain(variables).map(OsStr::new)
     }
 
     /// For files that others may see.
@@ -76,8 +83,9 @@ pub struct Job {
     pub cores: Vec<usize>,
     /// Whether all its output is kept, and not only what its record holds.
     pub keeps_output: bool,
-    /// Whether its checkpoints go to a folder that is then removed, so that none resumes another.
-    pub forgets_checkpoints: bool,
+    /// Whether it is one of many that only measure. Its checkpoints then go to a folder that is
+    /// removed, so that none resumes another, and its record takes the place of no real run's.
+    pub is_trial: bool,
 }
 
 /// What a launcher is told.
@@ -96,11 +104,15 @@ impl Order {
 
     /// In the place of the program's own.
     pub fn checkpoint_folder(&self) -> Option<PathBuf> {
-        self.job.forgets_checkpoints.then(|| self.scratch.join("checkpoints"))
+        self.job.is_trial.then(|| self.scratch.join("checkpoints"))
     }
 
     /// Hands the job's outcome back.
     pub fn answer(&self, outcome: &Outcome) -> io::Result<()> {
+        if let (Some(id), Ok(store), true) = (&outcome.record, Store::locate(), self.job.is_trial) {
+            // The launcher has warned already if the store cannot be written.
+            let _ = store.entry(id).mark_as_trial();
+        }
         fs::write(self.scratch.join(OUTCOME), serde_json::to_vec(outcome)?)
     }
 }

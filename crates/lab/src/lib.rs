@@ -4,6 +4,7 @@ pub mod experiment;
 pub mod figures;
 pub mod jobs;
 pub mod report;
+pub mod shield;
 pub mod sweep;
 mod template;
 pub mod time;

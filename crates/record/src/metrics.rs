@@ -8,12 +8,15 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use serde_json::json;
 
+use crate::spikes::{Course, SPIKE};
 use crate::store::{private_file, replace};
 
 pub(crate) const METRICS: &str = "metrics.jsonl";
 const FILE_BYTES: usize = 1 << 20;
 /// Reports with yet more different sets of names are not kept.
 const MAX_SERIES: usize = 1000;
+/// The largest spikes are kept, up to this many bytes.
+const SPIKE_BYTES: usize = FILE_BYTES / 4;
 
 /// One line.
 #[derive(Deserialize)]
@@ -25,25 +28,45 @@ pub struct Report {
 }
 
 /// When the file is full, each series with many reports loses every other one, now and later.
+/// Reports with a spike or a NaN stay.
 pub(crate) struct History {
     path: PathBuf,
     file: Option<File>,
     len: usize,
     /// By the names in a report.
     series: BTreeMap<Vec<String>, Series>,
-    /// The series of each line in the file.
-    lines: Vec<usize>,
+    lines: Vec<Line>,
+    /// It rises when there are too many spikes to keep.
+    least_score: f64,
+}
+
+/// One of the file's.
+#[derive(Clone, Copy)]
+struct Line {
+    series: usize,
+    /// Its place among all the reports of its series.
+    place: usize,
+    score: f64,
 }
 
 struct Series {
     number: usize,
     seen: usize,
     stride: usize,
+    /// One for each name.
+    courses: Vec<Course>,
 }
 
 impl History {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, file: None, len: 0, series: BTreeMap::new(), lines: Vec::new() }
+        Self {
+            path,
+            file: None,
+            len: 0,
+            series: BTreeMap::new(),
+            lines: Vec::new(),
+            least_score: SPIKE,
+        }
     }
 
     pub fn add(&mut self, step: u64, secs: f64, values: &[(String, f64)]) -> io::Result<()> {
@@ -52,12 +75,18 @@ impl History {
         if number >= MAX_SERIES && !self.series.contains_key(&names) {
             return Ok(());
         }
-        let series = self.series.entry(names).or_insert(Series { number, seen: 0, stride: 1 });
+        let courses = vec![Course::default(); values.len()];
+        let series =
+            self.series.entry(names).or_insert(Series { number, seen: 0, stride: 1, courses });
+        let scores =
+            series.courses.iter_mut().zip(values).map(|(one, (_, value))| one.score(*value));
+        let line =
+            Line { series: series.number, place: series.seen, score: scores.fold(0.0, f64::max) };
         series.seen += 1;
-        if !(series.seen - 1).is_multiple_of(series.stride) {
+        if !line.place.is_multiple_of(series.stride) && line.score < self.least_score {
             return Ok(());
         }
-        self.lines.push(series.number);
+        self.lines.push(line);
         let metrics: BTreeMap<_, _> = values.iter().cloned().collect();
         let line = format!("{}\n", json!({ "step": step, "secs": secs, "metrics": metrics }));
         let file = self.file.take().map_or_else(|| private_file(&self.path), Ok)?;
@@ -67,23 +96,45 @@ impl History {
     }
 
     fn thin(&mut self) -> io::Result<()> {
+        let text = fs::read_to_string(&self.path)?;
+        let lines: Vec<_> = text.split_inclusive('\n').zip(self.lines.iter().copied()).collect();
+        let is_spike = self.spikes_among(&lines);
         let mut counts = vec![0; self.series.len()];
-        self.lines.iter().for_each(|&series| counts[series] += 1);
-        let most = counts.iter().copied().max().unwrap_or(0);
-        let is_thinned = |series: usize| 2 * counts[series] >= most;
-        for series in self.series.values_mut().filter(|series| is_thinned(series.number)) {
-            series.stride = series.stride.saturating_mul(2);
+        for ((_, line), _) in lines.iter().zip(&is_spike).filter(|(_, is_spike)| !**is_spike) {
+            counts[line.series] += 1;
         }
-        let (text, mut seen) = (fs::read_to_string(&self.path)?, vec![0; counts.len()]);
-        let kept =
-            text.split_inclusive('\n').zip(self.lines.iter().copied()).filter(|&(_, series)| {
-                seen[series] += 1;
-                !is_thinned(series) || (seen[series] % 2 == 1 && most > 1)
-            });
+        let most = counts.iter().copied().max().unwrap_or(0);
+        let mut strides = vec![1; counts.len()];
+        for series in self.series.values_mut() {
+            if 2 * counts[series.number] >= most {
+                series.stride = series.stride.saturating_mul(2);
+            }
+            strides[series.number] = series.stride;
+        }
+        let kept = lines.into_iter().zip(is_spike).filter_map(|((text, line), is_spike)| {
+            let is_due = line.place.is_multiple_of(strides[line.series]) && most > 1;
+            (is_spike || is_due).then_some((text, line))
+        });
         let (text, lines): (String, _) = kept.unzip();
         replace(&self.path, text.as_bytes())?;
         (self.file, self.len, self.lines) = (None, text.len(), lines);
         Ok(())
+    }
+
+    /// For each line, whether it is one of the largest spikes. Of equals, the earliest are.
+    fn spikes_among(&mut self, lines: &[(&str, Line)]) -> Vec<bool> {
+        let mut order: Vec<_> = (0..lines.len()).filter(|&at| lines[at].1.score >= SPIKE).collect();
+        order.sort_by(|&a, &b| lines[b].1.score.total_cmp(&lines[a].1.score));
+        let (mut is_spike, mut bytes) = (vec![false; lines.len()], 0);
+        for at in order {
+            bytes += lines[at].0.len();
+            if bytes > SPIKE_BYTES {
+                self.least_score = lines[at].1.score.next_up();
+                break;
+            }
+            is_spike[at] = true;
+        }
+        is_spike
     }
 }
 
@@ -107,5 +158,27 @@ mod tests {
         let losses = text.lines().filter(|line| line.contains("loss"));
         let step = |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["step"].as_u64();
         assert!(losses.map(step).eq((0..100_000).step_by(8).map(Some)));
+    }
+
+    #[test]
+    fn thinning_keeps_spikes_and_nans_within_the_limit() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut history = History::new(folder.path().join("metrics"));
+        for step in 0..200_000 {
+            let value = match step {
+                1001 | 90_001 => 1e6,
+                1003 | 90_003 => 5.0,
+                2001 | 95_001 | 100_001.. => f64::NAN,
+                _ => 1.0 + 0.1 * (step as f64).sin(),
+            };
+            history.add(step, 0.0, &[("loss".into(), value)]).unwrap();
+        }
+        let text = fs::read_to_string(&history.path).unwrap();
+        assert!(text.len() <= FILE_BYTES);
+        let has = |step: u64| {
+            text.lines().any(|line| serde_json::from_str::<Report>(line).unwrap().step == step)
+        };
+        assert!([1001, 1003, 2001, 90_001, 90_003, 95_001, 100_001].into_iter().all(has));
+        assert!(![1005, 90_005, 199_999].into_iter().any(has));
     }
 }

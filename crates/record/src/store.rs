@@ -7,12 +7,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{env, iter};
 
+use crate::json::read_json;
 use crate::log::LogReader;
 use crate::metrics::{METRICS, Report};
 use crate::record::{Record, VERSION};
 
 pub(crate) const RECORD: &str = "record.json";
 pub(crate) const LOCK: &str = "lock";
+/// An empty file in the record of a trial.
+const TRIAL: &str = "trial";
 const MAX_RECORDS: usize = 1000;
 /// Pruning starts this far above the limit, so that few jobs pay for it.
 const SLACK: usize = 50;
@@ -85,18 +88,19 @@ impl Store {
         unreachable!("times have no end")
     }
 
-    /// Removes the oldest records that are not live. Sizes take long to add up, so that is done
-    /// only after a job that has left much.
+    /// Removes the oldest records that are not live. Trials and other jobs each have the limits to
+    /// themselves. Sizes take long to add up, so that is done only after a job that has left much.
     pub(crate) fn prune(&self, by_size: bool) {
-        let entries = self.entries();
-        if entries.len() <= MAX_RECORDS + SLACK && !by_size {
-            return;
-        }
-        let mut bytes = 0;
-        for (count, entry) in entries.iter().enumerate() {
-            bytes += entry.bytes();
-            if (count >= MAX_RECORDS || bytes > MAX_BYTES) && !entry.is_live() {
-                let _ = fs::remove_dir_all(&entry.path);
+        let is_due = |entries: &Vec<Entry>| by_size || entries.len() > MAX_RECORDS + SLACK;
+        let Some(all) = Some(self.entries()).filter(is_due) else { return };
+        let (trials, others) = all.into_iter().partition(|entry| entry.path.join(TRIAL).exists());
+        for entries in [trials, others].into_iter().filter(is_due) {
+            let mut bytes = 0;
+            for (count, entry) in entries.iter().enumerate() {
+                bytes += entry.bytes();
+                if (count >= MAX_RECORDS || bytes > MAX_BYTES) && !entry.is_live() {
+                    let _ = fs::remove_dir_all(&entry.path);
+                }
             }
         }
     }
@@ -111,7 +115,8 @@ fn is_id(name: &str) -> bool {
 impl Entry {
     /// Its record, as last written.
     pub fn read(&self) -> io::Result<Record> {
-        let value: serde_json::Value = serde_json::from_slice(&fs::read(self.path.join(RECORD))?)?;
+        let value: serde_json::Value =
+            serde_json::from_slice(&read_json(&self.path.join(RECORD))?)?;
         if value["version"].as_u64() > Some(VERSION.into()) {
             return Err(io::Error::other("a newer podrun wrote it; upgrade podrun"));
         }
@@ -142,8 +147,14 @@ impl Entry {
 
     /// What it has reported, in order.
     pub fn history(&self) -> Vec<Report> {
-        let text = fs::read_to_string(self.path.join(METRICS)).unwrap_or_default();
-        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+        let bytes = read_json(&self.path.join(METRICS)).unwrap_or_default();
+        let lines = bytes.split(|&byte| byte == b'\n');
+        lines.filter_map(|line| serde_json::from_slice(line).ok()).collect()
+    }
+
+    /// Makes it the record of a trial, which takes the place only of other trials' records.
+    pub fn mark_as_trial(&self) -> io::Result<()> {
+        private_file(&self.path.join(TRIAL)).map(drop)
     }
 
     pub(crate) fn bytes(&self) -> u64 {

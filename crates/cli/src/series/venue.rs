@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Command};
 use podrun_lab::jobs::Line;
-use podrun_launch::{Outcome, Program, is_here, refusal, speech};
+use podrun_launch::{Hosts, Outcome, Program, is_here, refusal, speech};
 use podrun_partitions::{Partition, Partitions, Pool, Wish, check_name, for_any_host};
 
 use super::given::{Given, key};
@@ -102,6 +102,17 @@ impl Shared {
     /// The hosts that the user has named.
     pub fn hosts(&self) -> Result<Vec<String>, Outcome> {
         Ok(self.hosts.access.listed()?.into_iter().flatten().map(|host| host.name).collect())
+    }
+
+    /// Whether a job may have instances on another host.
+    pub fn may_leave_this_host(&self) -> Result<bool, Outcome> {
+        let mut hosts = self.hosts()?;
+        if let Some(name) = &self.partition {
+            let store = partition::store(self.vipu_host.as_deref())?;
+            hosts.push(store.location.host().into());
+            hosts.extend(store.list()?.partition(name).iter().flat_map(|present| present.hosts()));
+        }
+        Ok(Hosts::is_in_slurm() || hosts.iter().any(|host| !is_here(host)))
     }
 
     /// Refuses a program that this host lacks, if it is to run only here.

@@ -174,7 +174,8 @@ impl Experiment {
         let file = if path.is_dir() { path.join(FILE) } else { path.into() };
         let read = || {
             let file = file.canonicalize()?;
-            let value: serde_json::Value = serde_json::from_slice(&fs::read(&file)?)?;
+            let value: serde_json::Value =
+                serde_json::from_slice(&podrun_record::read_json(&file)?)?;
             if value["version"].as_u64() > Some(VERSION.into()) {
                 return Err(io::Error::other("a newer podrun wrote it; upgrade podrun"));
             }

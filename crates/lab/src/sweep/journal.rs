@@ -1,9 +1,10 @@
 //! A sweep on disk: one line of JSON for what is swept, and one more for each trial as it ends.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
+use podrun_record::read_json;
 use serde::Serialize;
 
 use super::results::{Results, Status, Trial, VERSION};
@@ -15,13 +16,12 @@ impl Journal {
     /// Adds the trials of earlier runs to `results`, unless none of them was ok.
     pub fn open(path: &Path, results: &mut Results, starts_over: bool) -> io::Result<Self> {
         fs::create_dir_all(path.parent().unwrap_or(path))?;
-        let mut file = File::options().create(true).read(true).append(true).open(path)?;
+        let file = File::options().create(true).append(true).open(path)?;
         // Some cluster file systems have no locks.
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
             return Err(io::Error::other("the same sweep is running there"));
         }
-        let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes)?;
+        let mut bytes = read_json(path)?;
         // A kill may have cut the last line short.
         bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1));
         if !starts_over && !bytes.is_empty() {
@@ -48,7 +48,7 @@ impl Journal {
 impl Results {
     /// From a journal, or from the JSON that a sweep ends with.
     pub fn read(path: &Path) -> io::Result<Self> {
-        Self::parse(&fs::read(path)?)
+        Self::parse(&read_json(path)?)
     }
 
     fn parse(bytes: &[u8]) -> io::Result<Self> {

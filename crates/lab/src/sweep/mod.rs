@@ -3,6 +3,7 @@
 mod export;
 mod grid;
 mod journal;
+mod program;
 mod reading;
 mod results;
 mod search;
@@ -19,6 +20,7 @@ use self::grid::MAX_POINTS;
 pub(crate) use self::grid::Table;
 pub use self::grid::{Axis, Grid, Range};
 use self::journal::Journal;
+use self::program::ProgramFiles;
 pub use self::reading::Source;
 pub(crate) use self::results::{Point, Status};
 pub use self::results::{Results, layout_option};
@@ -26,6 +28,7 @@ use self::results::{Trial, VERSION};
 pub(crate) use self::shade::shade;
 use crate::jobs::{Ended, Job, Jobs, Line, Shown};
 use crate::say;
+use crate::shield::Shield;
 
 /// What to sweep, and how.
 pub struct Sweep {
@@ -55,6 +58,8 @@ pub struct Sweep {
     pub arrays: Option<String>,
     /// Whether to forget the trials of earlier runs.
     pub starts_over: bool,
+    /// Whether the trials may change the files that are there.
+    pub is_in_place: bool,
     /// Where the trials' output goes.
     pub shown: Shown,
 }
@@ -82,7 +87,16 @@ impl Sweep {
         jobs: &mut Jobs<(usize, usize)>,
         print: &dyn Fn(&str) -> Result<(), Outcome>,
     ) -> Result<Swept, Outcome> {
-        let (mut results, path) = (self.no_results(), self.path("jsonl"));
+        let (mut results, lines) = (self.no_results(), self.lines());
+        let program = ProgramFiles::of(&lines);
+        results.program_digest = Some(program.digest());
+        let (folder, real_folder) = self.folders()?;
+        let stem = folder.join(self.name_for(&program, &results));
+        let path = stem.with_extension("jsonl");
+        let arguments = lines.iter().flat_map(Line::arguments);
+        let shield = (!self.is_in_place).then(|| Shield::raise(arguments, Some(&real_folder)));
+        let shield = shield.transpose()?;
+        let publisher = shield.as_ref().map(Shield::publisher);
         let journal = Journal::open(&path, &mut results, self.starts_over)
             .map_err(|error| unwritable(&path, &error))?;
         if !results.trials.is_empty() {
@@ -93,6 +107,8 @@ impl Sweep {
             sweep: self,
             results,
             journal,
+            journal_path: &path,
+            directory: shield.as_ref().map(|shield| shield.directory.clone()),
             jobs,
             print,
             start: Instant::now(),
@@ -105,7 +121,9 @@ impl Sweep {
             let _ = progress.finish_one();
         }
         let Progress { results, last_failure, .. } = progress;
-        let files = self.export(&results)?;
+        drop(publisher);
+        drop(shield);
+        let files = self.export(&results, &stem)?;
         if let Err(mut outcome) = ended {
             let (count, file) = (results.trials.len(), path.display());
             outcome
@@ -135,14 +153,49 @@ impl Sweep {
             version: VERSION,
             grid,
             line,
+            program_digest: None,
             metric: metric.into(),
             minimizes: self.minimizes,
             trials: Vec::new(),
         }
     }
 
-    /// Named by all that a trial's result depends on, so that no two sweeps mix.
-    fn path(&self, extension: &str) -> PathBuf {
+    /// The folder of the results, by a path that leads past the shield, and by its real one.
+    fn folders(&self) -> Result<(PathBuf, PathBuf), Outcome> {
+        let real = fs::create_dir_all(&self.folder).and_then(|()| self.folder.canonicalize());
+        let real = real.map_err(|error| unwritable(&self.folder, &error))?;
+        // This process keeps the working directory that lies under the overlay.
+        let inner =
+            env::current_dir().ok().and_then(|here| Some(real.strip_prefix(here).ok()?.to_owned()));
+        let inner =
+            inner.filter(|_| self.folder.is_absolute()).map(|inner| Path::new(".").join(inner));
+        Ok((inner.unwrap_or_else(|| self.folder.clone()), real))
+    }
+
+    /// A changed program's results get a name of their own, and the earlier ones stay.
+    fn name_for(&self, program: &ProgramFiles, results: &Results) -> String {
+        let first = self.name("");
+        let journal = self.folder.join(&first).with_extension("jsonl");
+        let has_changed = Results::read(&journal).is_ok_and(|earlier| {
+            let written = journal.metadata().and_then(|metadata| metadata.modified());
+            earlier.trials.iter().any(|trial| trial.status == Status::Ok)
+                && match earlier.program_digest {
+                    None => written.is_ok_and(|time| program.has_changed_since(time)),
+                    digest => digest != results.program_digest,
+                }
+        });
+        if !has_changed {
+            return first;
+        }
+        say(&format!(
+            "the program has changed since {}, which is left as it is",
+            journal.display()
+        ));
+        self.name(results.program_digest.as_deref().unwrap_or_default())
+    }
+
+    /// From all that a trial's result depends on, so that no two sweeps mix.
+    fn name(&self, program: &str) -> String {
         let source = match &self.source {
             Source::LastLine => ["", ""],
             Source::Metric(name) => [name, ""],
@@ -153,16 +206,18 @@ impl Sweep {
         let directory = env::current_dir().unwrap_or_default().display().to_string();
         let job = (&self.line, values, directory);
         let identity = serde_json::json!([self.grid, job, source, self.warm_up, self.minimizes]);
-        let digest = blake3::hash(identity.to_string().as_bytes());
-        self.folder.join(format!("sweep_{}.{extension}", &digest.to_hex()[..8]))
+        format!("sweep_{}", short_hash(format!("{identity}{program}").as_bytes()))
     }
 
-    fn export(&self, results: &Results) -> Result<Vec<PathBuf>, Outcome> {
+    fn export(&self, results: &Results, stem: &Path) -> Result<Vec<PathBuf>, Outcome> {
         let json = format!("{:#}\n", results.to_json()).into_bytes();
-        let mut files = vec![(self.path("json"), Ok(json)), (self.path("csv"), results.to_csv())];
+        let [json_path, csv_path] = ["json", "csv"].map(|ending| stem.with_extension(ending));
+        let earlier = Results::read(&json_path).ok().map(|earlier| earlier.to_arrays());
+        let mut files = vec![(json_path, Ok(json)), (csv_path, results.to_csv())];
         if let Some(ending) = &self.arrays {
             let paths = ["ooms", "throughputs"]
-                .map(|kind| self.folder.join(format!("sweep_{kind}_{ending}.npy")));
+                .map(|kind| stem.with_file_name(format!("sweep_{kind}_{ending}.npy")));
+            keep_arrays_of_others(&paths, earlier)?;
             files.extend(paths.into_iter().zip(results.to_arrays().map(Ok)));
         }
         let write = |(path, bytes): (PathBuf, io::Result<Vec<u8>>)| {
@@ -173,6 +228,25 @@ impl Sweep {
         };
         files.into_iter().map(write).collect()
     }
+}
+
+fn short_hash(bytes: &[u8]) -> String {
+    blake3::hash(bytes).to_hex()[..8].into()
+}
+
+/// Scripts read the arrays by names that hold only the ranges, so it is the older ones that move.
+fn keep_arrays_of_others(paths: &[PathBuf; 2], own: Option<[Vec<u8>; 2]>) -> Result<(), Outcome> {
+    let present = paths.each_ref().map(|path| fs::read(path).unwrap_or_default());
+    if own.as_ref() == Some(&present) {
+        return Ok(());
+    }
+    let ending = format!("{}.npy", short_hash(&present.concat()));
+    for path in paths.iter().filter(|path| path.exists()) {
+        let aside = path.with_extension(&ending);
+        fs::rename(path, &aside).map_err(|error| unwritable(path, &error))?;
+        say(&format!("another sweep's {} is now {}", path.display(), aside.display()));
+    }
+    Ok(())
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> Outcome {
@@ -187,6 +261,9 @@ struct Progress<'a> {
     sweep: &'a Sweep,
     results: Results,
     journal: Journal,
+    journal_path: &'a Path,
+    /// Where the trials work, if that is not here.
+    directory: Option<PathBuf>,
     jobs: &'a mut Jobs<(usize, usize)>,
     print: &'a dyn Fn(&str) -> Result<(), Outcome>,
     start: Instant,
@@ -244,8 +321,8 @@ impl Progress<'_> {
             shown: *shown,
             cores,
             keeps_output: true,
-            forgets_checkpoints: true,
-            directory: None,
+            is_trial: true,
+            directory: self.directory.clone(),
         }
     }
 
@@ -254,7 +331,7 @@ impl Progress<'_> {
         // A program may answer the signal with a result that covers a part of its work.
         self.jobs.check()?;
         let trial = self.trial(at, &ended)?;
-        self.journal.add(&trial).map_err(|error| unwritable(&self.sweep.path("jsonl"), &error))?;
+        self.journal.add(&trial).map_err(|error| unwritable(self.journal_path, &error))?;
         let news = trial
             .cause
             .as_ref()

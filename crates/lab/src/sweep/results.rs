@@ -111,6 +111,9 @@ pub struct Results {
     pub(crate) grid: Grid,
     /// Before the parameters are put in, and without secrets.
     pub(crate) line: Line,
+    /// The digest of the program's files. Older sweeps have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) program_digest: Option<String>,
     /// What the value is called.
     pub(crate) metric: String,
     pub(crate) minimizes: bool,

@@ -131,6 +131,7 @@ mod tests {
         let axes = ["x=0:12", "y=0:9"].map(|text| text.parse().unwrap());
         let (grid, line) = (Vec::from(axes).try_into().unwrap(), Default::default());
         let mut results = Results {
+            program_digest: None,
             version: VERSION,
             grid,
             line,

@@ -116,7 +116,7 @@ fn time_layout(plan: &Plan, line: &Line, place: &str, jobs: &mut Jobs) -> Result
             line,
             shown: Shown::OnStderr,
             keeps_output: true,
-            forgets_checkpoints: !is_the_only,
+            is_trial: !is_the_only,
             ..Job::default()
         };
         let mut ended = jobs.run(job)?;

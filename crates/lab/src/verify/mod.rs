@@ -17,6 +17,7 @@ use serde::Serialize;
 pub use self::compare::{Difference, Tensor};
 pub use self::trace::Stage;
 use self::trace::Trace;
+use crate::shield::Shield;
 
 const WATCHERS: [(&str, &str); 5] = [
     ("podrun_verify.py", include_str!("python/podrun_verify.py")),
@@ -68,12 +69,14 @@ pub struct Report {
 
 /// Runs `steps` of `program` twice on `first`, and then on `others`, until something differs.
 ///
-/// `run` makes one run. If that fails, so does this.
+/// `run` makes one run, in the given directory. If that fails, so does this. What a run writes is
+/// thrown away, unless `is_in_place`.
 pub fn verify(
     program: &Program,
     steps: usize,
     (first, others): (Size, &[Size]),
-    run: impl Fn(Size, Program) -> Result<(), Outcome>,
+    is_in_place: bool,
+    run: impl Fn(Size, Program, &Path) -> Result<(), Outcome>,
 ) -> Result<Report, Outcome> {
     let failure = |error: io::Error| {
         Outcome::failure(1, format!("cannot keep the runs' records: {error}; check TMPDIR"))
@@ -83,10 +86,15 @@ pub fn verify(
     let mut difference = None;
     for (&size, number) in sizes.iter().zip(1..) {
         crate::say(&format!("run {number} of {}: {size}", sizes.len()));
+        let words =
+            program.arguments.iter().chain(program.variables.iter().map(|(_, value)| value));
+        let shield = (!is_in_place).then(|| Shield::raise(words.map(OsString::as_os_str), None));
+        let shield = shield.transpose()?;
+        let directory = shield.as_ref().map_or(Path::new("."), |shield| &shield.directory);
         let folder =
             tempfile::Builder::new().prefix("podrun-verify-").tempdir().map_err(failure)?;
         let path = std::path::absolute(folder.path()).map_err(failure)?;
-        run(size, watched(program, steps, &path).map_err(failure)?)?;
+        run(size, watched(program, steps, &path).map_err(failure)?, directory)?;
         let trace = Trace::read(&path, size).map_err(failure)?;
         if traces.is_empty() && trace.instances.iter().all(Vec::is_empty) {
             return Err(Outcome::failure(
