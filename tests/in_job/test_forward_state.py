@@ -132,6 +132,20 @@ def test_a_variable_and_a_counter_of_steps_are_combined_also_without_an_own_micr
     assert_alike(run(lambda *given: train(*given, micro=micro)), run(train_plainly))
 
 
+def test_counts_of_samples_add_up():
+    model = nn.Linear(3, 1)
+    model.register_buffer("samples", torch.tensor(0))
+    model.positives = 0
+
+    def loss(model, rows):
+        model.samples += len(rows)
+        model.positives += int((rows > 0).sum())
+        return model(rows).sum(), len(rows)
+
+    train(model, loss)
+    assert (model.samples, model.positives) == (24, (ROWS > 0).sum())
+
+
 def test_a_moving_average_in_a_numpy_array_is_that_of_the_whole_batch():
     def run(train):
         torch.manual_seed(0)

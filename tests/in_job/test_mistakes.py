@@ -144,6 +144,11 @@ def with_a_queue(model, rows):
     return model(rows).sum(), len(rows)
 
 
+def with_a_place_that_is_read(model, rows):
+    model.place = (model.place + len(rows)) % 5
+    return model(rows * model.place).sum(), len(rows)
+
+
 def with_a_growing_bank(model, rows):
     model.queue = torch.cat([model.queue, rows])
     return model(model.queue).sum(), len(rows)
@@ -163,6 +168,7 @@ def with_a_list(model, rows):
     ("function", "message"),
     [
         (with_a_queue, "adds to model.place in every call"),
+        (with_a_place_that_is_read, "adds to model.place in every call"),
         (with_a_growing_bank, "adds to model.queue in every call"),
         (with_a_hidden_state, "changes model.hidden, and its next call reads that"),
         (with_a_list, r"changes model.bank\[...\], and its next call reads that"),

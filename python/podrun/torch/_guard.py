@@ -48,6 +48,8 @@ class History:
     passed: set[tuple[str, str]] = field(default_factory=set)
     """Each name with the probes that it has had."""
     indexed: set[str] = field(default_factory=set)
+    counts: set[str] = field(default_factory=set)
+    """Counts of samples or tokens, whose changes are added up."""
 
 
 class News(NamedTuple):
@@ -231,6 +233,8 @@ class Guard:
     def _update(self, change: Change) -> Update:
         """Equal ones, as of an average of the weights, are kept and sent once."""
         update = Update.of(change, self._reach, change.name in self._history.indexed)
+        if change.name in self._history.counts and _doubt(change) == "count":
+            update = update._replace(is_count=True)
         latest = self._latest.get(change.name)
         self._latest[change.name] = latest if latest and latest.equals(update) else update
         return self._latest[change.name]
@@ -309,14 +313,24 @@ class Guard:
             return
         with self.discarded():
             try:
-                self._probe(state, doubts, micro_batch)
+                growing = self._probe(state, doubts, micro_batch)
             finally:
                 for change in state:
                     change.undo()
+        # A place in a queue grows too, but it is read, or there is a queue beside it.
+        are_counts = all(_is_whole_number(one.new) for one in state)
+        if growing and (not are_counts or self._read_later(growing, micro_batch)):
+            raise NotImplementedError(
+                f"the function adds to {growing[0].name} in every call, as to a queue or a place "
+                f"in one, which has no mean over a step's micro-batches; {_FIX}"
+            )
+        self._history.counts.update(one.name for one in growing)
         self._history.passed.update(doubts.items())
 
-    def _probe(self, state: list[Change], doubts: dict[str, str], micro_batch: MicroBatch) -> None:
-        """A cache stays as it is in a second call, and a queue or a count goes on changing."""
+    def _probe(
+        self, state: list[Change], doubts: dict[str, str], micro_batch: MicroBatch
+    ) -> list[Change]:
+        """Returns those that go on changing in a second call, as a queue or a count does."""
         for change in state:
             change.redo()
         marked = [
@@ -330,12 +344,10 @@ class Guard:
         for change in marked:
             if (change.tensor.signbit() & (change.tensor == 0)).any():
                 self._history.indexed.add(change.name)
-        for again in before.changes():
-            if doubts.get(again.name, "zeros") == _doubt(again) != "zeros":
-                raise NotImplementedError(
-                    f"the function adds to {again.name} in every call, as to a queue or a count "
-                    f"of samples, which has no mean over a step's micro-batches; {_FIX}"
-                )
+        again = {one.name: _doubt(one) for one in before.changes()}
+        return [
+            one for one in state if doubts.get(one.name, "zeros") == again.get(one.name) != "zeros"
+        ]
 
 
 def _foresee(name: str, module: nn.Module, history: History) -> None:
@@ -372,6 +384,12 @@ def _is_simple(change: Change) -> bool:
         else type(leaf) in _SIMPLE
         for leaf in tree_leaves(change.new)
     )
+
+
+def _is_whole_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not is_real(value)
+    return type(value) is int
 
 
 def _doubt(change: Change) -> str | None:

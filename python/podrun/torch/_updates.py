@@ -1,6 +1,7 @@
 """Combines the micro-batches' changes to one piece of state, in the order of their numbers.
 
-Real numbers get their mean. Of anything else, the last micro-batch's value stays.
+Real numbers get their mean, and a count of samples gets the sum of its changes. Of anything else,
+the last micro-batch's value stays.
 """
 
 import math
@@ -29,6 +30,7 @@ class Update(NamedTuple):
     is_indexed: bool = False
     """Whether a zero that stayed was passed over, and not computed anew."""
     is_buffer: bool = False
+    is_count: bool = False
 
     @classmethod
     def of(cls, change: Change, reach: Reach, is_indexed: bool) -> "Update":
@@ -93,11 +95,15 @@ def apply(
 
 def _is_key(updates: list[Update]) -> bool:
     values = [update.value for update in updates]
-    return all(type(one) is int for one in values) and len(set(values)) > 1
+    are_whole = all(type(one.value) is int and not one.is_count for one in updates)
+    return are_whole and len(set(values)) > 1
 
 
 def _combined(old: Any, updates: list[Update]) -> Any:
     values = [update.value for update in updates]
+    if any(update.is_count for update in updates):
+        start = old.cpu() if isinstance(old, Tensor) else old
+        return start + sum(value - start for value in values)
     if not all(map(is_real, values)) or len({*map(type, values)}) > 1:
         return values[-1]
     if isinstance(values[0], float):
