@@ -19,6 +19,8 @@ REPLACED = {
     "python bench/cache.py": "python bench/cache.py --rounds 1 --only jax",
     "python bench/pipeline.py": "python bench/pipeline.py --rounds 1 --steps 1",
     "python bench/memory.py": "python bench/memory.py --image-size 32",
+    "python bench/resume.py": "python bench/resume.py --megabytes 10",
+    "python bench/data_check.py": "python bench/data_check.py --steps 8",
     "--config resnet8_test": "--config resnet8_test --dataset-path $FEW_IMAGES",
     "ddp.py": "ddp.py --data $FEW_IMAGES",
     "python train.py": "python $README_PROGRAM",

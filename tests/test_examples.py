@@ -45,6 +45,21 @@ def test_distilgpt2_is_tuned_to_the_same_weights_on_any_layout(shell, tmp_path):
     assert shell(f"podrun run --no-tags -n 2 -r 3 {program}").stdout == two.stdout
 
 
+@pytest.mark.long
+def test_a_lora_fine_tune_runs_through_a_kill_to_the_same_weights(shell, background, tmp_path):
+    options = "--lora-rank 4 --max-tokens 12 --save-every 2 /usr/share/common-licenses/GPL-3"
+    program = f"python examples/distilgpt2/finetune.py --steps 12 {options}"
+    unbroken = shell(f"podrun run --no-tags -r 2 {program}").stdout.splitlines()
+    program += f" --checkpoint-dir {tmp_path}"
+    job = background(f"podrun run --no-tags -n 2 {program}")
+    next(line for line in job.stdout if line.startswith("step=5 "))
+    job.kill()
+    resumed = shell(f"podrun run --no-tags -n 1 {program}").stdout.splitlines()
+    assert 2 < len(resumed) < len(unbroken)
+    assert resumed == unbroken[-len(resumed) :]
+    assert sum(one.stat().st_size for one in tmp_path.glob("step-*/*")) < 10e6
+
+
 def test_the_candle_example_gives_the_same_weights_on_any_layout(shell):
     alone = shell(CANDLE).stdout
     assert last_accuracy(alone) > 0.85

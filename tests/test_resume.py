@@ -28,6 +28,59 @@ def test_killed_twice_in_mid_epoch_it_ends_with_the_bits_of_an_unbroken_run(shel
     assert record["versions"]["torch"].startswith("2.")
 
 
+def test_a_signal_to_every_process_leaves_the_workers_time_for_the_save(shell, script, tmp_path):
+    program = script("""
+        import multiprocessing, os, signal, sys
+        import podrun.torch
+
+        sizes = {"global_batch_size": 1, "micro_batch_size": 1}
+        data = podrun.torch.Loader(range(99), **sizes, num_workers=2)
+        with podrun.Checkpoints(sys.argv[1], {"loader": data}) as checkpoints:
+            for batch in data:
+                if checkpoints.step == 2:
+                    workers = [str(one.pid) for one in multiprocessing.active_children()]
+                    os.system(f"kill {' '.join(workers)}; sleep 1")
+                if checkpoints.step == 20:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                checkpoints.after_step()
+    """)
+    stopped = shell(f"podrun run python {program} {tmp_path}/saved", code=143).stderr
+    assert stopped.endswith("after step 21, which is saved\n")
+
+
+def test_what_each_instance_had_of_its_own_cannot_go_to_other_instances(shell, script, tmp_path):
+    program = script("""
+        import sys
+        import podrun
+
+        own = {"value": 0}
+        with podrun.Checkpoints(sys.argv[1], {"own": own}):
+            own["value"] += eval(sys.argv[2]) * (1 + podrun.init().instance)
+    """)
+    for name, value in [("count", 1), ("seconds", 0.5)]:
+        shell(f"podrun run -n 2 python {program} {tmp_path}/{name} {value}")
+    refused = shell(f"podrun run python {program} {tmp_path}/count 1", code=1).stderr
+    assert "had its own own['value'], which cannot be shared out anew; resume on 2" in refused
+    warned = shell(f"podrun run python {program} {tmp_path}/seconds 0.5").stderr
+    assert "warning: each of the 2 instances that saved had its own own['value']" in warned
+    assert "had its own" in shell("podrun status last --json").stdout
+
+
+def test_a_sharded_model_is_refused(shell, script, tmp_path):
+    program = script("""
+        import sys
+        import torch, podrun
+        from torch.distributed.fsdp import fully_shard
+
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.Linear(8, 8)
+        fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        podrun.Checkpoints(sys.argv[1], {"model": model})
+    """)
+    refused = shell(f"podrun run python {program} {tmp_path}/saved", code=1).stderr
+    assert "cannot save model.weight, which is a DTensor" in refused
+
+
 def test_a_signal_saves_the_last_step_of_an_epoch_and_a_stream_goes_on(shell, tmp_path):
     unbroken = shell(f"{PROGRAM} {tmp_path}/unbroken stream").stdout
     program = f"{PROGRAM} {tmp_path}/broken stream"

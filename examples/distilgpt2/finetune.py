@@ -1,7 +1,8 @@
 """Fine-tunes Hugging Face's distilgpt2 on text files, to the same weights on any layout.
 
-    pip install transformers
+    pip install transformers peft
     podrun run -n 2 python finetune.py --steps 100 --output tuned my_texts/*.txt
+    podrun run -n 2 python finetune.py --lora-rank 8 --checkpoint-dir saved
 
 Without files, it learns the licences that Debian keeps in /usr/share/common-licenses. The model
 is by Hugging Face, under the Apache 2.0 licence.
@@ -11,6 +12,7 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,6 +51,13 @@ def endless(loader: podrun.torch.Loader) -> Iterator[podrun.torch.Batch]:
         yield from loader
 
 
+def with_lora(model: Any, rank: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=rank, lora_dropout=0.1, task_type="CAUSAL_LM", fan_in_fan_out=True)
+    return get_peft_model(model, config)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Fine-tunes a language model with podrun.torch.")
     parser.add_argument("files", type=Path, nargs="*")
@@ -56,6 +65,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--max-tokens", type=int, default=48)
     parser.add_argument("--output", type=Path, help="a folder for the tuned model")
+    parser.add_argument("--lora-rank", type=int, help="train only LoRA adapters of this rank")
+    parser.add_argument("--checkpoint-dir", type=Path, help="resume from there, and save there")
+    parser.add_argument("--save-every", type=int, default=5, help="steps between checkpoints")
     options = parser.parse_args()
     texts = paragraphs(options.files or sorted(Path("/usr/share/common-licenses").glob("*")))
     if len(texts) < 2:
@@ -73,20 +85,32 @@ def main() -> None:
     held_out = load(texts[::20])
 
     model: Any = AutoModelForCausalLM.from_pretrained(options.model)
+    if options.lora_rank:
+        model = with_lora(model, options.lora_rank)
     replicas = podrun.torch.Replicas(model.to("cuda" if torch.cuda.is_available() else "cpu"))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
+    optimizer = torch.optim.AdamW(trained.values(), lr=1e-3 if options.lora_rank else 1e-4)
     scheduler = get_linear_schedule_with_warmup(optimizer, options.steps // 10, options.steps)
 
     before = replicas.evaluate(loss, held_out)
     model.train()
-    for step, batch in zip(range(options.steps), endless(training), strict=False):
-        optimizer.zero_grad()
-        mean = replicas.backward(loss, batch)
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        scheduler.step()
-        if job.instance == 0:
-            print(f"step={step + 1} loss={mean:.4f}")
+    # The frozen weights come from the hub again, so a checkpoint has only those that are trained.
+    state = {"trained": trained, "optimizer": optimizer, "scheduler": scheduler, "loader": training}
+    saving = options.checkpoint_dir and podrun.Checkpoints(
+        options.checkpoint_dir, state, every=options.save_every
+    )
+    with saving or nullcontext() as checkpoints:
+        steps = range(checkpoints.step if checkpoints else 0, options.steps)
+        for step, batch in zip(steps, endless(training), strict=False):
+            optimizer.zero_grad()
+            mean = replicas.backward(loss, batch)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+            if job.instance == 0:
+                print(f"step={step + 1} loss={mean:.4f}")
+            if checkpoints:
+                checkpoints.after_step()
     model.eval()
     after = replicas.evaluate(loss, held_out)
 

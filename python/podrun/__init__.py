@@ -7,7 +7,6 @@
 """
 
 from podrun._arguments import ArgumentParser
-from podrun._checkpoints import Checkpoints
 from podrun._log import Log
 from podrun._native import (
     CheckpointError,
@@ -19,6 +18,7 @@ from podrun._native import (
     __version__,
     init,
 )
+from podrun._saving.checkpoints import Checkpoints
 
 __all__ = [
     "ArgumentParser",

@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar, final, type
 from numpy.typing import DTypeLike, NDArray
 from typing_extensions import Buffer, disjoint_base
 
-from podrun._state import Tensors
+from podrun._values.encoding import Tensors
 
 __all__ = [
     "CheckpointError",

@@ -3,16 +3,21 @@
 import itertools
 import math
 import os
+import random
 import signal
 import threading
-from collections import Counter, namedtuple
-from datetime import timedelta
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from dataclasses import dataclass
+from datetime import date, timedelta
+from enum import IntEnum
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import podrun.torch
 
@@ -43,7 +48,108 @@ def test_values_come_back_as_they_were(directory):
     assert repr(loaded) == repr({"own": values, "array": array, "tensor": tensor})
 
 
-def test_a_dictionary_is_replaced_and_a_generator_goes_on(directory):
+class Phase(IntEnum):
+    WARM = 1
+
+
+Best = namedtuple("Best", "loss epoch")
+
+
+@dataclass
+class Progress:
+    best: Best
+    phase: Phase
+
+
+def test_ordinary_objects_keep_their_types(directory):
+    values = {
+        "recent": deque([1.0], maxlen=3),
+        "progress": Progress(Best(0.5, 2), Phase.WARM),
+        "lists": defaultdict(list, a=[1]),
+        "ordered": OrderedDict(b=1, a=2),
+        "options": Namespace(rate=Fraction(1, 3), day=date(2020, 1, 2), steps=range(3)),
+        "config": OmegaConf.create({"rate": 0.1, "same": "${rate}"}),
+        "graph": torch.eye(2).to_sparse(),
+        "scale": torch.nn.Parameter(torch.ones(())),
+        "kinds": [torch.float16, torch.device("cpu")],
+    }
+    with podrun.Checkpoints(directory, {"own": values}):
+        pass
+    podrun.Checkpoints(directory, {"own": (loaded := {})}).close()
+    assert repr(loaded) == repr(values)
+    assert [*map(type, loaded.values())] == [*map(type, values.values())]
+
+
+@pytest.mark.parametrize("is_part", [True, False])
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (
+            lambda seed: torch.Generator().manual_seed(seed),
+            lambda one: torch.rand(1, generator=one),
+        ),
+        (random.Random, random.Random.random),
+        (np.random.RandomState, np.random.RandomState.rand),
+    ],
+)
+def test_a_generator_goes_on_in_place(make, draw, is_part, directory):
+    saved, resumed = make(1), make(2)
+    for one in (saved, resumed):
+        with podrun.Checkpoints(directory, {"draws": one if is_part else {"draws": one}}):
+            pass
+    assert draw(saved) == draw(resumed) != draw(make(2))
+
+
+def test_a_list_a_dataclass_and_a_config_are_parts(directory):
+    def state(number):
+        config = OmegaConf.create({"rate": number})
+        OmegaConf.set_readonly(config, True)
+        progress = Progress(Best(number, 2), Phase.WARM)
+        return {"losses": [0.5] * number, "progress": progress, "config": config}
+
+    with podrun.Checkpoints(directory, state(1)):
+        pass
+    podrun.Checkpoints(directory, resumed := state(2)).close()
+    assert resumed == state(1)
+
+
+def test_the_tensors_in_a_dictionary_are_filled(directory):
+    saved, resumed = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    job.broadcast(saved.weight.detach())
+    for model in (saved, resumed):
+        with podrun.Checkpoints(directory, {"adapter": {"weight": model.weight}}):
+            pass
+    assert torch.equal(saved.weight, resumed.weight)
+
+
+def test_a_copy_that_took_the_place_of_the_weights_does_not_fill_them(directory):
+    def run(change):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(1, 1, bias=False)
+        own = {"best": model.state_dict()}
+        with podrun.Checkpoints(directory, {"model": model, "own": own}), torch.no_grad():
+            if change:
+                own["best"] = {"weight": torch.ones(1, 1)}
+                model.weight.fill_(2)
+        return model.weight.item(), own["best"]["weight"].item()
+
+    assert run(True) == run(False) == run(False) == (2, 1)
+
+
+def test_each_instance_gets_its_own_values_back(directory):
+    def state():
+        return {"own": {"count": 0, "alike": 1}, "residual": np.zeros(100_000)}
+
+    saved, resumed = state(), state()
+    with podrun.Checkpoints(directory, saved):
+        saved["own"]["count"] = saved["residual"][77] = job.instance + 1
+        saved["own"][f"only of {job.instance}"] = True
+    podrun.Checkpoints(directory, resumed).close()
+    assert resumed["own"] == saved["own"]
+    assert np.array_equal(resumed["residual"], saved["residual"])
+
+
+def test_a_dictionary_loses_a_deleted_entry_and_a_generator_goes_on(directory):
     def state():
         return {"counts": Counter(a=5, gone=1), "generator": np.random.default_rng()}
 
@@ -105,7 +211,7 @@ def test_a_signal_to_one_stops_all_and_then_the_handlers_are_back(directory):
     [
         ({"own": {"lock": threading.Lock()}}, {}, "cannot save own.lock, which is a lock"),
         ({"own": {"text": np.array(["a"])}}, {}, "its elements are str"),
-        ({"own": {"best": namedtuple("Best", "loss")(1)}}, {}, "own.best, which is a Best"),
+        ({"own": {"shape": torch.empty(2, device="meta")}}, {}, "a tensor on the meta device"),
         ({"epoch": 3}, {}, "put your own values in a dictionary"),
         ({}, {"every": 0}, "whole numbers from 1"),
         ({}, {"keep": 1.5}, "whole numbers from 1"),

@@ -1,11 +1,13 @@
 """Two instances that differ: each gets the error, and before any step."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 import podrun.torch
+from podrun._training import notes
 from podrun.torch import Loader, Replicas
 
 ME = podrun.init().instance
@@ -60,6 +62,65 @@ def test_a_random_split_that_differs():
     )
     with pytest.raises(podrun.MismatchError, match=r"differ in their data.*torch\.manual_seed"):
         Loader(part, **SIZES)
+
+
+def test_tensors_that_differ_in_one_late_row():
+    labels = torch.zeros(999)
+    labels[777] = ME
+    with pytest.raises(podrun.MismatchError, match="differ in their data"):
+        Loader(TensorDataset(torch.ones(999), labels), **SIZES)
+
+
+class Rows:
+    def __init__(self, label, noise=lambda: 0.0):
+        self.label, self.noise = label, noise
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return {"input": index + self.noise(), "label": self.label(index)}
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("noise", [np.random.rand, np.random.default_rng(ME).random])
+def test_labels_that_are_numbered_differently(noise, num_workers):
+    loader = Loader(Rows(lambda index: index % 3 * ME, noise), **SIZES, num_workers=num_workers)
+    with pytest.raises(podrun.MismatchError, match=r"different values in micro_batch\['label'\]"):
+        next(iter(loader))
+
+
+def test_a_generator_of_the_data_sets_own_is_only_not_repeatable(capfd):
+    for noise, is_warned in [(np.random.rand, False), (np.random.default_rng(ME).random, True)]:
+        replicas = Replicas(nn.Linear(1, 1))
+        capfd.readouterr()
+        notes._said.clear()
+        replicas.evaluate(
+            lambda _, rows: (rows["input"].sum(), 2), Loader(Rows(int, noise), **SIZES)
+        )
+        assert ("generator of its own" in capfd.readouterr().err) == (is_warned and ME == 0)
+
+
+def test_shards_that_differ():
+    class Shard(IterableDataset):
+        def __iter__(self):
+            return iter(range(ME, 64))
+
+    with pytest.raises(podrun.MismatchError, match="different samples"):
+        next(iter(Loader([Shard(), Shard()], **SIZES)))
+
+
+@pytest.mark.parametrize("lengths", [[100, 100, 100, 4], [100, 100, 100, 0], [50] * 5, [51] * 3])
+def test_drop_last_leaves_out_less_than_one_batch_of_the_shards(lengths):
+    class Shard(IterableDataset):
+        def __init__(self, length):
+            self.length = length
+
+        def __iter__(self):
+            return iter(torch.zeros(self.length))
+
+    loader = Loader([*map(Shard, lengths)], **SIZES, drop_last=True)
+    assert [batch.num_samples for batch in loader] == [8] * (sum(lengths) // 8)
 
 
 def test_an_average_that_only_one_instance_keeps_up():

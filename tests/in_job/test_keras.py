@@ -388,6 +388,39 @@ def test_a_checkpoint_directory_serves_one_fit(model, tmp_path):
         model.fit(X, Y, 4, callbacks=[podrun.keras.Checkpoints(directory)], verbose=0)
 
 
+def test_a_resume_keeps_a_callbacks_own_state_and_repeats_no_row(model, tmp_path):
+    class Counting(keras.callbacks.Callback):
+        def __init__(self, crash_at):
+            self.crash_at = crash_at
+
+        def on_train_begin(self, logs=None):
+            self.losses, self.steps = [], 0
+
+        def on_train_batch_end(self, batch, logs=None):
+            self.steps += 1 + job.instance
+            if len(self.losses) == self.crash_at:
+                raise KeyError
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.losses.append(logs["loss"])
+
+    def fit(name, crash_at=None):
+        model.set_weights(weights)
+        model.optimizer.iterations.assign(0)
+        counting, log = Counting(crash_at), directory / f"{name}.csv"
+        saving = podrun.keras.Checkpoints(directory / name, every=6)
+        callbacks = [counting, keras.callbacks.CSVLogger(log), saving]
+        model.fit(X, Y, 4, epochs=4, shuffle=False, callbacks=callbacks, verbose=0)
+        return counting.losses, counting.steps, log.read_text()
+
+    directory, weights = Path(job.broadcast_object(tmp_path)), model.get_weights()
+    with pytest.raises(KeyError):
+        fit("broken", crash_at=2)
+    resumed = fit("broken")
+    assert resumed == fit("whole")
+    assert (len(resumed[0]), resumed[1]) == (4, 16 * (1 + job.instance))
+
+
 def test_instances_that_differ_are_an_error(model):
     assert job.num_instances > 1
     with pytest.raises(podrun.MismatchError, match="sharded_by_instance"):

@@ -68,7 +68,7 @@ def lines():
     def of(path, thing):
         yield path
         for base in thing.bases if thing.is_class else ():
-            if not str(base).startswith(("Generic", "Epochs", "FeedEpochs")):
+            if not str(base).startswith(("Generic", "BaseLoader")):
                 yield f"{path} is a {base}"
         parameters = () if path.endswith(PROTOCOLS) else parameters_of(thing) or ()
         for place, parameter in enumerate(parameters, start=1):

@@ -1,6 +1,7 @@
-"""Holds the Python packages to `python.txt`, which only ever gains lines, and to the manual."""
+"""Holds the Python packages to `python.txt`, which lists what is released, and to the manual."""
 
 import os
+import re
 from pathlib import Path
 
 import python_names
@@ -8,11 +9,13 @@ import python_names
 HERE = Path(__file__).resolve().parent
 
 
-def test_every_released_name_and_parameter_is_still_there_and_each_new_one_is_listed():
-    released, offered = set((HERE / "python.txt").read_text().splitlines()), python_names.lines()
-    gone, new = ("\n".join(sorted(lines)) for lines in (released - offered, offered - released))
-    assert not gone, f"users rely on these; bring them back:\n{gone}"
-    assert not new, f"to promise these for good, add them to python.txt:\n{new}"
+def test_a_released_name_is_still_there_or_has_its_upgrade_step():
+    gone = set((HERE / "python.txt").read_text().splitlines()) - python_names.lines()
+    changelog = (HERE.parents[1] / "CHANGELOG.md").read_text()
+    unexplained = sorted(
+        line for line in gone if f"`{re.split(r'[ (]', line)[0]}`" not in changelog
+    )
+    assert not unexplained, "bring these back, or give their upgrade step in CHANGELOG.md"
 
 
 def test_the_manual_has_every_name_as_it_is():

@@ -1,5 +1,5 @@
-//! Uses every public name with its types spelled out. A release may add to this file, and must not
-//! have to change it.
+//! Uses every released name with its types spelled out. A change that this file must follow needs
+//! its upgrade step in `CHANGELOG.md`.
 
 use std::fmt::Debug;
 use std::ops::Range;

@@ -1,12 +1,15 @@
 """What a loader hands to the replicas."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from itertools import count
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
 import podrun
 from podrun import _native
+
+is_evaluating = ContextVar("is_evaluating", default=False)
+"""Whether an evaluation is asking for the next batch."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class MicroBatch:
         return cls(index, _native.seed(seed, "computing", (epoch, step, index)), data, num_samples)
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(repr=False, eq=False)
 class Batch:
     """One step's global batch. It holds this instance's part of it."""
 
@@ -36,11 +39,26 @@ class Batch:
     _max_micro_batches: int
     _micro_batches: dict[int, MicroBatch]
     """Those of this instance. One for which a stream had nothing left is missing."""
-    _uses: Iterator[int] = field(default_factory=count)
+    _uses: int = 0
+    _check: Callable[[], None] | None = None
+    """Compares the instances' data. It is collective, so it runs on the loop's own thread."""
+    _on_use: Callable[["Batch", bool], None] | None = None
+    """Tells the loader of a use, and whether that trains."""
+
+    def _run_check(self) -> None:
+        check, self._check = self._check, None
+        if check:
+            check()
+
+    def _begin_use(self, is_training: bool) -> None:
+        """Call it before anything else of a step, since a checkpoint may be saved or read here."""
+        self._run_check()
+        if self._on_use:
+            self._on_use(self, is_training)
 
     def _for_one_use(self) -> dict[int, MicroBatch]:
         """Each use draws anew, as a GAN's two steps on one batch expect."""
-        use = next(self._uses)
+        use, self._uses = self._uses, self._uses + 1
         return {
             index: replace(one, seed=_native.seed(one.seed, "computing", (use,)))
             for index, one in self._micro_batches.items()
@@ -54,6 +72,22 @@ class Batch:
             "a Batch is spread over the instances, and cannot be unpacked; hand it on whole, and "
             "unpack each micro-batch in your loss function"
         )
+
+
+def for_evaluation(batches: Batch | Iterable[Batch]) -> Iterator[Batch]:
+    """A pass that begins here is no epoch of training."""
+    remaining = iter([batches] if isinstance(batches, Batch) else batches)
+    while True:
+        token = is_evaluating.set(True)
+        try:
+            batch = next(remaining)
+        except StopIteration:
+            return
+        finally:
+            is_evaluating.reset(token)
+        if isinstance(batch, Batch):
+            batch._begin_use(is_training=False)
+        yield batch
 
 
 def own_share(job: podrun.Job, num_micro_batches: int) -> range:

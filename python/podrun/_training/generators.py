@@ -1,13 +1,20 @@
-"""Keys the global generators of NumPy and Python."""
+"""Keys the global generators of Python, NumPy, and PyTorch's CPU if that is imported."""
 
 import random
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
+lock = threading.RLock()
+"""Held while the generators are keyed, since a program may load its batches on another thread."""
+
 
 def seed_all(seed: int) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
     random.seed(seed)
     # With only the first two words, NumPy would draw the numbers that Python draws.
     np.random.seed([seed % 2**32, seed >> 32, 1])
@@ -17,16 +24,20 @@ def seed_all(seed: int) -> None:
 def preserved() -> Iterator[None]:
     """Puts the generators back, or their state would depend on this instance's share."""
     of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
+    torch = sys.modules.get("torch")
+    of_torch = torch.default_generator.get_state() if torch else None
     try:
         yield
     finally:
+        if torch:
+            torch.default_generator.set_state(of_torch)
         random.setstate(of_python)
         np.random.set_state(of_numpy)
 
 
 @contextmanager
 def keyed(seed: int) -> Iterator[None]:
-    with preserved():
+    with lock, preserved():
         seed_all(seed)
         yield
 

@@ -1,19 +1,19 @@
 """The public loader: tells the kinds of data apart, and checks its settings."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 import podrun
+from podrun._data.indexed import Arrays, Indexed, Order, Stacked
+from podrun._data.items import ItemStream, Iterated, Steps
+from podrun._data.loader import BaseLoader
+from podrun._data.source import Source
+from podrun._data.trees import Trees
 from podrun._numbers import whole_number
-from podrun._training import notes
-from podrun._training.batch import Batch
-from podrun._training.feed import Feed, FeedEpochs, Trees
-from podrun._training.indexed import Arrays, Order, Samples
-from podrun._training.streams import Iterated, Steps, Stream
 
 
 def _is_row(node: object) -> bool:
@@ -24,7 +24,7 @@ def _is_row(node: object) -> bool:
 _TREES = Trees(functools.partial(jax.tree.map, is_leaf=_is_row))
 
 
-class Loader(FeedEpochs):
+class Loader(BaseLoader):
     """Yields global batches for `value_and_grad` and `mean`.
 
     The order and the random keys follow from the seed, the epoch and the step. An epoch has each
@@ -39,6 +39,8 @@ class Loader(FeedEpochs):
         shuffle: Whether each epoch has a new order.
         drop_last: Whether to leave out a last batch that is short.
     """
+
+    _has_history = True
 
     def __init__(
         self,
@@ -64,36 +66,30 @@ class Loader(FeedEpochs):
                 "it, and leave out global_batch_size, shuffle and drop_last"
             )
 
-        def feed(seed: int) -> Feed:
+        def source(seed: int) -> Source:
             if not is_indexed:
-                return Stream(job, _TREES, seed, Iterated(job, dataset), Steps(size))
+                return ItemStream(job, seed, _TREES, Iterated(job, dataset), Steps(size))
             if global_batch_size is None:
                 raise TypeError("global_batch_size is missing; give the samples in one step")
             whole = whole_number("global_batch_size", global_batch_size)
-            order = Order(whole, size, shuffle, drop_last)
-            if is_arrays:
-                return Arrays(job, _TREES, seed, _TREES.as_numpy(dataset), order)
-            return Samples(job, _TREES, seed, dataset, order)
+            samples = (
+                Arrays(_TREES.as_numpy(dataset), _TREES) if is_arrays else Stacked(dataset, _TREES)
+            )
+            return Indexed(job, seed, samples, Order(whole, size, shuffle, drop_last))
 
-        super().__init__(job, whole_number("seed", seed, least=0), feed)
-        self._podrun_settings = {
-            "data": self._source.summary,
+        settings = {
             "global_batch_size": global_batch_size,
             "micro_batch_size": size,
             "shuffle": shuffle,
             "drop_last": drop_last,
         }
-        notes.agree(job, "a loader's settings", notes.listed(self._podrun_settings, seed=seed))
+        super().__init__(job, whole_number("seed", seed, least=0), source, settings)
+        if is_indexed and not is_arrays:
+            # Samples that cannot be stacked are refused here, where the mistake is.
+            self._source.example()
 
-    def __iter__(self) -> Iterator[Batch]:
-        return self._unless_empty(super().__iter__(), is_whole=self._place == (self.epoch, 0))
-
-    def _unless_empty(self, batches: Iterator[Batch], is_whole: bool) -> Iterator[Batch]:
-        batch = None
-        for batch in batches:
-            yield batch
-        if batch is None and is_whole:
-            raise ValueError(
-                "the stream gave no batch; a generator can be read only once, so for several "
-                "epochs give an object whose __iter__ starts anew"
-            )
+    def _on_empty_pass(self) -> None:
+        raise ValueError(
+            "the stream gave no batch; a generator can be read only once, so for several "
+            "epochs give an object whose __iter__ starts anew"
+        )

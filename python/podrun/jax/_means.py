@@ -10,7 +10,7 @@ import numpy as np
 
 import podrun
 from podrun._training import alike, notes, process, xla
-from podrun._training.batch import Batch
+from podrun._training.batch import Batch, for_evaluation
 from podrun._training.reporter import Reporter
 from podrun._training.stepper import Bind, Stepper, inside_micro_batch, seed_words, sum_type
 from podrun._training.tally import Outcome, Tally, parse
@@ -124,6 +124,8 @@ class _ValueAndGrad(_OverMicroBatches):
         if self._calls == 1:
             _state.check(model)
         batch, tally = arguments[-1], Tally()
+        if isinstance(batch, Batch):
+            batch._begin_use(is_training=True)
         bind, num_parameters = self._bind(model, batch), len(jax.tree.leaves(model[0]))
         leaves = jax.tree.leaves(model)
         like = [leaf if isinstance(leaf, jax.Array) else jax.typeof(leaf) for leaf in leaves]
@@ -177,7 +179,7 @@ class _Mean(_OverMicroBatches):
         self._check(model)
         batches: Iterable[Batch] = arguments[-1]
         tally, num_samples = Tally(), 0
-        for batch in [batches] if isinstance(batches, Batch) else batches:
+        for batch in for_evaluation(batches):
             self._stepper.run(batch, self._bind(model, batch), lambda _, one: tally.add(one))
             tally.settle()
             num_samples += batch.num_samples

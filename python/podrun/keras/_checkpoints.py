@@ -1,8 +1,8 @@
 """The callback that makes a `fit` resume with the bits of an unbroken one."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from fractions import Fraction
 from typing import Any
@@ -10,8 +10,11 @@ from typing import Any
 import keras
 
 import podrun
-from podrun import _global_generators
-from podrun.keras._progress import Progress
+from podrun._saving import global_generators
+from podrun._saving.parts import Marks, Part
+from podrun._values.decoding import Decoder
+from podrun.keras import _csv_logs
+from podrun.keras._progress import Progress, Saved
 
 _finished: set[str] = set()
 
@@ -46,15 +49,19 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
             raise ValueError("this callback needs a model that podrun.keras.distribute has seen")
 
 
-class Store:
+class Store(Part):
     """A `fit`'s side of the checkpoints. Without the callback it does nothing."""
 
-    def __init__(self, settings: Mapping[str, object]) -> None:
-        self._podrun_settings = settings
+    is_of_weights = True
+
+    def __init__(self, settings: Mapping[str, object], loggers: list[Any]) -> None:
+        super().__init__("fit", None)
+        self._settings, self._loggers = settings, loggers
+        self._log_sizes: list[int] = []
         self.checkpoints: podrun.Checkpoints | None = None
         self._progress: Progress | None = None
         self._metrics: Any = None
-        self.saved: dict[str, Any] = {}
+        self.saved: Saved | None = None
         self.generators: dict[str, Any] = {}
 
     def seed(self, fresh: int) -> int:
@@ -65,16 +72,16 @@ class Store:
         if self.saved:
             progress.go_to(self.saved)
             is_between_epochs = self.saved["metrics"] is None
-            self._restore(progress, may_stop=is_between_epochs)
+            self._restore(progress, self.saved, may_stop=is_between_epochs)
             if is_between_epochs:
-                self.saved = {}
+                self.saved = None
 
     def resume_in_epoch(self) -> Any:
         """Undoes what the epoch's second beginning has done. Returns its metrics so far."""
         if not (self.saved and self._progress):
             return None
-        self._restore(self._progress, may_stop=True)
-        saved, self.saved = self.saved, {}
+        self._restore(self._progress, self.saved, may_stop=True)
+        saved, self.saved = self.saved, None
         return saved["metrics"]
 
     def after_step(self) -> None:
@@ -85,24 +92,50 @@ class Store:
         if self.checkpoints and not self.saved:
             self.checkpoints.save()
 
-    def _restore(self, progress: Progress, may_stop: bool) -> None:
-        progress.restore(self.saved, may_stop)
-        _global_generators.restore(self.generators)
+    def _restore(self, progress: Progress, saved: Saved, may_stop: bool) -> None:
+        progress.restore(saved, may_stop)
+        global_generators.restore(self.generators)
 
-    def _podrun_prepare(self) -> None:
+    def settings(self) -> Mapping[str, object]:
+        return self._settings
+
+    def prepare(self) -> None:
         metrics = self._progress.metrics if self._progress else None
         self._metrics = metrics.so_far() if metrics else None
+        if self._loggers:
+            self._log_sizes = podrun.init().broadcast_object([*map(_csv_logs.size, self._loggers)])
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._progress.state(self._metrics) if self._progress else {}
+    def content(self) -> Any:
+        return (
+            self._progress.state(self._metrics) | {"log_sizes": self._log_sizes}
+            if self._progress
+            else {}
+        )
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.saved = state
+    def marks(self) -> Marks:
+        """The loop is podrun's own, so there is nothing to watch."""
+        return {}
+
+    def restore(
+        self, decoder: Decoder, node: Any, extras: Mapping[str, Any], labels: Collection[str] | None
+    ) -> None:
+        self.saved = Saved(decoder, decoder.entries(node))
+
+    def entries(self) -> Mapping[Any, Any]:
+        return self._progress.own_of_callbacks() if self._progress else {}
+
+    def set_entries(self, values: Mapping[Any, Any], missing: Collection[Any]) -> None:
+        if self.saved:
+            self.saved.own, self.saved.missing = values, missing
 
 
 @contextmanager
 def opened(callbacks: list[Any], settings: Mapping[str, object]) -> Iterator[Store]:
-    store, given = Store(settings), [one for one in callbacks if isinstance(one, Checkpoints)]
+    loggers = _csv_logs.loggers(callbacks)
+    store, given = (
+        Store(settings, loggers),
+        [one for one in callbacks if isinstance(one, Checkpoints)],
+    )
     if not given:
         yield store
         return
@@ -113,16 +146,17 @@ def opened(callbacks: list[Any], settings: Mapping[str, object]) -> Iterator[Sto
             "for its own; give each `fit` one Checkpoints callback, with a directory of its own"
         )
     # Until the data has been read up to its place, the program runs as it did the first time.
-    at_start = _global_generators.capture()
+    at_start = global_generators.capture()
     store.checkpoints = podrun.Checkpoints(callback._directory, {"fit": store}, **callback._options)
     try:
-        store.generators = _global_generators.capture()
-        _global_generators.restore(at_start)
-        for logger in callbacks:
-            if store.saved and isinstance(logger, keras.callbacks.CSVLogger):
-                logger.append = True
+        store.generators = global_generators.capture()
+        global_generators.restore(at_start)
         callback._is_open = True
-        yield store
+        with ExitStack() as stack:
+            sizes = dict(enumerate(store.saved["log_sizes"] or ())) if store.saved else {}
+            for place, logger in enumerate(loggers if store.saved else ()):
+                stack.enter_context(_csv_logs.resumed(logger, sizes.get(place)))
+            yield store
         _finished.add(callback._directory)
     finally:
         callback._is_open = False

@@ -12,10 +12,10 @@ from keras.src.saving import saving_lib
 
 import podrun
 from podrun import _native
+from podrun._data.items import Steps
 from podrun._numbers import whole_number
 from podrun._training import alike, notes, process
 from podrun._training.stepper import is_exact
-from podrun._training.streams import Steps
 from podrun.keras import _back_ends, _refusals, _variables
 from podrun.keras._evaluate import evaluate
 from podrun.keras._fit import fit

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras.src.utils.python_utils import pythonify_logs
 
+from podrun._data.source import Source
 from podrun._numbers import whole_number
 from podrun._training import notes
-from podrun._training.feed import Feed
 from podrun.keras import _callbacks
 from podrun.keras._inputs import KERAS_BATCH_SIZE, Data
 from podrun.keras._metrics import Metrics
@@ -35,7 +35,7 @@ def evaluate(
     evaluation = Evaluation(
         trainer, data, trainer.begin("evaluate", batch_size=batch_size, steps=steps)
     )
-    num_steps = data.num_steps or evaluation.feed.steps_per_epoch()
+    num_steps = data.num_steps or evaluation.source.steps_per_epoch()
     logs = evaluation.run(
         _callbacks.for_instance(job, callbacks, verbose, epochs=1, steps=num_steps, model=model)
     )
@@ -56,13 +56,13 @@ class Evaluation:
         self._trainer, self._data = trainer, data
         micro_batch_size = trainer.steps.micro_batch_size
         size = micro_batch_size * _MICRO_BATCHES if micro_batch_size else KERAS_BATCH_SIZE
-        self.feed: Feed = data.feed(trainer.job, trainer.steps, seed, size)
+        self.source: Source = data.source(trainer.job, trainer.steps, seed, size)
         self._step: Step | None = None
 
     def run(self, callbacks: Any) -> dict[str, Any]:
         trainer, model, data = self._trainer, self._trainer.model, self._data
         if self._step is None:
-            example = data.prepare(self.feed.example())
+            example = data.prepare(self.source.example())
             trainer.build(example)
             self._step = trainer.step(False, example)
         model.stop_evaluating = False
@@ -70,16 +70,17 @@ class Evaluation:
         model.reset_metrics()
         metrics, num_samples = Metrics(trainer.job, model, trainer.is_in_step), 0
         size, number, logs = model.steps_per_execution, -1, {}
-        for number, batch in enumerate(islice(self.feed.batches(0, 0), data.num_steps)):
+        for number, batch in enumerate(islice(self.source.read(0, 0).batches, data.num_steps)):
             if number % size == 0:
                 callbacks.on_test_batch_begin(number)
+            batch._run_check()
             logs = self._step.run(batch, data.prepare, metrics)
             num_samples += batch.num_samples
             if (number + 1) % size == 0:
                 callbacks.on_test_batch_end(number, logs)
                 if trainer.must_stop("stop_evaluating"):
                     break
-        self.feed.close()
+        self.source.close()
         if (number + 1) % size:
             callbacks.on_test_batch_end(number, logs)
         if not num_samples:

@@ -9,9 +9,10 @@ from keras.src.trainers.data_adapters.array_slicing import train_validation_spli
 from keras.src.utils.python_utils import pythonify_logs
 
 from podrun import _native
+from podrun._data.loader import BaseLoader
+from podrun._data.source import Source
 from podrun._training import alike, notes
 from podrun._training.batch import Batch
-from podrun._training.feed import Feed, FeedEpochs
 from podrun.keras import _callbacks, _checkpoints, _variables
 from podrun.keras._evaluate import Evaluation, step_limit
 from podrun.keras._inputs import Data
@@ -56,8 +57,8 @@ def fit(
         settings |= trainer.sizes | {"shape": getattr(x, "shape", None)}
         store = stack.enter_context(_checkpoints.opened(_callbacks.listed(callbacks), settings))
         seed = store.seed(seed)
-        feed = stack.enter_context(closing(data.feed(job, trainer.steps, seed)))
-        run = _Run(trainer, data, feed, seed, store)
+        source = stack.enter_context(closing(data.source(job, trainer.steps, seed)))
+        run = _Run(trainer, data, source, seed, store)
         if validation_data is not None:
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
             limit = step_limit("validation_steps", validation_steps)
@@ -70,18 +71,22 @@ def fit(
     return history
 
 
+class _Passes(BaseLoader):
+    _has_history = True
+
+
 class _Run:
     def __init__(
-        self, trainer: Trainer, data: Data, feed: Feed, seed: int, store: _checkpoints.Store
+        self, trainer: Trainer, data: Data, source: Source, seed: int, store: _checkpoints.Store
     ) -> None:
         self._trainer, self._model, self._data, self._store = trainer, trainer.model, data, store
-        self._feed, self._seed = feed, seed
-        self._passes = FeedEpochs(trainer.job, seed, lambda _: self._feed)
+        self._source, self._seed = source, seed
+        self._passes = _Passes(trainer.job, seed, lambda _: self._source)
         self._batches: Iterator[Batch] = iter(())
         self._validation: Evaluation | None = None
         self._validation_freq: Any = None
         self._num_steps = 0
-        example = data.prepare(self._feed.example())
+        example = data.prepare(self._source.example())
         trainer.build(example)
         self._step = trainer.step(True, example)
 
@@ -92,7 +97,7 @@ class _Run:
 
     def train(self, given: Any, verbose: Any, epochs: range) -> Any:
         trainer, model, store = self._trainer, self._model, self._store
-        steps = self._data.num_steps or self._feed.steps_per_epoch()
+        steps = self._data.num_steps or self._source.steps_per_epoch()
         callbacks = _callbacks.for_instance(
             trainer.job,
             given,
@@ -107,7 +112,7 @@ class _Run:
         trainer.broadcast()
         first = trainer.job.broadcast_object(model._initial_epoch or epochs.start)
         learners = [*_callbacks.listed(given), model.history]
-        held_out = self._validation.feed if self._validation else None
+        held_out = self._validation.source if self._validation else None
         progress = Progress(model, learners, self._passes, held_out, first)
         store.follow(progress)
         logs = None

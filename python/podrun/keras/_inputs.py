@@ -1,4 +1,4 @@
-"""Turns what `fit` and `evaluate` take into a feed."""
+"""Turns what `fit` and `evaluate` take into a source of batches."""
 
 import math
 from collections.abc import Iterable
@@ -10,10 +10,11 @@ from keras.src.trainers.data_adapters import array_data_adapter
 from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
 
 import podrun
+from podrun._data.indexed import Arrays, Indexed, Order
+from podrun._data.items import Items, ItemStream, Iterated, Steps
+from podrun._data.source import Source
+from podrun._data.trees import Trees
 from podrun._numbers import whole_number
-from podrun._training.feed import Feed, Trees
-from podrun._training.indexed import Arrays, Order
-from podrun._training.streams import Items, Iterated, Steps, Stream
 from podrun.keras._py_dataset import PyDatasetItems
 
 KERAS_BATCH_SIZE = 32
@@ -50,9 +51,9 @@ class Data:
     class_weight: Any = None
     shuffle: bool = False
 
-    def feed(
+    def source(
         self, job: podrun.Job, steps: Steps, seed: int, default_size: int = KERAS_BATCH_SIZE
-    ) -> Feed:
+    ) -> Source:
         if _are_arrays((self.x, self.y, self.sample_weight)):
             return self._arrays(job, steps, seed, default_size)
         dataset = self.x.dataset if isinstance(self.x, _Sharded) else self.x
@@ -75,9 +76,9 @@ class Data:
         steps = replace(
             steps, is_sharded_by_instance=dataset is not self.x, mismatch_hint=_SHARDED_HINT
         )
-        return Stream(job, _TREES, seed, items, steps)
+        return ItemStream(job, seed, _TREES, items, steps)
 
-    def _arrays(self, job: podrun.Job, steps: Steps, seed: int, default_size: int) -> Feed:
+    def _arrays(self, job: podrun.Job, steps: Steps, seed: int, default_size: int) -> Source:
         arrays = _TREES.as_numpy((self.x, self.y, self.sample_weight))
         batches_per_step = steps.micro_batches_per_step or 1
         if self.batch_size is not None:
@@ -87,7 +88,7 @@ class Data:
         else:
             size = default_size
         order = Order(size * batches_per_step, steps.micro_batch_size or size, self.shuffle)
-        return Arrays(job, _TREES, seed, arrays, order)
+        return Indexed(job, seed, Arrays(arrays, _TREES), order)
 
     def prepare(self, micro_batch: Any) -> tuple[Any, Any, Any]:
         """x, y and the sample weights, as Keras would hand them to a step."""

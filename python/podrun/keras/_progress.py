@@ -1,26 +1,32 @@
 """Where a `fit` stands, and all that a checkpoint keeps of it."""
 
+import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import keras
-import numpy as np
-
 import podrun
-from podrun._training.feed import Feed, FeedEpochs
+from podrun._data.loader import BaseLoader
+from podrun._data.source import Source
+from podrun._values.decoding import Decoder
 from podrun.keras import _variables
+from podrun.keras._learned import Learned
 from podrun.keras._metrics import Metrics
 
-_kinds = keras.callbacks
-# What Keras's own callbacks learn during training.
-_LEARNED = {
-    _kinds.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
-    _kinds.History: ("epoch", "history"),
-    _kinds.ModelCheckpoint: ("best",),
-    _kinds.ReduceLROnPlateau: ("best", "cooldown_counter", "wait"),
-    _kinds.SwapEMAWeights: ("_ema_weights_in_model",),
-}
+
+@dataclass
+class Saved:
+    """A checkpoint of a `fit`, whose values are read when they are needed."""
+
+    decoder: Decoder
+    nodes: dict[str, Any]
+    own: Mapping[tuple[str, str], Any] = field(default_factory=dict)
+    """The callbacks' attributes in which this instance differed from the first."""
+    missing: Collection[tuple[str, str]] = ()
+
+    def __getitem__(self, name: str) -> Any:
+        return self.decoder.decode(self.nodes.get(name))
 
 
 class Progress:
@@ -28,11 +34,12 @@ class Progress:
         self,
         model: Any,
         callbacks: list[Any],
-        passes: FeedEpochs,
-        held_out: Feed | None,
+        passes: BaseLoader,
+        held_out: Source | None,
         epoch: int,
     ):
-        self._model, self._callbacks, self._passes = model, _variables.unique(callbacks), passes
+        self._model, self._passes = model, passes
+        self._learned = {name: Learned(one) for name, one in _named_callbacks(callbacks)}
         self._held_out, self.epoch, self.step = held_out, epoch, 0
         self.metrics: Metrics | None = None
         """None between epochs."""
@@ -50,29 +57,31 @@ class Progress:
             "data": self._passes.state_dict(),
             "validation": self._held_out.history() if self._held_out else None,
             "metrics": metrics,
-            "callbacks": {name: _learned(one) for name, one in self._named_callbacks()},
+            "callbacks": {name: one.state() for name, one in self._learned.items()},
         }
 
-    def go_to(self, saved: dict[str, Any]) -> None:
+    def own_of_callbacks(self) -> dict[tuple[str, str], Any]:
+        """What may differ between instances."""
+        learned = self._learned.items()
+        return {(name, key): value for name, one in learned for key, value in one.own().items()}
+
+    def go_to(self, saved: Saved) -> None:
         self.epoch, self.step = saved["epoch"], saved["step"]
         self._passes.load_state_dict(saved["data"])
-        if self._held_out and saved["validation"]:
-            self._held_out.replay(saved["validation"])
+        if self._held_out and (history := saved["validation"]):
+            self._held_out.replay(history)
 
-    def restore(self, saved: dict[str, Any], may_stop: bool) -> None:
+    def restore(self, saved: Saved, may_stop: bool) -> None:
         self._model.stop_training = saved["has_stopped"] and may_stop
         for name, variables in self._parts().items():
-            for variable, value in zip(
-                variables, _in_order(name, saved[name], variables), strict=True
-            ):
-                variable.assign(value)
-        for name, callback in self._named_callbacks():
-            if name not in saved["callbacks"]:
-                continue
-            if hasattr(callback, "load_state_dict"):
-                callback.load_state_dict(saved["callbacks"][name])
-            else:
-                vars(callback).update(saved["callbacks"][name])
+            _assign(name, saved.decoder, saved.nodes[name], variables)
+        callbacks = saved["callbacks"]
+        for name, key in saved.missing:
+            callbacks.get(name, {}).pop(key, None)
+        for (name, key), value in saved.own.items():
+            callbacks.setdefault(name, {})[key] = copy.deepcopy(value)
+        for name in callbacks.keys() & self._learned.keys():
+            self._learned[name].restore(callbacks[name])
 
     def _parts(self) -> dict[str, list[Any]]:
         model = self._model
@@ -82,11 +91,12 @@ class Progress:
             "loss": model._loss_tracker.variables,
         }
 
-    def _named_callbacks(self) -> Iterator[tuple[str, Any]]:
-        seen: Counter[str] = Counter()
-        for callback in self._callbacks:
-            seen[kind := type(callback).__name__] += 1
-            yield f"{kind}.{seen[kind]}", callback
+
+def _named_callbacks(callbacks: list[Any]) -> Iterator[tuple[str, Any]]:
+    seen: Counter[str] = Counter()
+    for callback in _variables.unique(callbacks):
+        seen[kind := type(callback).__name__] += 1
+        yield f"{kind}.{seen[kind]}", callback
 
 
 def _named(variables: list[Any]) -> dict[str, Any]:
@@ -95,31 +105,23 @@ def _named(variables: list[Any]) -> dict[str, Any]:
     return {f"{place}.{variable.path}": value for place, (variable, value) in pairs}
 
 
-def _in_order(part: str, saved: dict[str, Any], variables: list[Any]) -> list[Any]:
-    values = [saved[name] for name in sorted(saved, key=lambda name: int(name.partition(".")[0]))]
-    found = [f"{len(values)} variables", *(f"shape {list(one.shape)}" for one in values)]
-    wanted = [f"{len(variables)} variables", *(f"shape {list(one.shape)}" for one in variables)]
-    for old, new, name in zip(
-        found, wanted, [part, *(one.path for one in variables)], strict=False
-    ):
-        if old != new:
-            raise podrun.CheckpointError(
-                f"the checkpoint has {old} for {name}, and the program has {new}; if it is of "
-                "another program, choose another directory"
+def _assign(part: str, decoder: Decoder, node: Any, variables: list[Any]) -> None:
+    """One at a time, so that no second copy of the model is in memory."""
+    nodes = decoder.entries(node)
+    if len(nodes) != len(variables):
+        raise _misfit(part, f"{len(nodes)} variables", f"{len(variables)} variables")
+    names = sorted(nodes, key=lambda name: int(name.partition(".")[0]))
+    for name, variable in zip(names, variables, strict=True):
+        value = decoder.decode(nodes[name])
+        if list(value.shape) != list(variable.shape):
+            raise _misfit(
+                variable.path, f"shape {list(value.shape)}", f"shape {list(variable.shape)}"
             )
-    return values
+        variable.assign(value)
 
 
-def _learned(callback: Any) -> Any:
-    if hasattr(callback, "load_state_dict"):
-        return callback.state_dict()
-    names = [
-        name for kind, names in _LEARNED.items() if isinstance(callback, kind) for name in names
-    ]
-    learned = {name: vars(callback)[name] for name in names if name in vars(callback)}
-    return keras.tree.map_structure(_savable, learned)
-
-
-def _savable(value: Any) -> Any:
-    is_plain = value is None or isinstance(value, bool | int | float | str | np.generic)
-    return value if is_plain else keras.ops.convert_to_numpy(value)
+def _misfit(name: str, saved: str, present: str) -> Exception:
+    return podrun.CheckpointError(
+        f"the checkpoint has {saved} for {name}, and the program has {present}; if it is of "
+        "another program, choose another directory"
+    )

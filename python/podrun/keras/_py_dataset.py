@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from podrun import _native
+from podrun._data import workers
 from podrun._training import generators, notes
 
 _Request: TypeAlias = tuple[int, int]
@@ -23,18 +24,18 @@ _in_worker: Any = None
 
 class PyDatasetItems:
     def __init__(self, dataset: Any, shuffle: bool) -> None:
-        self._dataset, self._shuffle = dataset, shuffle
+        self.data, self._shuffle = dataset, shuffle
 
     @property
     def length(self) -> int | None:
-        length: int | None = self._dataset.num_batches
+        length: int | None = self.data.num_batches
         return length
 
     def read(self, seed: int, is_needed: Callable[[int], bool]) -> Generator[Any, None, None]:
         with generators.keyed(_native.seed(seed, "sampling", (0,))):
-            self._dataset.on_epoch_begin()
+            self.data.on_epoch_begin()
         # What a generator of its own draws depends on all the items before.
-        has_state = any(isinstance(one, _GENERATORS) for one in vars(self._dataset).values())
+        has_state = any(isinstance(one, _GENERATORS) for one in vars(self.data).values())
         requests = (
             (index, _native.seed(seed, "loading", (place,)))
             if has_state or is_needed(place)
@@ -44,7 +45,7 @@ class PyDatasetItems:
         with suppress(GeneratorExit):
             yield from self._load(requests, has_state)
         with generators.keyed(_native.seed(seed, "sampling", (1,))):
-            self._dataset.on_epoch_end()
+            self.data.on_epoch_end()
 
     def _order(self, seed: int) -> Iterator[int]:
         if (length := self.length) is None:
@@ -54,7 +55,7 @@ class PyDatasetItems:
         return iter(_native.DataOrder(length, length, length, seed).samples(0, 0, 0))
 
     def _load(self, requests: Iterator[_Request | None], has_state: bool) -> Iterator[Any]:
-        dataset = self._dataset
+        dataset = self.data
         if has_state and (dataset.use_multiprocessing or dataset.workers > 1):
             notes.note(
                 "the PyDataset has a random generator of its own, so it is read on one thread; "
@@ -89,7 +90,7 @@ class PyDatasetItems:
         futures = (None if request is None else pool.submit(load, request) for request in requests)
         try:
             waiting: deque[Future[Any] | None] = deque(
-                islice(futures, max(self._dataset.max_queue_size, 1))
+                islice(futures, max(self.data.max_queue_size, 1))
             )
             while waiting:
                 future = waiting.popleft()
@@ -114,6 +115,7 @@ def _forked(dataset: Any) -> Executor:
 def _adopt(dataset: Any) -> None:
     global _in_worker
     _in_worker = dataset
+    workers.obey_only_the_parent()
 
 
 def _load_in_worker(request: _Request) -> Any:

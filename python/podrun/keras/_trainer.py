@@ -8,9 +8,9 @@ import numpy as np
 from keras.src.utils.python_utils import pythonify_logs
 
 import podrun
+from podrun._data.items import Steps
 from podrun._training import notes
 from podrun._training.reporter import Reporter
-from podrun._training.streams import Steps
 from podrun.keras import _refusals, _variables
 from podrun.keras._computation import Computation
 from podrun.keras._step import Step

@@ -1,23 +1,32 @@
-"""The public loader: checks its settings, and counts the epochs."""
+"""The public loader: tells the kinds of data apart, and checks its settings."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from podrun import _native
+from podrun._data import comparison
+from podrun._data.indexed import Indexed, Order, Samples
+from podrun._data.loader import BaseLoader
+from podrun._data.source import Source
 from podrun._numbers import whole_number
-from podrun._training import notes
-from podrun._training.epochs import Epochs
-from podrun.torch._indexed import Indexed
-from podrun.torch._reading import Settings
+from podrun._values import checksums, kinds
 from podrun.torch._setup import init
-from podrun.torch._streams import Streamed
+from podrun.torch._shards import Shards
+from podrun.torch._workers import Workers
 
 
-class Loader(Epochs[Indexed | Streamed]):
+class Loader(BaseLoader):
     """Takes the place of a `DataLoader`, and yields global batches for `Replicas`.
 
     The order, and every random draw while a micro-batch is loaded, follow from the seed, the epoch
@@ -63,24 +72,19 @@ class Loader(Epochs[Indexed | Streamed]):
             whole_number("global_batch_size", global_batch_size),
             whole_number("micro_batch_size", micro_batch_size),
         )
-        _, max_micro_batches = _native.DataOrder(sizes[0], *sizes, None).size(0)
+        # It checks the sizes.
+        _native.DataOrder(sizes[0], *sizes, None)
         if seed is None:
             seed = job.broadcast_object(int(torch.randint(2**63 - 1, ())))
-        settings = Settings(
-            *sizes,
-            max_micro_batches,
-            seed=whole_number("seed", seed, least=0),
-            drop_last=drop_last,
-            collate=collate_fn or default_collate,
-            workers={
-                "num_workers": whole_number("num_workers", num_workers, least=0),
-                "pin_memory": pin_memory,
-                "prefetch_factor": prefetch_factor,
-                "persistent_workers": persistent_workers,
-                "timeout": timeout,
-                "worker_init_fn": worker_init_fn,
-                "multiprocessing_context": multiprocessing_context,
-            },
+        order, collate = Order(*sizes, shuffle, drop_last, sampler), collate_fn or default_collate
+        workers = Workers(
+            num_workers=whole_number("num_workers", num_workers, least=0),
+            pin_memory=pin_memory,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
         )
         shards = _shards(dataset)
         if shards and (shuffle or sampler is not None):
@@ -90,30 +94,57 @@ class Loader(Epochs[Indexed | Streamed]):
                 "sharded_by_instance is for an IterableDataset; give every instance the whole of "
                 "a data set that has indices"
             )
+        if not shards:
+            _check_indexed(dataset, order)
 
-        def source(seed: int) -> Indexed | Streamed:
-            seeded = replace(settings, seed=seed)
+        def source(seed: int) -> Source:
             if shards:
-                return Streamed(job, shards, seeded, sharded_by_instance)
-            return Indexed(job, dataset, seeded, shuffle, sampler)
+                return Shards(job, seed, shards, order, collate, workers, sharded_by_instance)
+            return Indexed(job, seed, _Samples(dataset, collate), order, workers)
 
         self.dataset = dataset
         """As it was given."""
-        super().__init__(job, settings.seed, source)
-        self._podrun_settings = {
-            "data": self._source.summary,
+        settings = {
             "global_batch_size": sizes[0],
             "micro_batch_size": sizes[1],
             "shuffle": shuffle,
             "drop_last": drop_last,
         }
-        notes.agree(job, "a loader's settings", notes.listed(self._podrun_settings, seed=seed))
-        notes.agree(
-            job,
-            "their data",
-            f"checksum {self._source.checksum:08x}",
-            "call torch.manual_seed, with one seed for all, before the data is made or split",
+        super().__init__(job, whole_number("seed", seed, least=0), source, settings)
+
+
+class _Samples(Samples):
+    is_seeded_by_sample = False
+
+    def checksum(self) -> int:
+        return _checksum(self.dataset)
+
+
+def _checksum(data: object) -> int:
+    """Of splits, and of the arrays that hold the samples."""
+    parts: Iterable[object] = ()
+    if kinds.is_array(data):
+        return checksums.of_rows(data)
+    if isinstance(data, Subset):
+        parts = np.asarray(data.indices), data.dataset
+    elif isinstance(data, ConcatDataset):
+        parts = data.datasets
+    elif isinstance(data, TensorDataset):
+        parts = data.tensors
+    return comparison.digest([*map(_checksum, parts)])
+
+
+def _check_indexed(dataset: object, order: Order) -> None:
+    counted = dataset if order.sampler is None else order.sampler
+    if not (hasattr(dataset, "__getitem__") and isinstance(counted, Sized)):
+        raise TypeError(
+            f"cannot load from a {type(dataset).__name__}; give a data set with __getitem__ "
+            "and __len__ (a sampler needs __len__ too), or an IterableDataset"
         )
+    if isinstance(order.sampler, DistributedSampler):
+        raise ValueError("the loader shares out the samples; remove the DistributedSampler")
+    if order.shuffle and order.sampler is not None:
+        raise ValueError("`shuffle` and `sampler` both set the order; give one of them")
 
 
 def _shards(dataset: object) -> list[IterableDataset[Any]]:

@@ -7,10 +7,7 @@ import torch
 
 from podrun._training import generators
 
-
-def seed_all(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    generators.seed_all(seed)
+seed_all = generators.seed_all
 
 
 def seed_device(device: torch.device, seed: int) -> None:
@@ -22,7 +19,7 @@ def seed_device(device: torch.device, seed: int) -> None:
 def preserved(devices: Iterable[torch.device] = ()) -> Iterator[None]:
     """Puts the generators back, or their state would depend on this instance's share."""
     gpus = {device.index for device in devices if device.type == "cuda"}
-    of_torch = [torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)]
+    of_torch = [torch.cuda.default_generators[gpu] for gpu in gpus]
     states = [generator.get_state() for generator in of_torch]
     try:
         with generators.preserved():

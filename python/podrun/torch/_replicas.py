@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from podrun import _native
 from podrun._training import notes
-from podrun._training.batch import Batch
+from podrun._training.batch import Batch, for_evaluation
 from podrun._training.reporter import Reporter
 from podrun._training.stepper import is_exact
 from podrun.torch import _collectives, _devices, _gradients, _sparse, _start
@@ -113,6 +113,7 @@ class Replicas(Generic[_Model]):
         With `scaler`, the gradients are scaled, as by `scaler.scale(loss).backward()`.
         """
         _check_arguments(function, batch)
+        batch._begin_use(is_training=True)
         trained = self._trained[identity(function), self._model.training]
         scale = torch.ones((), device=self._devices[0])
         scale = scaler.scale(scale) if scaler else scale
@@ -150,7 +151,7 @@ class Replicas(Generic[_Model]):
         history = self._evaluated[identity(function), self._model.training]
         pieces = self._pieces_for(function, survey)
         evaluation = Evaluation(self._job, self._runner, survey, function, history, pieces)
-        for batch in [batches] if isinstance(batches, Batch) else batches:
+        for batch in for_evaluation(batches):
             _check_arguments(function, batch)
             evaluation.add(batch)
         means = evaluation.means()

@@ -81,7 +81,7 @@ class Runner:
         queues = [[(index, own.get(index)) for index in share] for share in shares]
         key = (identity(function), survey.original.model.training)
         obstacle = _obstacles.in_plain_sight(survey, function, self._all_devices)
-        with _randomness.preserved(self._all_devices):
+        with generators.lock, _randomness.preserved(self._all_devices):
             if key not in self._findings:
                 may_copy = self._is_concurrent and not (obstacle or guard.obstacle)
                 self._trial(key, survey, queues, work, guard, may_copy)

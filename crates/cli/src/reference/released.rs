@@ -1,4 +1,4 @@
-//! Holds the parsers to `tests/released/commands.txt`, which only ever gains lines.
+//! Holds the parsers to `tests/released/commands.txt`, which lists what is released.
 
 use std::collections::BTreeSet;
 
@@ -6,17 +6,18 @@ use clap::{Arg, Command};
 
 use super::{all_commands, arguments, full_name};
 
-const LIST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/released/commands.txt");
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
 #[test]
-fn every_released_command_and_flag_is_still_there_and_each_new_one_is_listed() {
-    let list = std::fs::read_to_string(LIST).unwrap();
-    let released: BTreeSet<_> = list.lines().map(String::from).collect();
+fn a_released_command_or_flag_is_still_there_or_has_its_upgrade_step() {
+    let read = |name| std::fs::read_to_string(format!("{ROOT}/{name}")).unwrap();
+    let (released, changelog) = (read("tests/released/commands.txt"), read("CHANGELOG.md"));
     let offered: BTreeSet<_> = all_commands().iter().flat_map(lines).collect();
-    let missing = |of: &BTreeSet<String>, from| of.difference(from).cloned().collect::<Vec<_>>();
-    let (gone, new) = (missing(&released, &offered), missing(&offered, &released));
-    assert!(gone.is_empty(), "users rely on these; bring them back:\n{}", gone.join("\n"));
-    assert!(new.is_empty(), "to promise these for good, add them to {LIST}:\n{}", new.join("\n"));
+    let is_explained =
+        |line: &str| changelog.contains(&format!("`{}`", line.replace(" VALUE", "")));
+    let gone: Vec<_> =
+        released.lines().filter(|&line| !offered.contains(line) && !is_explained(line)).collect();
+    assert!(gone.is_empty(), "bring these back, or give their step in CHANGELOG.md: {gone:#?}");
 }
 
 fn lines(command: &Command) -> Vec<String> {

@@ -1,21 +1,28 @@
 """Checkpoints of the user's objects, on those of the Rust library."""
 
 import atexit
+import functools
 import os
 import signal
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
 
-from podrun import _global_generators, _holders, _native, _state
+from podrun import _native
+from podrun._saving import resume
+from podrun._saving.loop import Loop
+from podrun._saving.state import State
+from podrun._training import notes
+from podrun._values.decoding import Decoder
+from podrun._values.encoding import Tensors
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_GENERATORS = "podrun.generators"
 _SOFTWARE = {"numpy", "torch", "keras", "tensorflow", "jax", "optax"}
 
 
@@ -54,24 +61,36 @@ class Checkpoints:
                 f"{every=} and {keep=} must be whole numbers from 1; every may be a timedelta "
                 "or a Fraction"
             )
-        self._job, self._state, self._pid = _native.init(), state, os.getpid()
-        # What cannot be saved is refused now, and not after hours.
-        self._snapshot()
-        other = None if start_from is None else os.fspath(start_from)
-        self._native, saved = _native.Checkpoints.open(
-            self._job, os.fspath(directory), other, period, keep, all_instances, self._settings()
-        )
-        self._step = self._native.step()
+        self._job, self._pid = _native.init(), os.getpid()
+        self._every = None if isinstance(every, timedelta) else Fraction(every)
+        self._state = State(self._job, state)
         self._handlers: dict[int, Any] = {}
+        self._loop: Loop | None = None
+        with ExitStack() as undo:
+            undo.callback(self._state.optimizer_steps.close)
+            # What cannot be saved is refused now, and not after hours.
+            self._state.marks()
+            other = None if start_from is None else os.fspath(start_from)
+            self._native, saved = _native.Checkpoints.open(
+                self._job,
+                os.fspath(directory),
+                other,
+                period,
+                keep,
+                all_instances,
+                self._settings(),
+            )
+            undo.callback(self._native.close)
+            self._step = self._native.step()
+            is_own = other is None or self._step not in self.steps(other)
+            resumed = (
+                resume.Resume(self._job, self._state, Decoder(saved), is_own) if saved else None
+            )
+            notes.agree(self._job, "their checkpoint", f"step {self._step}")
+            self._state.begin()
+            self._loop = Loop(self._job, self._state, self, resumed)
+            undo.pop_all()
         atexit.register(self._close_at_exit)
-        try:
-            if saved:
-                tree = _decode(saved)
-                _holders.restore(state, tree)
-                _global_generators.restore(tree[_GENERATORS])
-        except BaseException:
-            self.close()
-            raise
         if threading.current_thread() is threading.main_thread():
             usual = (signal.SIG_DFL, signal.default_int_handler)
             free = [number for number in _SIGNALS if signal.getsignal(number) in usual]
@@ -94,7 +113,8 @@ class Checkpoints:
         found = _native.Checkpoints.load(_native.init(), os.fspath(directory), step)
         if found is None:
             return None
-        _holders.restore(state, _decode(found[1]))
+        with closing((parts := State(_native.init(), state)).optimizer_steps):
+            parts.load(Decoder(found[1]))
         return found[0]
 
     @property
@@ -104,39 +124,47 @@ class Checkpoints:
 
     def after_step(self) -> None:
         """Counts a step. If a save is due, copies the state, and writes it in the background."""
+        loop = self._open_loop()
+        loop.before_count()
+        is_due = self._native.count_step()
         self._step += 1
-        if self._native.count_step():
-            self._prepare()
-            self._native.write(self._snapshot)
+        loop.after_step(is_due)
 
     def save(self) -> None:
         """Saves now, and returns once that is on the disk."""
-        self._prepare()
-        self._native.save(self._snapshot)
+        self._open_loop().save(self._save, is_last=False)
 
     def close(self) -> None:
         """Waits for the last write, and gives the directory and the signals back."""
-        atexit.unregister(self._close_at_exit)
-        try:
-            self._native.close()
-        finally:
-            while self._handlers:
-                signal.signal(*self._handlers.popitem())
+        self._end(is_saved=bool(self._loop and self._loop.is_wanted) and sys.exception() is None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        try:
-            if error is None or (isinstance(error, SystemExit) and not error.code):
-                self.save()
-        finally:
-            self.close()
+        self._end(is_saved=error is None or (isinstance(error, SystemExit) and not error.code))
+
+    def _end(self, is_saved: bool) -> None:
+        atexit.unregister(self._close_at_exit)
+        loop, self._loop = self._loop, None
+        with ExitStack() as stack:
+            stack.callback(self._give_back_signals)
+            stack.callback(self._native.close)
+            stack.callback(self._state.optimizer_steps.close)
+            if loop:
+                stack.callback(loop.close)
+                if is_saved:
+                    loop.save(self._save, is_last=True)
+
+    def _give_back_signals(self) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:
             try:
-                self.close()
+                has_failed = hasattr(sys, "last_value")
+                self._end(is_saved=bool(self._loop and self._loop.is_wanted) and not has_failed)
             except _native.Error as error:
                 # Python ignores an exception here, and would exit with 0.
                 print(f"podrun.CheckpointError: {error}", file=sys.stderr, flush=True)
@@ -157,27 +185,34 @@ class Checkpoints:
         settings = {"Python": f"{sys.version_info.major}.{sys.version_info.minor}"}
         for name in _SOFTWARE & sys.modules.keys():
             settings[name] = str(sys.modules[name].__version__)
-        for name, holder in self._state.items():
-            of_holder = getattr(holder, "_podrun_settings", {})
-            settings |= {f"{name}'s {setting}": str(value) for setting, value in of_holder.items()}
+        for part in self._state.listed():
+            settings |= {
+                f"{part.name}'s {name}": str(value) for name, value in part.settings().items()
+            }
         return settings
 
-    def _prepare(self) -> None:
-        """Runs on all instances before a save; `_snapshot` only on those that write."""
-        for holder in self._state.values():
-            getattr(holder, "_podrun_prepare", lambda: None)()
+    def _open_loop(self) -> Loop:
+        if self._loop is None:
+            raise ValueError("these checkpoints have been closed")
+        return self._loop
 
-    def _snapshot(self) -> tuple[str, _state.Tensors]:
-        tree = {name: _holders.content(name, holder) for name, holder in self._state.items()}
-        return _state.encode({**tree, _GENERATORS: _global_generators.capture()})
+    def _is_stopping(self) -> bool:
+        return self._native.is_stopping()
 
+    def _is_due_next(self) -> bool:
+        every = self._every
+        return every is not None and (self._step + 1) // every > self._step // every
 
-def _decode(saved: _native.Saved) -> dict[str, Any]:
-    tensors: _state.Tensors = []
-    for name, size in saved.sizes().items():
-        saved.read(name, 0, content := bytearray(size))
-        tensors.append((name, "", [], content))
-    return _state.decode(saved.text, tensors)
+    def _write(self, record: dict[str, Any], is_temporary: bool = False) -> None:
+        self._native.write(self._snapshot(record), is_temporary)
+
+    def _save(self, record: dict[str, Any]) -> None:
+        self._native.save(self._snapshot(record))
+
+    def _snapshot(self, record: dict[str, Any]) -> Callable[[], tuple[str, Tensors]]:
+        return functools.partial(
+            self._state.snapshot, self._state.prepare() | {resume.NAME: record}
+        )
 
 
 def _is_count(value: object) -> bool:

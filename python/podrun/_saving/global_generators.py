@@ -6,6 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from podrun._saving.parts import Part
+
+NAME = "podrun.generators"
+
+
+class GlobalGenerators(Part):
+    is_automatic = True
+
+    def __init__(self) -> None:
+        super().__init__(NAME, None)
+
+    def content(self) -> Any:
+        return capture()
+
+    def _load(self, content: Any) -> None:
+        restore(content)
+
 
 def capture() -> dict[str, Any]:
     version, words, spare = random.getstate()

@@ -1,0 +1,1 @@
+"""The loader that PyTorch, Keras and JAX share."""

@@ -1,0 +1,292 @@
+"""Reads a data set that has indices. An instance loads only its own micro-batches."""
+
+import functools
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import podrun
+from podrun import _native
+from podrun._data import comparison
+from podrun._data.objects import Objects
+from podrun._data.source import Reading, Source
+from podrun._data.trees import Trees
+from podrun._data.workers import Workers
+from podrun._training import alike, generators, notes
+from podrun._training.batch import Batch, own_share
+from podrun._values import checksums, encoding
+
+# The first comparison of the instances' data reads up to so many micro-batches, for so long.
+_FIRST_COMPARED = 32
+_FIRST_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Order:
+    global_batch_size: int
+    micro_batch_size: int
+    shuffle: bool
+    drop_last: bool = False
+    sampler: Any = None
+
+
+@dataclass(frozen=True)
+class _Request:
+    seed: int
+    samples: list[Any]
+
+
+@dataclass(frozen=True)
+class _Compared:
+    """Asks for the digests of as many of `requests` as there is time for."""
+
+    requests: list[_Request]
+
+
+@dataclass(frozen=True)
+class _Reread:
+    request: _Request
+
+
+class Samples:
+    """A data set, and how its samples make a micro-batch. A worker gets a copy."""
+
+    is_in_memory = False
+    """Whether `checksum` covers all of it, and loading runs none of the user's code."""
+    is_seeded_by_sample = True
+    """Whether a micro-batch's seed follows from its first sample's place, and not its number."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        self.dataset, self.collate = dataset, collate
+
+    def count(self) -> int:
+        return len(self.dataset)
+
+    def checksum(self) -> int:
+        """Of what shows without a call of the user's code."""
+        return 0
+
+    def take(self, samples: list[Any]) -> Any:
+        fetch_all = getattr(self.dataset, "__getitems__", None)
+        loaded = fetch_all(samples) if fetch_all else [self.dataset[sample] for sample in samples]
+        return self.collate(loaded) if self.collate else loaded
+
+    def __getitem__(self, request: _Request | _Compared | _Reread) -> Any:
+        if isinstance(request, _Reread):
+            return comparison.reread(lambda: self[request.request])
+        if isinstance(request, _Compared):
+            found, end = [], time.monotonic() + _FIRST_SECONDS
+            for one in request.requests:
+                found.append(comparison.digests(self[one]))
+                if time.monotonic() > end:
+                    break
+            return found
+        if not self.is_in_memory:
+            generators.seed_all(request.seed)
+        return self.take(request.samples)
+
+
+class Stacked(Samples):
+    """Of an object whose `__getitem__` gives one sample, of nested NumPy arrays."""
+
+    def __init__(self, dataset: Any, trees: Trees) -> None:
+        super().__init__(dataset, None)
+        self._trees = trees
+
+    def take(self, samples: list[Any]) -> Any:
+        loaded = [self.dataset[sample] for sample in samples]
+        try:
+            return self._trees.map(lambda *parts: np.stack(parts), *loaded)
+        except ValueError as error:
+            raise ValueError(
+                "the samples differ in their shapes; pad them, or if the list holds whole arrays "
+                "such as [inputs, labels], make it a tuple"
+            ) from error
+
+
+class Arrays(Stacked):
+    """Of nested NumPy arrays, whose first axis runs over the samples."""
+
+    is_in_memory = True
+
+    def count(self) -> int:
+        return self._trees.num_samples(self.dataset)
+
+    def checksum(self) -> int:
+        return comparison.digest([*map(checksums.of_rows, self._trees.leaves(self.dataset))])
+
+    def take(self, samples: list[Any]) -> Any:
+        return self._trees.take(self.dataset, np.array(samples))
+
+
+@dataclass(frozen=True)
+class _Epoch:
+    number: int
+    order: _native.DataOrder
+    num_steps: int
+    sampled: Any
+    """The sampler's indices, if there is one."""
+
+
+class Indexed(Source):
+    def __init__(
+        self,
+        job: podrun.Job,
+        seed: int,
+        samples: Samples,
+        order: Order,
+        workers: Workers | None = None,
+    ) -> None:
+        super().__init__(job, seed)
+        self._samples, self._order, self._workers = samples, order, workers or Workers()
+        roots = {
+            "dataset": samples.dataset,
+            "collate_fn": samples.collate,
+            "sampler": order.sampler,
+        }
+        self._objects = Objects({} if samples.is_in_memory else roots)
+        self._comparison = comparison.Comparison(job)
+        self._num_passes = self._num_steps = 0
+        count = self._count()
+        self._steps_in(count)
+        self.summary = f"{count} samples"
+        if job.num_instances > 1:
+            own = f"{self.summary} with the checksum {samples.checksum():08x}"
+            notes.agree(job, "their data", own, comparison.SAME_DATA)
+
+    def steps_per_epoch(self) -> int:
+        return self._steps_in(self._count())
+
+    def example(self) -> Any:
+        size = min(self._order.micro_batch_size, self._order.global_batch_size, self._count())
+        request = _Request(self._loading_seed(0, 0, 0), list(range(size)))
+        return self._workers.load_one(self._samples, request)
+
+    def state(self) -> dict[str, Any]:
+        return self._objects.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._objects.restore(state)
+        self._workers.restart()
+
+    def read(self, epoch: int, first_step: int, origin: Any = None) -> Reading:
+        order = self._order
+        # A sampler has been told of an epoch whose indices are known.
+        takers = [self._samples.dataset, order.sampler if origin is None else None]
+        if self._objects.begin_pass(epoch, takers):
+            self._workers.restart()
+        sampled = self._sample(epoch) if origin is None and order.sampler is not None else origin
+        count, size = self._count() if sampled is None else len(sampled), order.global_batch_size
+        shuffled = _native.DataOrder(count, size, size, self._seed if order.shuffle else None)
+        plan = _Epoch(epoch, shuffled, self._steps_in(count), sampled)
+        compared = self._compared_steps(range(first_step, plan.num_steps))
+        is_savable = isinstance(sampled, np.ndarray) or encoding.is_savable(sampled)
+        return Reading(self._batches(plan, first_step, compared), sampled if is_savable else None)
+
+    def _count(self) -> int:
+        return self._samples.count() if self._order.sampler is None else len(self._order.sampler)
+
+    def _steps_in(self, count: int) -> int:
+        size = self._order.global_batch_size
+        steps = _native.DataOrder(count, size, size, None).steps_per_epoch
+        if self._order.drop_last and count < size:
+            raise ValueError(
+                f"drop_last leaves nothing of {count} samples in batches of {size}; turn it off, "
+                "or make the batch smaller"
+            )
+        return count // size if self._order.drop_last else steps
+
+    def _sample(self, epoch: int) -> Any:
+        seed, length = _native.seed(self._seed, "sampling", (epoch,)), self._count()
+        with self._objects.reading(), generators.keyed(seed):
+            sampled = list(self._order.sampler)
+        if len(sampled) != length:
+            raise ValueError(
+                f"the sampler gave {len(sampled)} indices, and its length was {length}"
+            )
+        are_numbers = all(isinstance(index, int | np.integer) for index in sampled)
+        # It may have a generator of its own, which the seed does not reach.
+        return self._job.broadcast_object(np.array(sampled, "i8") if are_numbers else sampled)
+
+    def _compared_steps(self, steps: range) -> dict[int, int]:
+        """The steps before which the instances compare their data, with how many micro-batches."""
+        self._num_passes += 1
+        before, self._num_steps = self._num_steps, self._num_steps + len(steps)
+        if self._samples.is_in_memory or not steps:
+            return {}
+        if self._job.num_instances == 1:
+            if self._objects.has_generator(("dataset", "collate_fn")):
+                notes.not_repeatable(comparison.OWN_GENERATOR)
+            return {}
+        due = {step: 1 for at, step in enumerate(steps, before + 1) if alike.is_due(at)}
+        if self._num_passes.bit_count() == 1:
+            due[steps[0]] = 1 if before else _FIRST_COMPARED
+        return due
+
+    def _batches(
+        self, epoch: _Epoch, first_step: int, compared: dict[int, int]
+    ) -> Generator[Batch, None, None]:
+        steps, most = range(first_step, epoch.num_steps), self._size(epoch, 0)[1]
+        requests = (one for step in steps for one in self._requests(epoch, step, compared))
+        keeping = nullcontext if self._samples.is_in_memory else self._workers.keeping_generators
+        with (
+            self._objects.open_pass(),
+            closing(self._workers.load(self._samples, requests)) as loaded,
+        ):
+            for step in steps:
+                num_samples, count = self._size(epoch, step)
+                size = self._order.micro_batch_size
+                with self._objects.reading() if step == first_step else nullcontext(), keeping():
+                    own = {
+                        index: (next(loaded), min(size, num_samples - index * size))
+                        for index in own_share(self._job, count)
+                    }
+                    found = next(loaded) if step in compared else None
+                batch = self._batch((epoch.number, step), num_samples, count, own, most)
+                if found is not None:
+                    probes = self._probes(epoch, step, compared[step])
+                    again = functools.partial(self._reread, probes)
+                    batch._check = functools.partial(self._comparison.check, found, again)
+                yield batch
+
+    def _size(self, epoch: _Epoch, step: int) -> tuple[int, int]:
+        """A step's samples and micro-batches. The last of those may be short."""
+        num_samples = epoch.order.size(step)[0]
+        return num_samples, -(-num_samples // self._order.micro_batch_size)
+
+    def _requests(self, epoch: _Epoch, step: int, compared: dict[int, int]) -> Iterator[Any]:
+        yield from self._of_step(epoch, step, own_share(self._job, self._size(epoch, step)[1]))
+        if step in compared:
+            yield _Compared(self._probes(epoch, step, compared[step]))
+
+    def _of_step(self, epoch: _Epoch, step: int, indices: range) -> Iterator[_Request]:
+        size = self._order.micro_batch_size
+        of_step = epoch.order.samples(epoch.number, step, 0) if indices else []
+        for index in indices:
+            samples = of_step[index * size : (index + 1) * size]
+            if isinstance(epoch.sampled, np.ndarray):
+                samples = epoch.sampled[samples].tolist()
+            elif epoch.sampled is not None:
+                samples = [epoch.sampled[place] for place in samples]
+            place = index * size if self._samples.is_seeded_by_sample else index
+            yield _Request(self._loading_seed(epoch.number, step, place), samples)
+
+    def _probes(self, epoch: _Epoch, step: int, count: int) -> list[_Request]:
+        """Micro-batches from all over the epoch, since the data may be sorted."""
+        per_step = self._size(epoch, 0)[1]
+        total = (epoch.num_steps - 1) * per_step + self._size(epoch, epoch.num_steps - 1)[1]
+        seed = _native.seed(self._seed, "sampling", (epoch.number, step))
+        chosen = _native.DataOrder(total, min(count, total), min(count, total), seed).samples(
+            0, 0, 0
+        )
+        places = [divmod(number, per_step) for number in chosen]
+        return [
+            one for at, index in places for one in self._of_step(epoch, at, range(index, index + 1))
+        ]
+
+    def _reread(self, probes: list[_Request], place: int) -> Any:
+        return self._workers.load_one(self._samples, _Reread(probes[place]))

@@ -1,0 +1,289 @@
+"""The one loader: makes passes over a source, keeps the position, and tells the checkpoints."""
+
+import dis
+import functools
+import gc
+import inspect
+import itertools
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from typing import Any, Protocol
+
+import podrun
+from podrun import _native
+from podrun._data.position import Pass, Position
+from podrun._data.repeats import Repeats
+from podrun._data.source import Source
+from podrun._numbers import whole_number
+from podrun._training import notes
+from podrun._training.batch import Batch, is_evaluating
+
+_serials = itertools.count()
+
+
+class Follower(Protocol):
+    """Open checkpoints. Any of these calls may save or restore, and so be collective."""
+
+    @property
+    def thread(self) -> int: ...
+
+    def on_access(self, loader: "BaseLoader", is_epoch_read: bool = False) -> None: ...
+
+    def lists(self, loader: "BaseLoader") -> bool: ...
+
+    def end_resume(self) -> None: ...
+
+    def before_pass(self, loader: "BaseLoader") -> None: ...
+
+    def on_pass(self, loader: "BaseLoader", begun: Pass, is_by_for: bool) -> None: ...
+
+    def on_batch(self, loader: "BaseLoader") -> None: ...
+
+    def after_pass(self, loader: "BaseLoader", ended: Pass) -> None: ...
+
+    def on_training(self, loader: "BaseLoader", of_pass: Pass, batch: Batch) -> None: ...
+
+
+followers: list[Follower] = []
+
+
+def next_serial() -> int:
+    """Loaders are numbered in the order in which they are made."""
+    return next(_serials)
+
+
+class BaseLoader:
+    _has_history = False
+    """Whether `state_dict` has a stream's history."""
+
+    def __init__(
+        self,
+        job: podrun.Job,
+        seed: int,
+        new_source: Callable[[int], Source],
+        settings: Mapping[str, object] | None = None,
+    ) -> None:
+        """Without `settings`, the loop is podrun's own, and checkpoints do not follow it."""
+        self._job, self._new_source, self._serial = job, new_source, next_serial()
+        self._seed, self._source = seed, new_source(seed)
+        self._position = Position()
+        self._origins: dict[int, Any] = {}
+        """Those of the passes that a resume makes again, by their epochs."""
+        self._repeats = Repeats()
+        self._is_followed = settings is not None
+        self._settings = {"data": self._source.summary, **(settings or {})}
+        if self._is_followed:
+            notes.agree(job, "a loader's settings", notes.listed(self._settings, seed=seed))
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is unfinished, or else the next. After a resume, start the loop here."""
+        for follower in self._followers():
+            follower.on_access(self, is_epoch_read=True)
+        return self._position.next[0]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next iteration. Otherwise they count up from 0."""
+        for follower in self._followers():
+            follower.on_access(self)
+        start = self._position.start
+        self._position.go_to(
+            start if epoch == start[0] else (whole_number("epoch", epoch, least=0), 0)
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position in the data. It holds for any layout."""
+        epoch, step = self._position.next
+        step -= self._repeats.stays_on_one and step > 0
+        state: dict[str, Any] = {"seed": self._seed, "epoch": epoch, "step": step}
+        if self._has_history:
+            unfinished = [
+                (one.reading, done) for one, done in self._position.unfinished() if one.reading
+            ]
+            state["history"] = self._source.history(unfinished)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iteration the rest of that epoch. A stream is read up to there again."""
+        self._restore(state, {})
+
+    def __len__(self) -> int:
+        """Steps in an epoch."""
+        if (steps := self._source.steps_per_epoch()) is None:
+            raise TypeError("the length of this stream is not known")
+        return steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        itself: list[Any] = []
+        batches = self._pass(itself)
+        itself.append(weakref.ref(batches))
+        return batches
+
+    def _followers(self) -> list[Follower]:
+        """A thread that reads ahead is at no known point of the loop."""
+        thread = threading.get_ident()
+        return [one for one in followers if self._is_followed and one.thread == thread]
+
+    def _extras(self) -> dict[str, Any]:
+        """What a checkpoint keeps beside `state_dict`."""
+        position = self._position
+        origins = self._origins | {
+            one.epoch: one.reading.origin
+            for one, _ in position.unfinished()
+            if one.reading and one.reading.origin is not None
+        }
+        return {
+            "is_trained": position.is_trained,
+            "cut": position.cut,
+            "unsure": position.resumed_steps(),
+            "repeats": self._repeats.state(),
+            "origins": origins,
+            "source": self._source.state(),
+        }
+
+    def _restore(self, state: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
+        is_held, self._position = self._position.is_held, Position()
+        self._position.go_to((state["epoch"], state["step"]))
+        self._position.is_held = is_held
+        self._position.is_trained = extras.get("is_trained", False)
+        self._position.cut, self._position.unsure = extras.get("cut"), extras.get("unsure")
+        self._origins = dict(extras.get("origins", {}))
+        self._repeats = Repeats(*extras.get("repeats", ()))
+        if state["seed"] != self._seed:
+            self._seed, self._source = state["seed"], self._new_source(state["seed"])
+        self._source.restore(extras.get("source", {}))
+        if state.get("history"):
+            self._source.replay(state["history"], self._position.start)
+
+    def _pass(self, itself: list[Any]) -> Generator[Batch, None, None]:
+        site, is_by_for = _caller()
+        is_evaluation = is_evaluating.get()
+        for follower in self._followers():
+            follower.on_access(self)
+            if not is_evaluation:
+                follower.before_pass(self)
+        position = self._position
+        begun = position.begin(site, is_evaluation)
+        for follower in self._followers() * (not is_evaluation):
+            follower.on_pass(self, begun, is_by_for)
+        if begun.first_step and self._is_followed:
+            referrers = gc.get_referrers(itself[0]())
+            begun.is_cycled = any(isinstance(one, itertools.cycle) for one in referrers)
+        try:
+            yield from self._handed_out(position, begun)
+            begun.is_exhausted = True
+        finally:
+            position.end(begun)
+            begun.ahead = None
+            for follower in self._followers() * (begun is position.current):
+                follower.after_pass(self, begun)
+
+    def _handed_out(self, position: Position, begun: Pass) -> Iterator[Batch]:
+        start, thread = time.perf_counter_ns(), threading.current_thread()
+        with closing(self._read(position, begun)) as batches:
+            for batch in batches:
+                _native.count_loading(self._job, time.perf_counter_ns() - start)
+                if thread is threading.main_thread():
+                    batch._run_check()
+                if begun is position.current and not is_evaluating.get():
+                    self._repeats.ask_for_next()
+                    for follower in self._followers():
+                        follower.on_batch(self)
+                position.hand_out(begun, batch._step)
+                if self._is_followed:
+                    batch._on_use = functools.partial(self._use, begun)
+                yield batch
+                start = time.perf_counter_ns()
+        if not (begun.handed_out or begun.first_step):
+            self._on_empty_pass()
+
+    def _on_empty_pass(self) -> None:
+        pass
+
+    def _read(self, position: Position, begun: Pass) -> Generator[Batch, None, None]:
+        is_resumed = not begun.is_evaluated and begun.epoch in self._origins
+        origin = self._origins[begun.epoch] if is_resumed else None
+        if position.counts_all:
+            self._origins.pop(begun.epoch, None)
+        begun.reading = self._source.read(begun.epoch, begun.first_step, origin)
+        # A loop that counts a pass's batches does not know of those before the resume.
+        end = position.cut if begun.first_step and not begun.is_cycled else None
+        ahead, behind = (self._repeats.ahead, self._repeats.behind) if begun.is_cycled else (0, 0)
+        with closing(begun.reading.batches) as batches:
+            while batch := begun.ahead or next(batches, None):
+                begun.ahead = None
+                if end and batch._step >= end:
+                    return
+                batch._uses = ahead
+                yield batch
+        if begun.is_cycled:
+            # It keeps what it has read, and must have the whole epoch.
+            with closing(
+                self._source.read(begun.epoch, 0, begun.reading.origin).batches
+            ) as batches:
+                for batch in itertools.islice(batches, begun.first_step):
+                    batch._uses = behind
+                    yield batch
+
+    def _use(self, of_pass: Pass, batch: Batch, is_training: bool) -> None:
+        if not is_training:
+            of_pass.is_evaluated = True
+            return
+        for follower in followers:
+            follower.on_training(self, of_pass, batch)
+        self._repeats.train(of_pass, batch)
+        self._train(of_pass, batch._step)
+
+    def _train(self, of_pass: Pass, step: int) -> None:
+        self._position.train(of_pass, step)
+        self._origins = {
+            epoch: one for epoch, one in self._origins.items() if epoch > of_pass.epoch
+        }
+
+    def _is_at_end(self) -> bool:
+        """Whether the batch last trained on is its epoch's last. It may read one more to see."""
+        current, cut = self._position.current, self._position.cut
+        if current is None or current.is_cycled or self._repeats.laps:
+            return False
+        if current.trained == cut or current.handed_out > current.trained or current.ahead:
+            return current.trained == cut
+        if current.is_closed or current.reading is None:
+            return current.is_exhausted
+        if (length := self._source.steps_per_epoch()) is not None:
+            return current.trained >= length
+        if not self._position.reads_ahead:
+            current.ahead = next(current.reading.batches, None)
+        return current.ahead is None and not self._position.reads_ahead
+
+    def _is_known_at_end(self) -> bool:
+        current = self._position.current
+        return current is not None and current.trained == self._source.steps_per_epoch()
+
+    def _is_next_the_last(self) -> bool:
+        current, length = (
+            self._position.current,
+            self._position.cut or self._source.steps_per_epoch(),
+        )
+        return current is not None and current.trained + 1 == length
+
+
+def _caller() -> tuple[int, bool]:
+    """A hash of the call stack, and whether it is a `for` statement that asks for the batch."""
+    frames, frame = [], sys._getframe(2)
+    while frame:
+        frames.append(frame)
+        frame = frame.f_back  # type: ignore[assignment]
+    # A wrapper that reads ahead does so from several of its lines.
+    is_wrapper = [
+        bool(one.f_code.co_flags & inspect.CO_GENERATOR) or one.f_code.co_name == "__next__"
+        for one in frames
+    ]
+    loop = frames[is_wrapper.index(False)]
+    lines = [
+        (one.f_code, wraps or one.f_lineno) for one, wraps in zip(frames, is_wrapper, strict=True)
+    ]
+    return hash(tuple(lines)), dis.opname[loop.f_code.co_code[loop.f_lasti]] == "FOR_ITER"

@@ -1,0 +1,1 @@
+"""Checkpoints of the user's objects, on those of the Rust library."""

@@ -1,0 +1,71 @@
+"""What the program changes between two epochs. A resume runs some of that code a second time."""
+
+import time
+from typing import Any
+
+from podrun._saving.parts import Marks
+from podrun._saving.state import State
+from podrun._values.attributes import differences
+
+# Fingerprints may take this share of an epoch's time.
+_SHARE = 0.005
+_ALWAYS_WATCHED = 8
+
+
+class Epochs:
+    def __init__(self, state: State, first: Marks) -> None:
+        self._state, self._at_open = state, first
+        self._at_end: Marks | None = first
+        self.before_loop: set[str] | None = None
+        """What the first start changed before its loop."""
+        self.changed: set[str] | None = None
+        """What changed before the present epoch's first batch. None if that is not known."""
+        self.at_start: Marks = {}
+        self.has_tail: bool | None = None
+        """Whether anything has ever changed between two epochs."""
+        self._count, self._began, self._cost = 0, time.monotonic(), 0.0
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "before_loop": sorted(self.before_loop or ()),
+            "changed": None if self.changed is None else sorted(self.changed),
+            "at_start": self.at_start,
+            "has_tail": self.has_tail,
+        }
+
+    def go_on_from(self, record: dict[str, Any]) -> None:
+        self.before_loop, self.at_start = set(record["before_loop"]), record["at_start"]
+        self.changed = None if record["changed"] is None else set(record["changed"])
+        self.has_tail, self._at_end = record["has_tail"], None
+
+    def begin_loop(self) -> None:
+        if self.before_loop is None:
+            self._at_end = self._state.marks()
+            self.before_loop = differences(self._at_open, self._at_end)
+
+    def end(self) -> None:
+        """No collective call, since a `break` or an exception may lead here."""
+        start = time.monotonic()
+        is_cheap = self._count < _ALWAYS_WATCHED or self._cost < _SHARE * (start - self._began)
+        self._at_end = self._state.marks() if is_cheap else None
+        self._cost = time.monotonic() - start if is_cheap else self._cost
+        for optimizer in self._state.optimizers():
+            optimizer.end_epoch()
+
+    def begin(self, is_first: bool) -> None:
+        """The first may be told several times, until a pass turns out to be of training."""
+        self.at_start = {} if self._at_end is None else self._state.marks()
+        self.changed = None if self._at_end is None else differences(self._at_end, self.at_start)
+        if not is_first:
+            self.has_tail = self.has_tail or bool(self.changed)
+            self._at_end, self._count, self._began = None, self._count + 1, time.monotonic()
+        for optimizer in self._state.optimizers():
+            optimizer.begin_epoch()
+
+    def has_changed_since_end(self) -> bool:
+        return self._at_end is not None and self._at_end != self._state.marks()
+
+    def begin_training(self) -> None:
+        if self.before_loop is None:
+            self.before_loop = self.changed or set()
+        self._at_end = None

@@ -1,0 +1,154 @@
+"""State that differs between instances. Each gets its own back."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+import podrun
+from podrun._saving.modules import ModulePart
+from podrun._saving.parts import WHOLE, Part
+from podrun._training import notes
+from podrun._values import encoding, kinds
+from podrun._values.decoding import Decoder
+
+NAME = "podrun.instances"
+
+
+class Instances:
+    def __init__(self, job: podrun.Job) -> None:
+        self._job = job
+        self._first: dict[str, int] = {}
+        self._changed: set[str] = set()
+        """The entries that instances other than the first have changed, in any start."""
+
+    def begin(self, parts: Iterable[Part]) -> None:
+        if self._job.num_instances > 1:
+            self._first = _fingerprints(_entries(parts))
+
+    def gather(self, parts: Iterable[Part]) -> dict[str, Any]:
+        """Collective. It is empty if all instances are alike."""
+        job = self._job
+        if job.num_instances == 1:
+            return {}
+        entries = _entries(parts)
+        own = _fingerprints(entries)
+        if notes.is_unanimous(job, sorted(own.items())):
+            return {}
+        first = job.broadcast_object(own)
+        differing = {label for label, _ in first.items() ^ own.items()}
+        changed = {label for label in differing if own.get(label) != self._first.get(label)}
+        reports = job.all_gather_object((differing, changed))
+        differing = set().union(*(report[0] for report in reports))
+        self._changed = self._changed.union(*(report[1] for report in reports[1:]))
+        values = {label: entries[label] for label in sorted(differing & entries.keys())}
+        places = {label: (part.name, key) for label, (part, key, _) in values.items()}
+        places = {
+            label: place
+            for of_one in job.all_gather_object(places)
+            for label, place in of_one.items()
+        }
+        return {
+            "places": places,
+            "changed": sorted(self._changed & differing),
+            "exact": [
+                label for label, (part, _, value) in values.items() if not _may_vary(part, value)
+            ],
+            "values": job.all_gather_object(
+                _packed({label: value for label, (*_, value) in values.items()})
+            ),
+        }
+
+    def restore(
+        self, decoder: Decoder, parts: Iterable[Part], labels: Collection[str] | None
+    ) -> None:
+        """Follows the restore of `parts`, which has given all instances the first one's values."""
+        if not (nodes := decoder.entries(decoder.tree.get(NAME, {}))):
+            return
+        places, changed, exact = (
+            decoder.decode(nodes[key]) for key in ("places", "changed", "exact")
+        )
+        self._changed |= set(changed)
+        by_name = {part.name: part for part in parts}
+        places = {label: place for label, place in places.items() if place[0] in by_name}
+        count = len(nodes["values"])
+        if count != self._job.num_instances:
+            _check_other_layout([label for label in changed if label in places], exact, count)
+        for instance, node in enumerate(nodes["values"]):
+            packed = decoder.decode(node)
+            if instance == min(self._job.instance, count - 1):
+                own = Decoder(_Packed(*packed))
+        for name, part in by_name.items():
+            keys = {
+                label: key
+                for label, (of_part, key) in places.items()
+                if of_part == name and (labels is None or name in labels or label in labels)
+            }
+            if keys:
+                present = part.entries()
+                values = {
+                    key: own.decode(own.tree[label], present.get(key), label)
+                    for label, key in keys.items()
+                    if label in own.tree
+                }
+                part.set_entries(values, [key for key in keys.values() if key not in values])
+
+
+def _entries(parts: Iterable[Part]) -> dict[str, tuple[Part, Any, Any]]:
+    return {
+        part.name if key == WHOLE else f"{part.name}[{key!r}]": (part, key, value)
+        for part in parts
+        if not part.is_shared
+        for key, value in part.entries().items()
+    }
+
+
+def _fingerprints(entries: Mapping[str, tuple[Part, Any, Any]]) -> dict[str, int]:
+    return {
+        label: encoding.fingerprint(value, label, is_thorough=not _is_of_torch(part))
+        for label, (part, _, value) in entries.items()
+    }
+
+
+def _is_of_torch(part: Part) -> bool:
+    return part.is_of_weights and not kinds.is_array(part.holder)
+
+
+def _may_vary(part: Part, value: Any) -> bool:
+    """Whether training stays right with another instance's value, as with a time or a generator."""
+    if isinstance(value, list | tuple | dict) and not (
+        part.is_automatic or isinstance(part, ModulePart)
+    ):
+        return all(
+            _may_vary(part, one) for one in (value.values() if isinstance(value, dict) else value)
+        )
+    is_loose = isinstance(value, float | str) or kinds.is_generator(value)
+    return part.is_automatic or isinstance(part, ModulePart) or is_loose
+
+
+def _check_other_layout(changed: list[str], exact: list[str], count: int) -> None:
+    if needed := [label for label in changed if label in exact]:
+        raise podrun.CheckpointError(
+            f"each of the {count} instances that saved had its own {needed[0]}, which cannot be "
+            f"shared out anew; resume on {count} instances, and to be free of that, keep it alike "
+            "on all (job.all_reduce adds up a count)"
+        )
+    if changed:
+        notes.not_repeatable(
+            f"each of the {count} instances that saved had its own {', '.join(changed[:4])}; "
+            "the bits depend on the layout if training uses that"
+        )
+
+
+def _packed(values: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Reads from a checkpoint are collective, so each instance's values are one piece."""
+    text, tensors = encoding.encode(values)
+    return text, {name: np.asarray(raw).copy() for name, _, _, raw in tensors}
+
+
+class _Packed:
+    def __init__(self, text: str, tensors: Mapping[str, Any]) -> None:
+        self.text, self._tensors = text, tensors
+
+    def read(self, name: str, offset: int, out: Any) -> None:
+        out[:] = self._tensors[name][offset : offset + len(out)]

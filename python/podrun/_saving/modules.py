@@ -1,0 +1,153 @@
+"""PyTorch's modules, with what a run changes in them and `state_dict` does not hold."""
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from podrun._saving.parts import Marks, Part
+from podrun._values import attributes, encoding, kinds
+from podrun._values.decoding import Decoder
+
+_BUFFERS = "/buffers"
+_ATTRIBUTES = "podrun.attributes"
+
+
+class ModulePart(Part):
+    is_of_weights = True
+
+    def __init__(self, name: str, holder: Any) -> None:
+        super().__init__(name, holder)
+        self._attributes = attributes.Attributes(self._owners, _own_names_of_torch())
+        self._trained = _Flags(self._trained_now())
+
+    def extras(self) -> dict[str, Any]:
+        changes = {
+            "attributes": self._attributes.changed(self._keeps),
+            "requires_grad": self._trained.changed(self._trained_now()),
+        }
+        return {name: content for name, content in changes.items() if content}
+
+    def marks(self) -> Marks:
+        content = encoding.fingerprint(self.content(), self.name)
+        return {self.name: encoding.fingerprint([content, self.extras()], self.name)}
+
+    def restore(
+        self, decoder: Decoder, node: Any, extras: Mapping[str, Any], labels: Collection[str] | None
+    ) -> None:
+        self._attributes.restore(extras.get("attributes", {}))
+        flags = self._trained.restored(extras.get("requires_grad", {}))
+        for name, parameter in self.holder.named_parameters():
+            parameter.requires_grad_(flags.get(name, parameter.requires_grad))
+        super().restore(decoder, node, extras, labels)
+
+    def entries(self) -> Mapping[Any, Any]:
+        return {**self.content(), _ATTRIBUTES: self._attributes.changed(self._keeps)}
+
+    def set_entries(self, values: Mapping[Any, Any], missing: Collection[Any]) -> None:
+        content = self.content()
+        content.update(values)
+        self._attributes.restore(content.pop(_ATTRIBUTES, {}))
+        self._load(content)
+
+    def _trained_now(self) -> dict[str, bool]:
+        return {name: one.requires_grad for name, one in self.holder.named_parameters()}
+
+    def _owners(self) -> dict[str, dict[str, Any]]:
+        modules = dict(self.holder.named_modules())
+        buffers = {
+            name + _BUFFERS: one._buffers
+            for name, one in modules.items()
+            if type(one._buffers) is dict
+        }
+        return {name: vars(one) for name, one in modules.items()} | buffers
+
+    def _keeps(self, key: str, value: Any) -> bool:
+        owner, _, name = key.rpartition(":")
+        if not owner.endswith(_BUFFERS):
+            return _is_plain(value)
+        module = self.holder.get_submodule(owner.removesuffix(_BUFFERS))
+        # `load_state_dict` takes only a buffer that has the saved shape.
+        has_its_shape = self._attributes.first.get(key, "").startswith(
+            f"{list(getattr(value, 'shape', ()))} "
+        )
+        return name in module._non_persistent_buffers_set or not has_its_shape
+
+
+class Modes(Part):
+    """Which modules the run has switched between `train` and `eval` since its first step."""
+
+    NAME = "podrun.modes"
+    is_automatic = is_shared = True
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        super().__init__(self.NAME, state)
+        self._flags = _Flags(self._now())
+        self._in_training: dict[str, bool] = {}
+        self.is_in_loop = False
+        """Otherwise the program may have switched for a last evaluation."""
+
+    def begin_training(self) -> None:
+        self._flags.first, self.is_in_loop = self._now(), True
+
+    def content(self) -> Any:
+        if self.is_in_loop:
+            self._in_training = self._flags.changed(self._now())
+        return self._in_training
+
+    def restore(
+        self, decoder: Decoder, node: Any, extras: Mapping[str, Any], labels: Collection[str] | None
+    ) -> None:
+        self._in_training = self._flags.restored(decoder.decode(node))
+        for name, module in self._modules().items():
+            module.training = self._in_training.get(name, module.training)
+
+    def _modules(self) -> dict[str, Any]:
+        return {
+            name: module
+            for part, holder in self.holder.items()
+            if is_module(holder)
+            for name, module in holder.named_modules(prefix=part)
+        }
+
+    def _now(self) -> dict[str, bool]:
+        return {name: module.training for name, module in self._modules().items()}
+
+
+class _Flags:
+    """Only those that a run has changed are saved, so that a resumed program may set the others."""
+
+    def __init__(self, first: dict[str, bool]) -> None:
+        self.first, self._kept = first, set[str]()
+
+    def changed(self, now: Mapping[str, bool]) -> dict[str, bool]:
+        return {
+            name: flag
+            for name, flag in now.items()
+            if name in self._kept or flag != self.first.get(name)
+        }
+
+    def restored(self, saved: dict[str, bool]) -> dict[str, bool]:
+        self._kept |= saved.keys()
+        return saved
+
+
+def is_module(value: object) -> bool:
+    return kinds.is_a(value, "torch.nn", "Module")
+
+
+def _is_plain(value: Any) -> bool:
+    """A tensor with a graph is an activation, which the next forward pass makes anew."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    if kinds.is_array(value):
+        return not getattr(value, "requires_grad", False)
+    return kinds.is_scalar(value) or kinds.is_generator(value)
+
+
+@functools.cache
+def _own_names_of_torch() -> frozenset[str]:
+    import torch
+
+    return frozenset(vars(torch.nn.Module()))

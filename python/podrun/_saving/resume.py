@@ -1,0 +1,124 @@
+"""Takes a resumed run from the opening of its checkpoint to its first step.
+
+On the way, the program runs the code above its inner loop again: it resets a sum, lowers a rate, or
+draws a number. The checkpoint holds the effects of that already, so they are undone.
+"""
+
+from typing import Any
+
+import podrun
+from podrun._data.loader import BaseLoader
+from podrun._data.position import Pass
+from podrun._saving.parts import Marks
+from podrun._saving.state import State
+from podrun._training import notes
+from podrun._training.batch import Batch
+from podrun._values.attributes import differences
+from podrun._values.decoding import Decoder
+
+NAME = "podrun.loop"
+
+
+class Resume:
+    def __init__(self, job: podrun.Job, state: State, decoder: Decoder, is_own: bool) -> None:
+        """Unless `is_own`, the checkpoint may be of another program."""
+        self._job, self._state, self._decoder, self._is_own = job, state, decoder, is_own
+        self.record: dict[str, Any] = decoder.decode(decoder.tree.get(NAME, {}))
+        self.is_in_epoch: bool = self.record.get("is_in_epoch", False)
+        """Whether the start of the epoch had run before the save."""
+        state.unlisted.is_restored = is_own and bool(self.record)
+        self._waiting = state.restore(decoder, may_wait=self.is_in_epoch)
+        self._marks: Marks = {}
+        self._is_in_loop = self._has_had_pass = False
+        self._passes: list[Pass] = []
+
+    def begin(self, marks: Marks) -> None:
+        self._marks = marks
+
+    def begin_loop(self) -> None:
+        """The program reads `loader.epoch`. What it has changed on purpose until here stays."""
+        if self.record and not self._is_in_loop:
+            self._is_in_loop = True
+            self._undo(set(self.record["before_loop"]), is_at_loop=False)
+
+    def before_pass(self, loader: BaseLoader) -> None:
+        """A program that counts the epochs itself may come back to the one that had just ended."""
+        position, ended = loader._position, self.record.get("ended")
+        if ended and position.resumed_at == (ended[0] + 1, 0) and position.start == (ended[0], 0):
+            position.go_to((ended[0], ended[1]))
+
+    def on_pass(self, loader: BaseLoader, begun: Pass, is_by_for: bool) -> None:
+        self._passes.append(begun)
+        if loader._position.is_trained or loader._position.resumed_at is None:
+            self._has_had_pass = True
+            # Only a `for` statement is known to be above all the code of a step.
+            if self.is_in_epoch and (is_by_for or self.record["point"] != "end"):
+                self._undo_start_of_epoch()
+
+    def on_training(self, loader: BaseLoader, of_pass: Pass, batch: Batch) -> None:
+        point = self.record.get("point")
+        if point == "use" or (self.is_in_epoch and point != "end" and not self._has_had_pass):
+            self._undo_start_of_epoch()
+        if self.record and self._is_own:
+            self._check_place(loader, of_pass, batch)
+        if missing := sorted(self._waiting - {part.name for part in self._state.listed()}):
+            raise podrun.CheckpointError(
+                f"the saved run had added {missing[0]!r} to its state, and this run has not; "
+                "add it before the checkpoint is opened, or in every epoch that is to have it"
+            )
+
+    def finish(self) -> None:
+        self._state.restore_again(self._decoder, (), self._waiting)
+        self._state.unlisted.forget_trained()
+
+    def _undo_start_of_epoch(self) -> None:
+        changed = self.record["changed"]
+        if changed is None:
+            self._undo(None, is_at_loop=True)
+        else:
+            before = () if self._is_in_loop else self.record["before_loop"]
+            self._undo({*changed, *self.record["after_step"], *before}, is_at_loop=True)
+
+    def _undo(self, expected: set[str] | None, is_at_loop: bool) -> None:
+        """`expected` is what the saved run's code had changed at this place, if that is known."""
+        state, now = self._state, self._state.marks()
+        at_start = self.record["at_start"] if is_at_loop else {}
+        own = {
+            label
+            for label in differences(self._marks, now)
+            if expected is None or label in expected or at_start.get(label, -1) == now.get(label)
+        }
+        automatic = {part.name for part in state.parts() if part.is_automatic}
+        labels = set().union(*self._job.all_gather_object(own))
+        names = self._waiting & {part.name for part in state.listed()} if is_at_loop else set()
+        state.restore_again(self._decoder, labels | automatic, names)
+        self._waiting -= names
+        self._marks = state.marks()
+        if shown := sorted(labels - automatic - names):
+            notes.note(
+                f"the program changed {', '.join(shown[:4])} again on its way to the first step, "
+                "so the saved value was put back; to change it for good, do so before the loop"
+            )
+
+    def _check_place(self, loader: BaseLoader, of_pass: Pass, batch: Batch) -> None:
+        saved, found = loader._position.resumed_at, (of_pass.epoch, batch._step)
+        # The program may have kept batches from before, and picks among them itself.
+        is_kept = of_pass.is_closed and of_pass not in self._passes
+        if saved is None or is_kept or of_pass.is_cycled or loader._repeats.laps:
+            return
+        places = "step {1} of epoch {0}".format
+        if found < saved:
+            raise podrun.CheckpointError(
+                f"the checkpoint goes on at {places(*saved)}, and the program trains on "
+                f"{places(*found)} again; start the loop at `loader.epoch`, and iterate the "
+                "loader only once the checkpoints are open"
+            )
+        if (
+            saved[1]
+            and found == (saved[0], 2 * saved[1])
+            and loader not in self._state.listed_loaders()
+        ):
+            raise podrun.CheckpointError(
+                f"the loader went on at {places(*saved)}, and the program has skipped as many "
+                "batches again; leave the skipping to the loader"
+            )

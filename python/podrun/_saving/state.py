@@ -1,0 +1,156 @@
+"""All parts of the user's state, with those that podrun adds."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from podrun import _native
+from podrun._data.loader import BaseLoader
+from podrun._saving import instances
+from podrun._saving.global_generators import GlobalGenerators
+from podrun._saving.loaders import LoaderPart, Unlisted
+from podrun._saving.modules import Modes, ModulePart, is_module
+from podrun._saving.optimizers import OptimizerPart, Steps, is_optimizer
+from podrun._saving.parts import Marks, Part, plain_part
+from podrun._values import encoding
+from podrun._values.decoding import Decoder
+
+_EXTRAS, _REPLACED, _ADDED = "podrun.extras", "podrun.replaced", "podrun.added"
+
+
+class State:
+    def __init__(self, job: _native.Job, holders: Mapping[str, Any]) -> None:
+        self._holders = holders
+        self._parts: dict[str, Part] = {}
+        self.optimizer_steps, self.unlisted, self.modes = Steps(), Unlisted(), Modes(holders)
+        self._own: list[Part] = [self.unlisted, self.modes, GlobalGenerators()]
+        self._instances = instances.Instances(job)
+        self._identities: dict[str, int] = {}
+        self._replaced: set[str] = set()
+        """The paths at which the run has put a new object, in any start."""
+        self._first_names = set(holders)
+
+    def listed(self) -> list[Part]:
+        """The program may add a part to its dictionary, or replace one, at any time."""
+        known, self._parts = self._parts, {}
+        for name, holder in self._holders.items():
+            part = known.get(name)
+            is_same = part is not None and (part.holder is holder or part is holder)
+            self._parts[name] = part if part and is_same else self._new_part(name, holder)
+        return list(self._parts.values())
+
+    def parts(self) -> list[Part]:
+        return self.listed() + self._own
+
+    def optimizers(self) -> list[OptimizerPart]:
+        return [part for part in self.listed() if isinstance(part, OptimizerPart)]
+
+    def listed_loaders(self) -> list[BaseLoader]:
+        return [one for one in self._holders.values() if isinstance(one, BaseLoader)]
+
+    def loaders(self) -> list[BaseLoader]:
+        return self.listed_loaders() + self.unlisted.loaders()
+
+    def marks(self) -> Marks:
+        return {label: mark for part in self.parts() for label, mark in part.marks().items()}
+
+    def begin(self) -> None:
+        """Notes how things stand before the program goes on."""
+        self._identities = self._current_identities()
+        self._instances.begin(self.parts())
+
+    def prepare(self) -> dict[str, Any]:
+        """Runs on all instances before a save. `snapshot` runs only on those that write."""
+        for part in self.parts():
+            part.prepare()
+        return {instances.NAME: self._instances.gather(self.parts())}
+
+    def snapshot(self, more: Mapping[str, Any]) -> tuple[str, encoding.Tensors]:
+        now, parts = self._current_identities(), self.parts()
+        self._replaced |= {path for path, one in self._identities.items() if now.get(path) != one}
+        return encoding.encode(
+            {part.name: part.content() for part in parts}
+            | {_EXTRAS: {part.name: extras for part in parts if (extras := part.extras())}}
+            | {_REPLACED: sorted(self._replaced & now.keys())}
+            | {_ADDED: sorted(self._holders.keys() - self._first_names)}
+            | dict(more)
+        )
+
+    def restore(self, decoder: Decoder, may_wait: bool) -> set[str]:
+        """Returns the names of the parts that must wait for the start of the loop."""
+        for name in self._holders:
+            _check_saved(decoder, name)
+        parts = [part for part in self.parts() if part.name in decoder.tree]
+        waiting = set(decoder.tree.get(_ADDED, ())) - self._holders.keys()
+        if may_wait:
+            late = (part for part in parts if isinstance(part, OptimizerPart))
+            waiting |= {
+                one.name for one in late if not one.is_ready(_extras(decoder, one, "gradients"))
+            }
+        self._fill(decoder, [part for part in parts if part.name not in waiting], None)
+        return waiting
+
+    def restore_again(
+        self, decoder: Decoder, labels: Collection[str], names: Collection[str]
+    ) -> None:
+        """`names` are of whole parts, which have not been restored yet."""
+        parts = [part for part in self.parts() if part.name in decoder.tree]
+        self._fill(decoder, [part for part in parts if part.name in names], None)
+        changed = {label.partition("[")[0] for label in labels} | set(labels)
+        self._fill(decoder, [one for one in parts if one.name in changed - set(names)], labels)
+
+    def load(self, decoder: Decoder) -> None:
+        """Only the listed parts, and only what their `state_dict` holds."""
+        for name in self._holders:
+            _check_saved(decoder, name)
+        self._fill(decoder, self.listed(), None, is_resume=False)
+
+    def _fill(
+        self,
+        decoder: Decoder,
+        parts: list[Part],
+        labels: Collection[str] | None,
+        is_resume: bool = True,
+    ) -> None:
+        replaced = decoder.tree.get(_REPLACED)
+        self._replaced |= set(replaced or ())
+        decoder.filled = set() if replaced is None else None
+        # A dictionary may hold the weights' tensors, and an optimizer needs their flags.
+        order = sorted(parts, key=lambda part: (not is_module(part.holder), not part.is_of_weights))
+        for part in order:
+            is_kept = part.is_of_weights
+            decoder.replaced = () if is_kept else set(replaced or ()) - {part.name}
+            is_plain = not is_resume and isinstance(part, ModulePart)
+            extras = {} if is_plain else _extras(decoder, part)
+            part.restore(decoder, decoder.tree[part.name], extras, labels)
+        if is_resume and parts:
+            self._instances.restore(decoder, parts, labels)
+
+    def _new_part(self, name: str, holder: Any) -> Part:
+        if not isinstance(name, str) or name.startswith(("$", "podrun.")):
+            raise ValueError(f"{name!r} cannot name a part of the state; take a plain word")
+        if isinstance(holder, Part):
+            return holder
+        if isinstance(holder, BaseLoader):
+            return LoaderPart(name, holder)
+        if is_module(holder):
+            return ModulePart(name, holder)
+        if is_optimizer(holder):
+            return OptimizerPart(name, holder, self._holders, self.optimizer_steps)
+        return plain_part(name, holder)
+
+    def _current_identities(self) -> dict[str, int]:
+        parts = [part for part in self.listed() if not (part.is_of_weights or part.is_automatic)]
+        found = (encoding.identities(part.content(), part.name) for part in parts)
+        return {path: identity for of_part in found for path, identity in of_part.items()}
+
+
+def _extras(decoder: Decoder, part: Part, *left_out: str) -> dict[str, Any]:
+    nodes = decoder.entries(decoder.tree.get(_EXTRAS, {}).get(part.name, {}))
+    return {key: decoder.decode(node) for key, node in nodes.items() if key not in left_out}
+
+
+def _check_saved(decoder: Decoder, name: str) -> None:
+    if name not in decoder.tree:
+        raise _native.CheckpointError(
+            f"the checkpoint has no {name!r}; if it is of another program, choose another directory"
+        )

@@ -1,0 +1,64 @@
+"""Checksums of arrays and tensors."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+
+from podrun._bytes import as_bytes
+from podrun._values import kinds
+
+_SAMPLED_ELEMENTS = 1024
+# Of a larger data set, which may be mapped from a disk, only some rows are read.
+_WHOLE_BYTES = 2**28
+_SAMPLED_ROWS = 1024
+
+
+def whole(array: Any) -> int:
+    if kinds.is_tensor(array):
+        return zlib.crc32(as_bytes(_elements(array)).numpy().data)
+    array = np.asarray(array)
+    if array.dtype.kind in "OT":
+        return zlib.crc32(repr(array.tolist()).encode())
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view("u1").data)
+
+
+def sampled(array: Any) -> int:
+    """Of a few elements, spread over it. That is enough to see whether training has changed it."""
+    if kinds.is_tensor(array):
+        if array.is_meta:
+            return 0
+        flat = _elements(array).reshape(-1)
+    elif isinstance(array, np.ndarray) or all(one.platform == "cpu" for one in array.devices()):
+        flat = np.asarray(_without_keys(array)).flat
+    else:
+        flat = _without_keys(array).reshape(-1)
+    # An odd stride does not stay in one column.
+    return whole(flat[:: len(flat) // _SAMPLED_ELEMENTS | 1])
+
+
+def of_rows(array: Any) -> int:
+    """Of a data set's array, whose first axis runs over the samples."""
+    if kinds.is_tensor(array):
+        array = _elements(array)
+    return whole(
+        array if array.nbytes <= _WHOLE_BYTES else array[:: len(array) // _SAMPLED_ROWS | 1]
+    )
+
+
+def _elements(tensor: Any) -> Any:
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return tensor._values()
+    if tensor.is_nested or str(tensor.layout).startswith("torch.sparse"):
+        return tensor.values()
+    return tensor.int_repr() if tensor.is_quantized else tensor
+
+
+def _without_keys(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return array
+    import jax
+
+    is_key = jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array

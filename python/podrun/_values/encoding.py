@@ -1,0 +1,295 @@
+"""Turns a tree of Python values into JSON and named tensors. Nothing is pickled.
+
+What JSON has no form for becomes `{"$KIND": CONTENT}`. A class is stored as its name.
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+import zlib
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from enum import Enum, Flag
+from fractions import Fraction
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from podrun._bytes import as_bytes
+from podrun._values import checksums, kinds
+
+Tensors: TypeAlias = list[tuple[str, str, list[int], Any]]
+"""Each tensor's name, its type in safetensors, its shape and its bytes."""
+
+_TYPES = {
+    **{
+        f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+        for kind in ("int", "uint", "float")
+        for bits in (8, 16, 32, 64)
+    },
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+    # safetensors has no such type, so it is stored as pairs.
+    "complex128": "F64",
+}
+COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, Counter)}
+"""Those that a `defaultdict` gets back by name."""
+TEXTS = {"decimal": Decimal, "fraction": Fraction, "complex": complex, "path": Path}
+NAMESPACES = (argparse.Namespace, SimpleNamespace)
+
+
+def encode(tree: Mapping[str, Any]) -> tuple[str, Tensors]:
+    encoder = _Writer()
+    content = {name: encoder.encode(value, name) for name, value in tree.items()}
+    return json.dumps(content), [(name, *rest) for name, rest in encoder.tensors.items()]
+
+
+def fingerprint(value: Any, path: str = "", is_thorough: bool = False) -> int:
+    """A quick checksum of what `encode` would store. It refuses what `encode` refuses.
+
+    It samples large arrays. If `is_thorough`, it samples only those that look like weights.
+    """
+    return zlib.crc32(json.dumps(_Sampler(is_thorough).encode(value, path)).encode())
+
+
+def identities(value: Any, path: str) -> dict[str, int]:
+    """For each path of a container or an array, a number that changes if it is replaced."""
+    finder = _Finder()
+    finder.encode(value, path)
+    return finder.found
+
+
+def is_savable(value: Any) -> bool:
+    try:
+        fingerprint(value)
+    except (TypeError, RecursionError):
+        return False
+    return True
+
+
+def class_name(kind: type) -> list[str]:
+    return [kind.__module__, kind.__qualname__]
+
+
+def is_record(value: object) -> bool:
+    """Whether it is an object that consists of its fields."""
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return is_dataclass or isinstance(value, NAMESPACES)
+
+
+def fields(record: Any) -> dict[str, Any]:
+    if hasattr(record, "__dict__"):
+        return vars_of(record)
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def address(value: Any) -> int:
+    """Two tensors have the same if one is the other's `detach()`."""
+    if kinds.is_tensor(value) and str(value.layout) == "torch.strided":
+        return int(value.data_ptr())
+    return int(value.ctypes.data) if isinstance(value, np.ndarray) else id(value)
+
+
+class _Encoder:
+    def encode(self, value: Any, path: str) -> Any:
+        if type(value) in (str, bool) or value is None:
+            return value
+        if isinstance(value, Enum):
+            # Flags that are combined have no name of their own.
+            return {
+                "$enum": [
+                    class_name(type(value)),
+                    value.value if isinstance(value, Flag) else value.name,
+                ]
+            }
+        if isinstance(value, np.ndarray | np.generic):
+            kind = "$array" if isinstance(value, np.ndarray) else "$scalar"
+            array = np.asarray(value, value.dtype.newbyteorder("="))
+            return {kind: self._checked(path, array.dtype.name, array)}
+        if isinstance(value, int | float):
+            return _number(value)
+        if kinds.is_tensor(value):
+            return self._tensor(value, path)
+        if kinds.is_a(value, "jax", "Array"):
+            return self._jax_array(value, path)
+        if kinds.is_generator(value):
+            state = self.encode(kinds.generator_state(value), path)
+            return {
+                "$generator": [class_name(type(value)), state, str(getattr(value, "device", ""))]
+            }
+        if kinds.is_stateful(value):
+            return {"$stateful": [type(value).__name__, self.encode(value.state_dict(), path)]}
+        if kinds.is_a(value, "omegaconf", "Container"):
+            config = sys.modules["omegaconf"].OmegaConf.to_container(value)
+            return {"$omegaconf": self.encode(config, path)}
+        if is_record(value):
+            return {"$record": [class_name(type(value)), self._pairs(fields(value), path)]}
+        if isinstance(value, Mapping):
+            return self._mapping(value, path)
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            return self._collection(value, path)
+        return _leaf(value, path)
+
+    def _store(self, path: str, dtype: str, array: Any) -> Any:
+        raise NotImplementedError
+
+    def _checked(self, path: str, dtype: str, array: Any) -> Any:
+        if dtype not in _TYPES:
+            raise TypeError(f"cannot save {path}: its elements are {dtype}; convert it to numbers")
+        return self._store(path, dtype, array)
+
+    def _tensor(self, value: Any, path: str) -> Any:
+        import torch
+
+        if value.is_meta or (type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__):
+            kind = "tensor on the meta device" if value.is_meta else type(value).__name__
+            raise TypeError(
+                f"cannot save {path}, which is a {kind}: a checkpoint takes tensors that each "
+                "instance holds whole; save a sharded model with torch.distributed.checkpoint"
+            )
+        if value.layout != torch.strided:
+            stored = value.detach().to_sparse_coo()
+            parts = self.encode([stored._indices(), stored._values()], path)
+            layout = str(value.layout).removeprefix("torch.")
+            blocks = list(value.values().shape[1:3]) if "_bs" in layout else None
+            node = {"$sparse": [parts, list(value.shape), stored.is_coalesced(), layout, blocks]}
+        else:
+            node = {"$tensor": self._checked(path, str(value.dtype).removeprefix("torch."), value)}
+        is_parameter = isinstance(value, torch.nn.Parameter)
+        is_trained = value.requires_grad and value.is_leaf
+        if is_parameter or is_trained or not value.is_cpu:
+            return {"$torch": [node, is_parameter, is_trained, value.device.type]}
+        return node
+
+    def _jax_array(self, value: Any, path: str) -> Any:
+        import jax
+
+        if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
+            kind = str(jax.random.key_impl(value))
+            return {"$jax_key": [self.encode(jax.random.key_data(value), path), kind]}
+        return {"$jax": [{"$array": self._checked(path, value.dtype.name, value)}, value.weak_type]}
+
+    def _pairs(self, value: Mapping[Any, Any], path: str) -> list[Any]:
+        return [
+            [self.encode(key, f"{path}.key"), self.encode(item, f"{path}.{key}")]
+            for key, item in value.items()
+        ]
+
+    def _mapping(self, value: Mapping[Any, Any], path: str) -> Any:
+        pairs = self._pairs(value, path)
+        if type(value) is Counter:
+            return {"$counter": pairs}
+        if type(value) is defaultdict:
+            names = [name for name, kind in FACTORIES.items() if kind is value.default_factory]
+            return {"$defaultdict": [pairs, next(iter(names), None)]}
+        # PyTorch keeps the versions of its modules there.
+        if isinstance(value, dict) and (metadata := vars_of(value).get("_metadata")):
+            return {"$state_dict": [pairs, self.encode(dict(metadata), path)]}
+        if type(value) is not dict:
+            return {"$mapping": [class_name(type(value)), pairs]}
+        is_plain = all(type(key) is str and not key.startswith("$") for key in value)
+        return dict(pairs) if is_plain else {"$dict": pairs}
+
+    def _collection(self, value: Any, path: str) -> Any:
+        items = [self.encode(item, f"{path}.{place}") for place, item in enumerate(value)]
+        if isinstance(value, set | frozenset):
+            items.sort(key=repr)
+        if isinstance(value, deque):
+            return {"$deque": [items, value.maxlen]}
+        if type(value) is list:
+            return items
+        if type(value) in COLLECTIONS.values():
+            return {f"${type(value).__name__}": items}
+        return {"$collection": [class_name(type(value)), items]}
+
+
+def vars_of(value: object) -> dict[str, Any]:
+    found = getattr(value, "__dict__", None)
+    return found if isinstance(found, dict) else {}
+
+
+class _Writer(_Encoder):
+    def __init__(self) -> None:
+        self.tensors: dict[str, tuple[str, list[int], Any]] = {}
+
+    def _store(self, path: str, dtype: str, array: Any) -> Any:
+        while path in self.tensors or path == "__metadata__":
+            path += "_"
+        shape = list(array.shape)
+        raw = (
+            as_bytes(array)
+            if kinds.is_tensor(array)
+            else np.ascontiguousarray(array).reshape(-1).view("u1")
+        )
+        self.tensors[path] = (_TYPES[dtype], shape + [2] * (dtype == "complex128"), raw)
+        return [path, dtype, shape]
+
+
+class _Sampler(_Encoder):
+    def __init__(self, is_thorough: bool) -> None:
+        self._is_thorough = is_thorough
+
+    def _store(self, path: str, dtype: str, array: Any) -> Any:
+        is_whole = self._is_thorough and not getattr(array, "requires_grad", False)
+        is_whole = is_whole and not kinds.is_a(array, "jax", "Array")
+        return [
+            dtype,
+            list(array.shape),
+            (checksums.whole if is_whole else checksums.sampled)(array),
+        ]
+
+
+class _Finder(_Encoder):
+    def __init__(self) -> None:
+        self.found: dict[str, int] = {}
+
+    def encode(self, value: Any, path: str) -> Any:
+        node = super().encode(value, path)
+        if not kinds.is_scalar(value):
+            # A parameter stays the model's own when its data moves.
+            self.found[path] = (
+                id(value) if kinds.is_a(value, "torch.nn", "Parameter") else address(value)
+            )
+        return node
+
+    def _store(self, path: str, dtype: str, array: Any) -> Any:
+        return None
+
+
+def _number(value: float) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    return {"$int": hex(value)} if isinstance(value, int) and abs(value) >= 2**63 else value
+
+
+def _leaf(value: Any, path: str) -> Any:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return {"$bytes": value.hex()}
+    for name, kind in TEXTS.items():
+        if isinstance(value, kind):
+            return {f"${name}": str(value)}
+    if isinstance(value, date):
+        return {"$datetime" if isinstance(value, datetime) else "$date": value.isoformat()}
+    if isinstance(value, timedelta):
+        return {"$timedelta": [value.days, value.seconds, value.microseconds]}
+    if isinstance(value, range):
+        return {"$range": [value.start, value.stop, value.step]}
+    if kinds.is_a(value, "torch", "device") or kinds.is_a(value, "torch", "dtype"):
+        return {f"$torch_{type(value).__name__}": str(value).removeprefix("torch.")}
+    raise TypeError(
+        f"cannot save {path}, which is a {type(value).__name__}: a checkpoint holds no code; give "
+        "its class `state_dict` and `load_state_dict`, or make it a dataclass, or convert it to "
+        "numbers, strings, arrays, tensors, or lists and dictionaries of those"
+    )

@@ -1,0 +1,56 @@
+"""Tells the kinds of value apart, without importing the libraries that define them."""
+
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_tensor(value: object) -> bool:
+    return is_a(value, "torch", "Tensor")
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value) or is_a(value, "jax", "Array")
+
+
+def is_scalar(value: object) -> bool:
+    return value is None or isinstance(value, bool | int | float | str | bytes | np.generic)
+
+
+def is_stateful(value: object) -> bool:
+    return not isinstance(value, type) and hasattr(type(value), "load_state_dict")
+
+
+def is_generator(value: object) -> bool:
+    """Whether it is a random generator with a state. `SystemRandom` has none."""
+    if isinstance(value, random.Random):
+        return not isinstance(value, random.SystemRandom)
+    is_of_numpy = isinstance(value, np.random.Generator | np.random.RandomState)
+    return is_of_numpy or is_a(value, "torch", "Generator")
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if hasattr(generator, "getstate"):
+        version, words, spare = generator.getstate()
+        return [version, np.array(words, "u4"), spare]
+    return generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        version, words, spare = state
+        generator.setstate((version, tuple(words.tolist()), spare))
+    else:
+        generator.set_state(state)
