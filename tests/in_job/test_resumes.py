@@ -74,11 +74,14 @@ def compare(directory):
         run = Run(directory / name, crash_at)
         return program(run), run.checkpoints.step, podrun.torch.weights_hash(run.model)
 
-    def check(program, *crashes):
+    def check(program, *crashes, crashes_again=False):
         whole, resumed_from = results(program, "whole"), []
         for step in crashes:
             with pytest.raises(Crash):
                 results(program, str(step), step)
+            if crashes_again:
+                with pytest.raises(Crash):
+                    results(program, str(step), step)
             job.barrier()
             resumed_from.append(podrun.Checkpoints.steps(directory / str(step))[-1])
             assert results(program, str(step)) == whole
@@ -223,6 +226,7 @@ def test_a_save_of_the_best_model_leaves_the_run_alone(compare):
         kept = copy.deepcopy(run.model)
         with run.opened(), podrun.Checkpoints(f"{run.directory}-best", {"model": kept}) as best:
             for epoch in range(run.loader.epoch, 3):
+                run.optimizer.param_groups[0]["lr"] /= 2
                 for batch in run.loader:
                     run.step(batch)
                 if epoch == 0:
@@ -231,6 +235,33 @@ def test_a_save_of_the_best_model_leaves_the_run_alone(compare):
         return podrun.torch.weights_hash(kept)
 
     compare(program, 13)
+
+
+def test_a_save_before_the_loop_and_after_each_epoch(compare):
+    def program(run):
+        with run.opened(every=7) as checkpoints:
+            checkpoints.save()
+            for _ in range(run.loader.epoch, 3):
+                run.optimizer.param_groups[0]["lr"] /= 2
+                for batch in run.loader:
+                    run.step(batch)
+                checkpoints.save()
+                run.optimizer.param_groups[0]["lr"] /= 3
+
+    assert compare(program, 2, 6, 8, crashes_again=True) == [0, 5, 7]
+
+
+def test_a_save_at_the_start_of_each_epoch(compare):
+    def program(run):
+        with run.opened(every=100) as checkpoints:
+            for epoch in range(run.loader.epoch, 3):
+                run.optimizer.param_groups[0]["lr"] /= 2
+                if epoch:
+                    checkpoints.save()
+                for batch in run.loader:
+                    run.step(batch)
+
+    assert compare(program, 7, crashes_again=True) == [5]
 
 
 def test_a_signal_in_an_epochs_last_step_waits_for_the_code_below_the_loop(directory):

@@ -30,7 +30,7 @@ class Checkpoints:
     """Resumes `state` from the newest whole checkpoint in `directory`, and saves it from then on.
 
     All instances make it, and call it, alike. Use it in a `with` block, whose end saves once more.
-    Inside, Ctrl-C, SIGTERM, SIGUSR1 and the time limit make the next `after_step` save, and exit.
+    Inside, Ctrl-C, SIGTERM, SIGUSR1 and the time limit make the next step save, and exit.
 
     Args:
         state: Names for objects with `state_dict` and `load_state_dict` (a model, an optimizer, a
@@ -132,11 +132,13 @@ class Checkpoints:
 
     def save(self) -> None:
         """Saves now, and returns once that is on the disk."""
-        self._open_loop().save(self._save, is_last=False)
+        self._open_loop().save(is_last=False)
 
     def close(self) -> None:
         """Waits for the last write, and gives the directory and the signals back."""
-        self._end(is_saved=bool(self._loop and self._loop.is_wanted) and sys.exception() is None)
+        self._end(
+            is_saved=bool(self._loop and self._loop.is_save_waiting) and sys.exception() is None
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +156,7 @@ class Checkpoints:
             if loop:
                 stack.callback(loop.close)
                 if is_saved:
-                    loop.save(self._save, is_last=True)
+                    loop.save(is_last=True)
 
     def _give_back_signals(self) -> None:
         while self._handlers:
@@ -164,7 +166,9 @@ class Checkpoints:
         if os.getpid() == self._pid:
             try:
                 has_failed = hasattr(sys, "last_value")
-                self._end(is_saved=bool(self._loop and self._loop.is_wanted) and not has_failed)
+                self._end(
+                    is_saved=bool(self._loop and self._loop.is_save_waiting) and not has_failed
+                )
             except _native.Error as error:
                 # Python ignores an exception here, and would exit with 0.
                 print(f"podrun.CheckpointError: {error}", file=sys.stderr, flush=True)
@@ -203,7 +207,7 @@ class Checkpoints:
         every = self._every
         return every is not None and (self._step + 1) // every > self._step // every
 
-    def _write(self, record: dict[str, Any], is_temporary: bool = False) -> None:
+    def _write(self, record: dict[str, Any], is_temporary: bool) -> None:
         self._native.write(self._snapshot(record), is_temporary)
 
     def _save(self, record: dict[str, Any]) -> None:

@@ -13,9 +13,9 @@ _ALWAYS_WATCHED = 8
 
 
 class Epochs:
-    def __init__(self, state: State, first: Marks) -> None:
-        self._state, self._at_open = state, first
-        self._at_end: Marks | None = first
+    def __init__(self, state: State) -> None:
+        self._state, self._at_open = state, state.marks()
+        self._at_end: Marks | None = self._at_open
         self.before_loop: set[str] | None = None
         """What the first start changed before its loop."""
         self.changed: set[str] | None = None

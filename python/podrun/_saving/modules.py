@@ -1,7 +1,8 @@
 """PyTorch's modules, with what a run changes in them and `state_dict` does not hold."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from podrun._saving.parts import Marks, Part
@@ -83,14 +84,22 @@ class Modes(Part):
         super().__init__(self.NAME, state)
         self._flags = _Flags(self._now())
         self._in_training: dict[str, bool] = {}
-        self.is_in_loop = False
-        """Otherwise the program may have switched for a last evaluation."""
+        self._is_in_loop = False
 
     def begin_training(self) -> None:
-        self._flags.first, self.is_in_loop = self._now(), True
+        self._flags.first, self._is_in_loop = self._now(), True
+
+    @contextmanager
+    def outside_loop(self) -> Iterator[None]:
+        """The program may have switched for a last evaluation, which is not to be saved."""
+        was_in_loop, self._is_in_loop = self._is_in_loop, False
+        try:
+            yield
+        finally:
+            self._is_in_loop = was_in_loop
 
     def content(self) -> Any:
-        if self.is_in_loop:
+        if self._is_in_loop:
             self._in_training = self._flags.changed(self._now())
         return self._in_training
 

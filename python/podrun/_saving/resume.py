@@ -32,6 +32,10 @@ class Resume:
         self._is_in_loop = self._has_had_pass = False
         self._passes: list[Pass] = []
 
+    @property
+    def is_unfinished(self) -> bool:
+        return self.is_in_epoch or bool(self._waiting)
+
     def begin(self, marks: Marks) -> None:
         self._marks = marks
 

@@ -37,7 +37,7 @@ def first_to_differ(job: podrun.Job, own: int) -> int | None:
 def check_versions(job: podrun.Job, name: str, version: str) -> None:
     versions = dict.fromkeys(job.all_gather_object(version))
     if len(versions) > 1:
-        notes.warn(
+        notes.not_repeatable(
             f"the instances have {name} {' and '.join(versions)}; the bits may differ from those "
             "of one machine"
         )

@@ -55,6 +55,10 @@ def is_unanimous(job: podrun.Job, own: object, may_be: bool = True) -> bool:
     return most == -least and not has_veto
 
 
+def is_true_for_any(job: podrun.Job, own: bool) -> bool:
+    return not is_unanimous(job, None, may_be=not own)
+
+
 def agree(
     job: podrun.Job,
     subject: str,

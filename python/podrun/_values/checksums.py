@@ -28,7 +28,12 @@ def sampled(array: Any) -> int:
     if kinds.is_tensor(array):
         if array.is_meta:
             return 0
-        flat = _elements(array).reshape(-1)
+        flat = _elements(array)
+        # To flatten it would copy all of it.
+        if not flat.is_contiguous() and flat.numel() > _SAMPLED_ELEMENTS:
+            places = np.arange(0, flat.numel(), flat.numel() // _SAMPLED_ELEMENTS | 1)
+            return whole(flat[np.unravel_index(places, flat.shape)])
+        flat = flat.reshape(-1)
     elif isinstance(array, np.ndarray) or all(one.platform == "cpu" for one in array.devices()):
         flat = np.asarray(_without_keys(array)).flat
     else:

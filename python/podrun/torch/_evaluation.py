@@ -35,7 +35,7 @@ class Evaluation:
         self._is_training = any(module.training for module in survey.modules.values())
         self._reach = Reach(survey, function)
         # Metrics are merged after each batch, since each micro-batch's state may be large.
-        self._has_metrics = not notes.is_unanimous(job, None, may_be=not self._reach.metrics)
+        self._has_metrics = notes.is_true_for_any(job, bool(self._reach.metrics))
 
     def add(self, batch: Batch) -> None:
         survey, function = self._survey, self._function

@@ -1,0 +1,200 @@
+"""Saves at a point from which a resume goes on alike.
+
+A resume enters the loop at its top. So a save at `after_step` is right only if the program changes
+nothing from there to its next batch. Where it does, the save waits until the loop asks for that
+batch. At an epoch's last step it waits for the next epoch, since the code between them would
+otherwise be skipped, or run on an epoch of no batches.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias
+
+import podrun
+from podrun._data.loader import BaseLoader
+from podrun._data.position import Place
+from podrun._saving.parts import Marks
+from podrun._saving.state import State
+from podrun._training import alike, notes
+from podrun._values.attributes import differences
+
+Point: TypeAlias = Literal["step", "batch", "pass", "use", "end"]
+"""At `after_step`; as the loop asks for a batch, or for an epoch's first; as it trains on one;
+or where the program itself asks for a save."""
+Record: TypeAlias = dict[str, Any]
+"""What a checkpoint keeps of the loop."""
+_FIRST_WATCHED = 16
+# So many steps may a save wait for an inner loop to end, or for the optimizer to step.
+_LONGEST_WAIT = 64
+
+
+class Store(Protocol):
+    @property
+    def step(self) -> int: ...
+
+    def _is_stopping(self) -> bool: ...
+
+    def _is_due_next(self) -> bool: ...
+
+    def _write(self, record: Record, is_temporary: bool) -> None: ...
+
+    def _save(self, record: Record) -> None: ...
+
+
+@dataclass
+class _Written:
+    places: list[Place]
+    is_temporary: bool = False
+    is_by_program: bool = False
+
+
+@dataclass
+class _Gap:
+    """From one `after_step` to the next step's training."""
+
+    loaders: list[BaseLoader] = field(default_factory=list)
+    """Those that the step has trained on."""
+    is_at_end: bool = False
+    is_new_epoch: bool = False
+    ended: Place | None = None
+    watched: Marks | None = None
+    """The state at `after_step` or `save`, until the loop goes on."""
+    changed: set[str] = field(default_factory=set)
+    written: _Written | None = None
+    is_temporary_wanted: bool = False
+
+
+class Timing:
+    def __init__(
+        self,
+        job: podrun.Job,
+        state: State,
+        store: Store,
+        resumed: Mapping[str, Any],
+        record: Callable[[Record], Record],
+    ) -> None:
+        """`record` completes what is known here."""
+        self._job, self._state, self._store, self._record = job, state, store, record
+        self.is_wanted = False
+        self.is_late: bool = resumed.get("is_late", False)
+        """Whether the program has changed its state after `after_step`."""
+        self._first_step = store.step
+        self._unsure_step = store.step if resumed.get("point") == "step" else 0
+        self._gap, self._waited = _Gap(), 0
+        self._is_saved_in_step = self._has_written_for_stop = False
+
+    @property
+    def last_loaders(self) -> list[BaseLoader]:
+        return self._gap.loaders
+
+    def end_step(self, loaders: list[BaseLoader]) -> None:
+        # A save in mid-step has this step's weights, and not yet its number.
+        self.is_wanted |= self._is_saved_in_step
+        self._gap = gap = _Gap(loaders)
+        self._is_saved_in_step = False
+        if not loaders:
+            if self.is_wanted:
+                self._write("step")
+            return
+        is_next_the_last = self._store._is_due_next() and any(
+            one._is_next_the_last() for one in loaders
+        )
+        gap.is_temporary_wanted = is_next_the_last
+        is_saved, count = self.is_wanted or is_next_the_last, self._store.step - self._first_step
+        if is_saved or (not self.is_late and (count <= _FIRST_WATCHED or alike.is_due(count))):
+            gap.watched = self._state.marks()
+        if is_saved:
+            gap.is_at_end = True in [one._is_at_end() for one in loaders]
+            if not (self.is_late or self._store.step == 1):
+                self._save_if_ready("step")
+
+    def on_batch(self) -> None:
+        # With `zip`, the loop asks one loader before it learns that another has ended.
+        if not self._gap.is_at_end:
+            self.go_on("batch")
+
+    def after_last_batch(self) -> None:
+        if self.is_late and self.is_wanted and self._store._is_stopping():
+            self._write("batch", is_temporary=True)
+
+    def begin_epoch(self, ended: Place | None) -> None:
+        self._gap.is_at_end, self._gap.is_new_epoch, self._gap.ended = False, True, ended
+
+    def go_on(self, point: Point, is_repeat: bool = False, has_epoch_changed: bool = False) -> None:
+        """The loop has come round, so the state is what the next step starts from."""
+        gap = self._gap
+        if gap.watched is not None:
+            gap.changed, gap.watched = differences(gap.watched, self._state.marks()), None
+            written = gap.written
+            # The program's own save may stand below changes that a resume would make again.
+            is_unsure = has_epoch_changed and written is not None and written.is_by_program
+            is_changed = notes.is_true_for_any(self._job, bool(gap.changed) or is_unsure)
+            if is_changed and not gap.is_new_epoch:
+                self._become_late()
+            if written and (is_changed or written.places != self._places()):
+                self._write(point, written.is_temporary)
+        if self.is_wanted or gap.is_temporary_wanted:
+            self._save_if_ready(point, is_repeat)
+        gap.written = None
+
+    def save(self, in_step: list[BaseLoader], is_watched: bool) -> None:
+        """Where the program asks for it, which may be anywhere."""
+        self.is_wanted = False
+        is_in_epoch = any(one._position.place for one in in_step or self._gap.loaders)
+        self._store._save(self._record_at("end", is_in_epoch))
+        if is_watched:
+            self._gap.watched = self._state.marks()
+            self._gap.written = _Written(self._places(), is_by_program=True)
+            self._is_saved_in_step = bool(in_step)
+
+    def _become_late(self) -> None:
+        # Code that runs every N steps, and first at step 2N here, was due at the resume too.
+        if not self.is_late and self._store.step == 2 * self._unsure_step:
+            notes.not_repeatable(
+                "the program changes its state after `after_step`, and may have been stopped "
+                f"before it did so in step {self._unsure_step}; call `after_step` last in the step"
+            )
+        self.is_late = True
+
+    def _save_if_ready(self, point: Point, is_repeat: bool = False) -> None:
+        is_waiting = point == "step" and self._gap.is_at_end
+        if not is_waiting and point != "pass" and self._waited < _LONGEST_WAIT:
+            is_waiting = notes.is_true_for_any(self._job, self._is_in_mid_update(point, is_repeat))
+            self._waited += is_waiting and point != "step"
+        self._gap.is_temporary_wanted = False
+        if not is_waiting:
+            self._write(point, is_temporary=not self.is_wanted)
+        elif self._store._is_stopping() and not self._has_written_for_stop:
+            # The wait may last longer than the job.
+            self._has_written_for_stop = True
+            self._write(point, is_temporary=True)
+
+    def _is_in_mid_update(self, point: Point, is_repeat: bool) -> bool:
+        """Whether a resume would lose count of an inner loop, or of accumulated gradients."""
+        for loader in self._gap.loaders if point == "step" or is_repeat else ():
+            current, repeats = loader._position.current, loader._repeats
+            is_open = current is not None and not current.is_closed
+            if repeats.has_inner_loop or (is_open and (is_repeat or repeats.is_repeating)):
+                return True
+        optimizers = self._state.optimizers()
+        is_idle = not any(one.has_stepped() for one in optimizers)
+        return is_idle and any(one.waiting_gradients() for one in optimizers)
+
+    def _write(self, point: Point, is_temporary: bool = False) -> None:
+        if not is_temporary:
+            self.is_wanted, self._waited, self._has_written_for_stop = False, 0, False
+        self._gap.written = _Written(self._places(), is_temporary)
+        with ExitStack() as stack:
+            for loader in () if self._gap.is_new_epoch else self._gap.loaders:
+                stack.enter_context(loader._position.in_pass())
+            self._store._write(self._record_at(point, is_in_epoch=True), is_temporary)
+
+    def _record_at(self, point: Point, is_in_epoch: bool) -> Record:
+        own = {"point": point, "is_in_epoch": is_in_epoch, "is_late": self.is_late}
+        return self._record(
+            own | {"after_step": sorted(self._gap.changed), "ended": self._gap.ended}
+        )
+
+    def _places(self) -> list[Place]:
+        return [one._position.next for one in self._state.loaders() if one._position.is_trained]
