@@ -103,6 +103,20 @@ def test_a_checkpoint_keeps_pytrees_and_keys(tmp_path):
         podrun.Checkpoints(directory, {"own": made(0, PARAMS | {"other": jnp.ones(1)})})
 
 
+def test_weights_that_only_a_variable_holds_are_an_error(tmp_path):
+    gradients_of = value_and_grad(loss)
+
+    def train(own):
+        params, directory = own["params"], job.broadcast_object(tmp_path)
+        with podrun.Checkpoints(directory, {"own": own}, every=2) as checkpoints:
+            for batch in loader(size=4):
+                params = jax.tree.map(jnp.subtract, params, gradients_of(params, batch)[1])
+                checkpoints.after_step()
+
+    with pytest.raises(podrun.CheckpointError, match="still holds the weights of the first step"):
+        train({"params": PARAMS})
+
+
 def test_bad_arguments_name_the_fix():
     (batch,), gradients_of = loader(), value_and_grad(loss)
     once = Loader(iter([DATA]), micro_batch_size=2)

@@ -1,14 +1,18 @@
 """A crash and a resume give the unbroken run, in loops of many shapes. Two instances."""
 
 import copy
+import functools
+import io
 import itertools
 import os
 import signal
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from tqdm import tqdm
 
 import podrun.torch
 
@@ -74,14 +78,14 @@ def compare(directory):
         run = Run(directory / name, crash_at)
         return program(run), run.checkpoints.step, podrun.torch.weights_hash(run.model)
 
-    def check(program, *crashes, crashes_again=False):
+    def check(program, *crashes, again_after=None):
         whole, resumed_from = results(program, "whole"), []
         for step in crashes:
             with pytest.raises(Crash):
                 results(program, str(step), step)
-            if crashes_again:
+            if again_after is not None:
                 with pytest.raises(Crash):
-                    results(program, str(step), step)
+                    results(program, str(step), step + again_after)
             job.barrier()
             resumed_from.append(podrun.Checkpoints.steps(directory / str(step))[-1])
             assert results(program, str(step)) == whole
@@ -206,19 +210,99 @@ def test_one_batch_over_and_over(compare):
     assert compare(program, 5) == [4]
 
 
-def test_accumulation_by_the_index_in_the_epoch(compare):
+@pytest.mark.parametrize("wrap", [iter, functools.partial(tqdm, file=io.StringIO())])
+def test_enumerate_goes_on_with_the_index_in_the_epoch(wrap, compare):
     def program(run):
         with run.opened(every=1):
             for _ in range(run.loader.epoch, 2):
-                for index, batch in enumerate(run.loader):
+                for index, batch in enumerate(wrap(run.loader), start=1):
                     run.replicas.backward(loss_sum, batch)
-                    if index % 2:
+                    run.optimizer.param_groups[0]["lr"] = 0.1 / index
+                    if index % 2 == 0 or index == len(run.loader):
                         run.optimizer.step()
                         run.optimizer.zero_grad()
                     run.checkpoints.after_step()
                     run.may_crash()
 
     compare(program, 3, 6, 8)
+
+
+def test_a_count_that_the_program_has_moved_on_itself_is_left_alone(compare):
+    def program(run):
+        with run.opened() as checkpoints:
+            for step, batch in enumerate(run.loader, checkpoints.step):
+                assert step == checkpoints.step
+                run.step(batch)
+
+    compare(program, 3)
+
+
+@pytest.mark.parametrize("leader", [0, 1])
+def test_two_loaders_in_turn(leader, compare):
+    def program(run):
+        loaders = run.loader, run.state.setdefault("second", run.new_loader())
+        with run.opened(every=1):
+            for _ in range(loaders[leader].epoch, 3):
+                for loader in loaders:
+                    for batch in loader:
+                        run.step(batch)
+                    run.optimizer.param_groups[0]["lr"] /= 2
+
+    compare(program, 6, 7, 12, 18, again_after=1)
+
+
+def test_a_number_that_is_drawn_for_each_epoch(compare):
+    def program(run):
+        with run.opened():
+            for _ in range(run.loader.epoch, 3):
+                rate = torch.rand(()).item()
+                for batch in run.loader:
+                    run.optimizer.param_groups[0]["lr"] = rate * torch.rand(()).item()
+                    run.step(batch)
+
+    compare(program, 3, 7, 11)
+
+
+def test_an_own_count_that_goes_up_at_the_start_of_each_epoch(compare):
+    def program(run):
+        run.state["own"] = own = {"epoch": 0}
+        with run.opened():
+            while own["epoch"] < 3:
+                own["epoch"] += 1
+                for batch in run.loader:
+                    run.step(batch)
+
+    compare(program, 3, 11, 13)
+
+
+def test_a_finished_run_that_is_started_again_keeps_its_weights(directory):
+    def train():
+        run = Run(directory)
+        with run.opened():
+            for last in (1, 2):
+                run.model[2].reset_parameters()
+                for _ in range(run.loader.epoch, last):
+                    for batch in run.loader:
+                        run.step(batch)
+        return podrun.torch.weights_hash(run.model)
+
+    assert train() == train() == train()
+
+
+def test_a_half_done_step_is_not_saved(compare):
+    def program(run):
+        with run.opened() as checkpoints:
+            try:
+                for batch in run.loader:
+                    run.optimizer.zero_grad()
+                    run.replicas.backward(loss_sum, batch)
+                    run.may_crash()
+                    run.optimizer.step()
+                    checkpoints.after_step()
+            finally:
+                checkpoints.save()
+
+    assert compare(program, 3) == [2]
 
 
 def test_a_save_of_the_best_model_leaves_the_run_alone(compare):
@@ -248,7 +332,7 @@ def test_a_save_before_the_loop_and_after_each_epoch(compare):
                 checkpoints.save()
                 run.optimizer.param_groups[0]["lr"] /= 3
 
-    assert compare(program, 2, 6, 8, crashes_again=True) == [0, 5, 7]
+    assert compare(program, 2, 6, 8, again_after=0) == [0, 5, 7]
 
 
 def test_a_save_at_the_start_of_each_epoch(compare):
@@ -261,10 +345,11 @@ def test_a_save_at_the_start_of_each_epoch(compare):
                 for batch in run.loader:
                     run.step(batch)
 
-    assert compare(program, 7, crashes_again=True) == [5]
+    assert compare(program, 7, again_after=0) == [5]
 
 
-def test_a_signal_in_an_epochs_last_step_waits_for_the_code_below_the_loop(directory):
+@pytest.mark.parametrize("below", ["schedule", "save", "crash"])
+def test_a_signal_in_an_epochs_last_step_waits_for_the_code_below_the_loop(below, directory):
     def train(name, stop_at=None):
         run = Run(directory / name)
         run.state["schedule"] = schedule = torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
@@ -273,14 +358,20 @@ def test_a_signal_in_an_epochs_last_step_waits_for_the_code_below_the_loop(direc
                 for batch in run.loader:
                     if checkpoints.step + 1 == stop_at:
                         os.kill(os.getpid(), signal.SIGUSR1)
-                    loss = run.step(batch)
+                    run.step(batch)
+                if below == "save":
+                    checkpoints.save()
+                if below == "crash" and stop_at:
+                    raise SystemExit(1)
                 schedule.step()
-                assert loss
         return podrun.torch.weights_hash(run.model)
 
     with pytest.raises(SystemExit):
         train("parts", 5)
     assert podrun.Checkpoints.steps(directory / "parts") == [5]
+    # After the crash, this process is still asked to stop.
+    with suppress(SystemExit), podrun.Checkpoints(directory / "other", {}):
+        pass
     assert train("parts") == train("whole")
 
 

@@ -1,11 +1,7 @@
 """The one loader: makes passes over a source, keeps the position, and tells the checkpoints."""
 
-import dis
 import functools
-import gc
-import inspect
 import itertools
-import sys
 import threading
 import time
 import weakref
@@ -15,6 +11,7 @@ from typing import Any, Protocol
 
 import podrun
 from podrun import _native
+from podrun._data import wrappers
 from podrun._data.position import Pass, Position
 from podrun._data.repeats import Repeats
 from podrun._data.source import Source
@@ -77,6 +74,8 @@ class BaseLoader:
         self._origins: dict[int, Any] = {}
         """Those of the passes that a resume makes again, by their epochs."""
         self._repeats = Repeats()
+        self._is_epoch_read = False
+        """Whether the program reads or sets the epoch, and so has a loop over epochs."""
         self._is_followed = settings is not None
         self._settings = {"data": self._source.summary, **(settings or {})}
         if self._is_followed:
@@ -85,12 +84,14 @@ class BaseLoader:
     @property
     def epoch(self) -> int:
         """The epoch that is unfinished, or else the next. After a resume, start the loop here."""
+        self._is_epoch_read = True
         for follower in self._followers():
             follower.on_access(self, is_epoch_read=True)
         return self._position.next[0]
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next iteration. Otherwise they count up from 0."""
+        self._is_epoch_read = True
         for follower in self._followers():
             follower.on_access(self)
         start = self._position.start
@@ -163,7 +164,7 @@ class BaseLoader:
             self._source.replay(state["history"], self._position.start)
 
     def _pass(self, itself: list[Any]) -> Generator[Batch, None, None]:
-        site, is_by_for = _caller()
+        site, is_by_for, frames = wrappers.caller()
         is_evaluation = is_evaluating.get()
         for follower in self._followers():
             follower.on_access(self)
@@ -174,8 +175,13 @@ class BaseLoader:
         for follower in self._followers() * (not is_evaluation):
             follower.on_pass(self, begun, is_by_for)
         if begun.first_step and self._is_followed:
-            referrers = gc.get_referrers(itself[0]())
-            begun.is_cycled = any(isinstance(one, itertools.cycle) for one in referrers)
+            begun.is_cycled = wrappers.is_cycled(itself[0]())
+            # Without a loop over epochs, a wrapper may span many, and so may a count round it.
+            within = frames if self._is_epoch_read else []
+            wrappers.continue_counts(itself[0](), within, begun.first_step)
+            del within
+        # They refer to this generator, which must end as soon as the loop lets go of it.
+        del frames
         try:
             yield from self._handed_out(position, begun)
             begun.is_exhausted = True
@@ -272,21 +278,3 @@ class BaseLoader:
             self._position.cut or self._source.steps_per_epoch(),
         )
         return current is not None and current.trained + 1 == length
-
-
-def _caller() -> tuple[int, bool]:
-    """A hash of the call stack, and whether it is a `for` statement that asks for the batch."""
-    frames, frame = [], sys._getframe(2)
-    while frame:
-        frames.append(frame)
-        frame = frame.f_back  # type: ignore[assignment]
-    # A wrapper that reads ahead does so from several of its lines.
-    is_wrapper = [
-        bool(one.f_code.co_flags & inspect.CO_GENERATOR) or one.f_code.co_name == "__next__"
-        for one in frames
-    ]
-    loop = frames[is_wrapper.index(False)]
-    lines = [
-        (one.f_code, wraps or one.f_lineno) for one, wraps in zip(frames, is_wrapper, strict=True)
-    ]
-    return hash(tuple(lines)), dis.opname[loop.f_code.co_code[loop.f_lasti]] == "FOR_ITER"

@@ -25,7 +25,7 @@ class Pass:
     epoch: int
     first_step: int
     site: int
-    """Tells the program's loops apart: a hash of the call stack that began it."""
+    """Of the code that began it."""
     is_expected: bool = False
     """Whether it is taken for an epoch, also before it is trained on."""
     is_announced: bool = False
@@ -142,16 +142,25 @@ class Position:
             None if one.is_exhausted and one.trained == one.handed_out else (one.epoch, step + 1)
         )
 
+    def last_trained(self) -> Place | None:
+        """The place after the last batch that was trained on, within that batch's epoch."""
+        return (self.current.epoch, self.current.trained) if self.current else None
+
+    def end_of_pass(self) -> Place | None:
+        """None while the loop is still in that pass, or has begun another."""
+        is_over = (
+            self.current and self.current.is_closed and all(one.is_closed for one in self.waiting)
+        )
+        return self.last_trained() if is_over else None
+
     @contextmanager
-    def in_pass(self) -> Iterator[None]:
+    def at(self, place: Place | None) -> Iterator[None]:
         """For a save before the code below the loop has run, also if the pass has been read out."""
-        place = self.place
-        if self.current:
-            self.place = (self.current.epoch, self.current.trained)
+        present, self.place = self.place, place or self.place
         try:
             yield
         finally:
-            self.place = place
+            self.place = present
 
     def leave_closed_pass(self) -> None:
         """Training goes on, so nothing comes back to a pass that the loop has left."""

@@ -20,6 +20,9 @@ class GlobalGenerators(Part):
     def content(self) -> Any:
         return capture()
 
+    def inputs(self) -> dict[str, Any]:
+        return {self.name: capture()}
+
     def _load(self, content: Any) -> None:
         restore(content)
 

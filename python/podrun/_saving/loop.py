@@ -1,5 +1,6 @@
 """Follows the user's loop: turns what the loaders and `after_step` report into steps and epochs."""
 
+import sys
 import threading
 from contextlib import suppress
 
@@ -65,7 +66,12 @@ class Loop:
 
     def save(self, is_last: bool) -> None:
         if is_last:
+            if self._resume:
+                self._resume.end_without_step()
             self._end_resume()
+        elif self._in_step and self.step and sys.exception():
+            notes.warn_here("the step is half done, so it is not saved; the last checkpoint stands")
+            return
         elif self._resume and self._resume.is_unfinished:
             # This step is on the disk, and the state may hold changes that are yet to be undone.
             self._timing.is_wanted = True
@@ -88,6 +94,8 @@ class Loop:
     def on_access(self, loader: BaseLoader, is_epoch_read: bool = False) -> None:
         if self._state.unlisted.is_expected(loader):
             self._note_unlisted(loader)
+        if is_epoch_read and not loader._position.place:
+            self._timing.turns.last_asked = loader
         if is_epoch_read and not self._has_trained:
             self._epochs.begin_loop()
             if self._resume:
@@ -98,6 +106,8 @@ class Loop:
             self._resume.before_pass(loader)
 
     def on_pass(self, loader: BaseLoader, begun: Pass, is_by_for: bool) -> None:
+        if begun.is_expected or not self._has_trained:
+            self._epochs.is_by_for = is_by_for
         if not self._has_trained:
             if self._resume:
                 self._resume.on_pass(loader, begun, is_by_for)
@@ -128,6 +138,7 @@ class Loop:
             if self._resume:
                 self._resume.on_training(loader, of_pass, batch)
             self._begin_training()
+        self._state.rebinding.see(batch._weight)
         if self._is_first_claimed and batch._step < of_pass.trained:
             self._counts_first = self._is_counted = self._timing.is_late = True
         self._is_first_claimed = False
@@ -141,18 +152,20 @@ class Loop:
         self._end_resume()
         self._has_trained, self._resumed = True, {}
         self._state.unlisted.last_lasting = loaders.next_serial()
+        self._timing.turns.add_resumed(self._state.loaders())
+        self._timing.turns.last_asked = None
         self._epochs.begin_training()
         self._state.modes.begin_training()
         self._release_loaders()
 
     def _begin_epoch(self, loader: BaseLoader, begun: Pass, point: Point) -> None:
-        begun.is_announced, last = True, loader._position.current
+        begun.is_announced = True
         for other in self._state.loaders():
             if other is not loader:
                 other._position.leave_closed_pass()
         self._state.unlisted.drop_finished(loader)
         self._epochs.begin(is_first=False)
-        self._timing.begin_epoch((last.epoch, last.trained) if last else None)
+        self._timing.begin_epoch(loader)
         if not self._is_counted:
             self._timing.go_on(point, has_epoch_changed=self._epochs.changed != set())
 
@@ -161,8 +174,11 @@ class Loop:
         if is_new and self._timing.last_loaders:
             of_pass.is_expected, loader._position.place = True, (of_pass.epoch, batch._step)
             self._begin_epoch(loader, of_pass, "use")
-        elif not self._is_counted:
-            self._timing.go_on("use", loader._repeats.is_last(of_pass, batch))
+        else:
+            if is_new:
+                self._timing.turns.begin(loader)
+            if not self._is_counted:
+                self._timing.go_on("use", loader._repeats.is_last(of_pass, batch))
         self._state.optimizer_steps.begin_step()
 
     def _end_step(self) -> None:

@@ -1,5 +1,6 @@
 """The parts of the user's state: how each is taken out of its object, and put back in place."""
 
+import copy
 from collections import deque
 from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any, TypeAlias
@@ -46,6 +47,14 @@ class Part:
     def marks(self) -> Marks:
         return {self.name: encoding.fingerprint(self.content(), self.name)}
 
+    def inputs(self) -> dict[str, Any]:
+        """By their labels, the generators and counts from which the start of an epoch may work."""
+        return {}
+
+    def set_inputs(self, values: Mapping[str, Any]) -> None:
+        if self.name in values:
+            self._load(values[self.name])
+
     def is_ready(self, extras: Mapping[str, Any]) -> bool:
         """False if the start of the loop may still bring it to the form that was saved."""
         return True
@@ -78,6 +87,9 @@ class GeneratorPart(Part):
 
     def content(self) -> Any:
         return kinds.generator_state(self.holder)
+
+    def inputs(self) -> dict[str, Any]:
+        return {self.name: self.content()}
 
     def entries(self) -> Mapping[Any, Any]:
         return {WHOLE: self.content()}
@@ -159,6 +171,22 @@ class DictionaryPart(Part):
             self.holder.pop(key, None)
         for key, value in values.items():
             self.holder[key] = pytrees.unflattened(value, self.holder.get(key))
+
+    def inputs(self) -> dict[str, Any]:
+        return {
+            self._label(key): kinds.generator_state(value)
+            if kinds.is_generator(value)
+            else copy.copy(value)
+            for key, value in self.holder.items()
+            if type(value) is int or kinds.is_generator(value) or kinds.is_jax_key(value)
+        }
+
+    def set_inputs(self, values: Mapping[str, Any]) -> None:
+        for key in [key for key in self.holder if self._label(key) in values]:
+            if kinds.is_generator(self.holder[key]):
+                kinds.set_generator_state(self.holder[key], values[self._label(key)])
+            else:
+                self.holder[key] = copy.copy(values[self._label(key)])
 
     def _label(self, key: Any) -> str:
         return f"{self.name}[{key!r}]"

@@ -15,6 +15,7 @@ from podrun._training import notes
 from podrun._training.batch import Batch
 from podrun._values.attributes import differences
 from podrun._values.decoding import Decoder
+from podrun._values.encoding import fingerprint
 
 NAME = "podrun.loop"
 
@@ -29,6 +30,7 @@ class Resume:
         state.unlisted.is_restored = is_own and bool(self.record)
         self._waiting = state.restore(decoder, may_wait=self.is_in_epoch)
         self._marks: Marks = {}
+        self._rewound: set[str] = set()
         self._is_in_loop = self._has_had_pass = False
         self._passes: list[Pass] = []
 
@@ -38,12 +40,15 @@ class Resume:
 
     def begin(self, marks: Marks) -> None:
         self._marks = marks
+        if self.record.get("point") != "end":
+            self._rewind()
 
     def begin_loop(self) -> None:
         """The program reads `loader.epoch`. What it has changed on purpose until here stays."""
         if self.record and not self._is_in_loop:
             self._is_in_loop = True
             self._undo(set(self.record["before_loop"]), is_at_loop=False)
+            self._rewind()
 
     def before_pass(self, loader: BaseLoader) -> None:
         """A program that counts the epochs itself may come back to the one that had just ended."""
@@ -53,7 +58,11 @@ class Resume:
 
     def on_pass(self, loader: BaseLoader, begun: Pass, is_by_for: bool) -> None:
         self._passes.append(begun)
-        if loader._position.is_trained or loader._position.resumed_at is None:
+        resumed_at = loader._position.resumed_at
+        if loader._position.is_trained and resumed_at and begun.epoch > resumed_at[0]:
+            # The rest of the saved epoch had nothing to train on, and what has run since is new.
+            self.is_in_epoch = False
+        if loader._position.is_trained or resumed_at is None:
             self._has_had_pass = True
             # Only a `for` statement is known to be above all the code of a step.
             if self.is_in_epoch and (is_by_for or self.record["point"] != "end"):
@@ -61,7 +70,10 @@ class Resume:
 
     def on_training(self, loader: BaseLoader, of_pass: Pass, batch: Batch) -> None:
         point = self.record.get("point")
-        if point == "use" or (self.is_in_epoch and point != "end" and not self._has_had_pass):
+        resumed_at = loader._position.resumed_at or (of_pass.epoch, 0)
+        if (point == "use" and of_pass.epoch == resumed_at[0]) or (
+            self.is_in_epoch and point != "end" and not self._has_had_pass
+        ):
             self._undo_start_of_epoch()
         if self.record and self._is_own:
             self._check_place(loader, of_pass, batch)
@@ -71,9 +83,42 @@ class Resume:
                 "add it before the checkpoint is opened, or in every epoch that is to have it"
             )
 
+    def end_without_step(self) -> None:
+        """A finished run is started again, and must not save what it did between its loops."""
+        if self._is_in_loop and self.record["point"] == "end":
+            self._undo(set(self.record["ever_changed"]), is_at_loop=False)
+
     def finish(self) -> None:
-        self._state.restore_again(self._decoder, (), self._waiting)
+        self._state.restore_again(self._decoder, self._rewound, self._waiting)
         self._state.unlisted.forget_trained()
+
+    def _rewind(self) -> None:
+        """So that the start of the epoch draws the same numbers, and counts to the same."""
+        if self.is_in_epoch:
+            self._rewound = set(self.record["inputs"])
+            for part in self._state.parts():
+                part.set_inputs(self.record["inputs"])
+
+    def _check_rewound(self, now: Marks) -> None:
+        at_start, inputs = self.record["at_start"], self.record["inputs"]
+        present = self._state.inputs()
+        for label in sorted(self._rewound & present.keys()):
+            is_unused = fingerprint(present[label]) == fingerprint(inputs[label])
+            if type(inputs[label]) is int:
+                if is_unused and not self._is_in_loop:
+                    raise podrun.CheckpointError(
+                        f"the saved run raised {label} at the start of each epoch, and this run "
+                        "has not; start the loop at `loader.epoch`"
+                    )
+            elif (
+                not is_unused
+                and at_start.get(label, now[label]) != now[label]
+                and self._job.instance == 0
+            ):
+                notes.not_repeatable(
+                    "the program draws random numbers both above and below its inner loop, so "
+                    "those above it differ after this resume; keep what it draws in the state"
+                )
 
     def _undo_start_of_epoch(self) -> None:
         changed = self.record["changed"]
@@ -87,6 +132,8 @@ class Resume:
         """`expected` is what the saved run's code had changed at this place, if that is known."""
         state, now = self._state, self._state.marks()
         at_start = self.record["at_start"] if is_at_loop else {}
+        if is_at_loop and self.record["changed"] is not None:
+            self._check_rewound(now)
         own = {
             label
             for label in differences(self._marks, now)
@@ -94,11 +141,12 @@ class Resume:
         }
         automatic = {part.name for part in state.parts() if part.is_automatic}
         labels = set().union(*self._job.all_gather_object(own))
+        rewound, self._rewound = self._rewound, set()
         names = self._waiting & {part.name for part in state.listed()} if is_at_loop else set()
-        state.restore_again(self._decoder, labels | automatic, names)
+        state.restore_again(self._decoder, labels | automatic | rewound, names)
         self._waiting -= names
         self._marks = state.marks()
-        if shown := sorted(labels - automatic - names):
+        if shown := sorted(labels - automatic - names - rewound):
             notes.note(
                 f"the program changed {', '.join(shown[:4])} again on its way to the first step, "
                 "so the saved value was put back; to change it for good, do so before the loop"

@@ -11,6 +11,7 @@ from podrun._saving.loaders import LoaderPart, Unlisted
 from podrun._saving.modules import Modes, ModulePart, is_module
 from podrun._saving.optimizers import OptimizerPart, Steps, is_optimizer
 from podrun._saving.parts import Marks, Part, plain_part
+from podrun._saving.rebinding import Rebinding
 from podrun._values import encoding
 from podrun._values.decoding import Decoder
 
@@ -23,6 +24,7 @@ class State:
         self._parts: dict[str, Part] = {}
         self.optimizer_steps, self.unlisted, self.modes = Steps(), Unlisted(), Modes(holders)
         self._own: list[Part] = [self.unlisted, self.modes, GlobalGenerators()]
+        self.rebinding = Rebinding(holders)
         self._instances = instances.Instances(job)
         self._identities: dict[str, int] = {}
         self._replaced: set[str] = set()
@@ -53,6 +55,9 @@ class State:
     def marks(self) -> Marks:
         return {label: mark for part in self.parts() for label, mark in part.marks().items()}
 
+    def inputs(self) -> dict[str, Any]:
+        return {label: one for part in self.parts() for label, one in part.inputs().items()}
+
     def begin(self) -> None:
         """Notes how things stand before the program goes on."""
         self._identities = self._current_identities()
@@ -60,6 +65,7 @@ class State:
 
     def prepare(self) -> dict[str, Any]:
         """Runs on all instances before a save. `snapshot` runs only on those that write."""
+        self.rebinding.check()
         for part in self.parts():
             part.prepare()
         return {instances.NAME: self._instances.gather(self.parts())}

@@ -6,8 +6,8 @@ batch. At an epoch's last step it waits for the next epoch, since the code betwe
 otherwise be skipped, or run on an epoch of no batches.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -16,6 +16,7 @@ from podrun._data.loader import BaseLoader
 from podrun._data.position import Place
 from podrun._saving.parts import Marks
 from podrun._saving.state import State
+from podrun._saving.turns import Turns
 from podrun._training import alike, notes
 from podrun._values.attributes import differences
 
@@ -56,7 +57,8 @@ class _Gap:
     loaders: list[BaseLoader] = field(default_factory=list)
     """Those that the step has trained on."""
     is_at_end: bool = False
-    is_new_epoch: bool = False
+    beginning: list[BaseLoader] = field(default_factory=list)
+    """Those that have begun a new pass since."""
     ended: Place | None = None
     watched: Marks | None = None
     """The state at `after_step` or `save`, until the loop goes on."""
@@ -81,7 +83,8 @@ class Timing:
         """Whether the program has changed its state after `after_step`."""
         self._first_step = store.step
         self._unsure_step = store.step if resumed.get("point") == "step" else 0
-        self._gap, self._waited = _Gap(), 0
+        self._gap, self._waited, self.turns = _Gap(), 0, Turns()
+        self._stop: SystemExit | None = None
         self._is_saved_in_step = self._has_written_for_stop = False
 
     @property
@@ -92,7 +95,7 @@ class Timing:
         # A save in mid-step has this step's weights, and not yet its number.
         self.is_wanted |= self._is_saved_in_step
         self._gap = gap = _Gap(loaders)
-        self._is_saved_in_step = False
+        self._is_saved_in_step, self.turns.last_asked = False, None
         if not loaders:
             if self.is_wanted:
                 self._write("step")
@@ -115,11 +118,13 @@ class Timing:
             self.go_on("batch")
 
     def after_last_batch(self) -> None:
-        if self.is_late and self.is_wanted and self._store._is_stopping():
+        if self.is_late and self.is_wanted and self._is_stopping():
             self._write("batch", is_temporary=True)
 
-    def begin_epoch(self, ended: Place | None) -> None:
-        self._gap.is_at_end, self._gap.is_new_epoch, self._gap.ended = False, True, ended
+    def begin_epoch(self, loader: BaseLoader) -> None:
+        self.turns.begin(loader)
+        self._gap.beginning.append(loader)
+        self._gap.is_at_end, self._gap.ended = False, loader._position.last_trained()
 
     def go_on(self, point: Point, is_repeat: bool = False, has_epoch_changed: bool = False) -> None:
         """The loop has come round, so the state is what the next step starts from."""
@@ -130,7 +135,7 @@ class Timing:
             # The program's own save may stand below changes that a resume would make again.
             is_unsure = has_epoch_changed and written is not None and written.is_by_program
             is_changed = notes.is_true_for_any(self._job, bool(gap.changed) or is_unsure)
-            if is_changed and not gap.is_new_epoch:
+            if is_changed and not gap.beginning:
                 self._become_late()
             if written and (is_changed or written.places != self._places()):
                 self._write(point, written.is_temporary)
@@ -141,9 +146,18 @@ class Timing:
     def save(self, in_step: list[BaseLoader], is_watched: bool) -> None:
         """Where the program asks for it, which may be anywhere."""
         self.is_wanted = False
-        is_in_epoch = any(one._position.place for one in in_step or self._gap.loaders)
-        self._store._save(self._record_at("end", is_in_epoch))
+        active = [one for one in in_step or self._gap.loaders if one._position.place]
+        finished = self.turns.finished(active)
+        try:
+            with _at(finished):
+                self._store._save(self._record_at("end", bool(active), bool(finished)))
+        except SystemExit as stop:
+            self._stop = stop
+        if self._stop and not is_watched:
+            raise self._stop
         if is_watched:
+            # A stop waits for the code between here and the next step, which a resume would skip.
+            self.is_wanted = self._stop is not None
             self._gap.watched = self._state.marks()
             self._gap.written = _Written(self._places(), is_by_program=True)
             self._is_saved_in_step = bool(in_step)
@@ -165,7 +179,7 @@ class Timing:
         self._gap.is_temporary_wanted = False
         if not is_waiting:
             self._write(point, is_temporary=not self.is_wanted)
-        elif self._store._is_stopping() and not self._has_written_for_stop:
+        elif self._is_stopping() and not self._has_written_for_stop:
             # The wait may last longer than the job.
             self._has_written_for_stop = True
             self._write(point, is_temporary=True)
@@ -185,16 +199,32 @@ class Timing:
         if not is_temporary:
             self.is_wanted, self._waited, self._has_written_for_stop = False, 0, False
         self._gap.written = _Written(self._places(), is_temporary)
-        with ExitStack() as stack:
-            for loader in () if self._gap.is_new_epoch else self._gap.loaders:
-                stack.enter_context(loader._position.in_pass())
-            self._store._write(self._record_at(point, is_in_epoch=True), is_temporary)
+        gap = self._gap
+        within = {} if gap.beginning else {one: one._position.last_trained() for one in gap.loaders}
+        finished = self.turns.finished(gap.beginning or gap.loaders)
+        with _at(within | finished):
+            self._store._write(self._record_at(point, True, bool(finished)), is_temporary)
+        if self._stop and not is_temporary:
+            raise self._stop
 
-    def _record_at(self, point: Point, is_in_epoch: bool) -> Record:
+    def _is_stopping(self) -> bool:
+        return self._stop is not None or self._store._is_stopping()
+
+    def _record_at(self, point: Point, is_in_epoch: bool, is_in_later_turn: bool) -> Record:
         own = {"point": point, "is_in_epoch": is_in_epoch, "is_late": self.is_late}
+        # A resume runs the code round the earlier turns too, which has not been watched as one.
+        own |= {"changed": None} if is_in_later_turn else {}
         return self._record(
             own | {"after_step": sorted(self._gap.changed), "ended": self._gap.ended}
         )
 
     def _places(self) -> list[Place]:
         return [one._position.next for one in self._state.loaders() if one._position.is_trained]
+
+
+@contextmanager
+def _at(places: Mapping[BaseLoader, Place | None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for loader, place in places.items():
+            stack.enter_context(loader._position.at(place))
+        yield

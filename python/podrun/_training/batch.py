@@ -44,17 +44,21 @@ class Batch:
     """Compares the instances' data. It is collective, so it runs on the loop's own thread."""
     _on_use: Callable[["Batch", bool], None] | None = None
     """Tells the loader of a use, and whether that trains."""
+    _weight: Any = None
+    """One of JAX's arrays that this use trains."""
 
     def _run_check(self) -> None:
         check, self._check = self._check, None
         if check:
             check()
 
-    def _begin_use(self, is_training: bool) -> None:
+    def _begin_use(self, is_training: bool, weight: Any = None) -> None:
         """Call it before anything else of a step, since a checkpoint may be saved or read here."""
         self._run_check()
         if self._on_use:
+            self._weight = weight
             self._on_use(self, is_training)
+            self._weight = None
 
     def _for_one_use(self) -> dict[int, MicroBatch]:
         """Each use draws anew, as a GAN's two steps on one batch expect."""

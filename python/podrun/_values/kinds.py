@@ -19,6 +19,16 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value) or is_a(value, "jax", "Array")
 
 
+def is_jax_key(value: Any) -> bool:
+    """The older kind is a pair of words."""
+    if not is_a(value, "jax", "Array"):
+        return False
+    return str(value.dtype).startswith("key<") or (str(value.dtype), value.shape) == (
+        "uint32",
+        (2,),
+    )
+
+
 def is_scalar(value: object) -> bool:
     return value is None or isinstance(value, bool | int | float | str | bytes | np.generic)
 

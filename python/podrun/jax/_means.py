@@ -125,7 +125,7 @@ class _ValueAndGrad(_OverMicroBatches):
             _state.check(model)
         batch, tally = arguments[-1], Tally()
         if isinstance(batch, Batch):
-            batch._begin_use(is_training=True)
+            batch._begin_use(is_training=True, weight=next(iter(jax.tree.leaves(model[0])), None))
         bind, num_parameters = self._bind(model, batch), len(jax.tree.leaves(model[0]))
         leaves = jax.tree.leaves(model)
         like = [leaf if isinstance(leaf, jax.Array) else jax.typeof(leaf) for leaf in leaves]

@@ -55,6 +55,7 @@ class Progress:
             "step": self.step,
             "has_stopped": bool(self._model.stop_training),
             "data": self._passes.state_dict(),
+            "data_objects": self._passes._source.state(),
             "validation": self._held_out.history() if self._held_out else None,
             "metrics": metrics,
             "callbacks": {name: one.state() for name, one in self._learned.items()},
@@ -67,7 +68,7 @@ class Progress:
 
     def go_to(self, saved: Saved) -> None:
         self.epoch, self.step = saved["epoch"], saved["step"]
-        self._passes.load_state_dict(saved["data"])
+        self._passes._restore(saved["data"], {"source": saved["data_objects"] or {}})
         if self._held_out and (history := saved["validation"]):
             self._held_out.replay(history)
 
@@ -75,6 +76,7 @@ class Progress:
         self._model.stop_training = saved["has_stopped"] and may_stop
         for name, variables in self._parts().items():
             _assign(name, saved.decoder, saved.nodes[name], variables)
+        self._passes._source.restore(saved["data_objects"] or {})
         callbacks = saved["callbacks"]
         for name, key in saved.missing:
             callbacks.get(name, {}).pop(key, None)

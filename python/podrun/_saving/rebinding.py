@@ -1,0 +1,49 @@
+"""Finds a JAX loop that keeps its new weights in a variable, while the state holds the first."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import podrun
+
+
+class Rebinding:
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state = state
+        self._first: Any = None
+        self._has_looked = False
+
+    def see(self, weight: Any) -> None:
+        """`weight` is one array of those that a step trains."""
+        if weight is None or self._has_looked or weight is self._first:
+            return
+        is_held = self._holder(weight) is not None
+        self._has_looked = self._first is not None or not is_held
+        if self._first is None:
+            self._first = weight if is_held else None
+        elif is_held:
+            self._first = None
+
+    def check(self) -> None:
+        """At a save, since a loop may hand its weights over only then."""
+        if self._has_looked and self._first is not None:
+            if name := self._holder(self._first):
+                raise podrun.CheckpointError(
+                    f"{name!r} still holds the weights of the first step, so the training would "
+                    "not be saved; keep the pytrees in a dictionary, and assign to its entries: "
+                    'own["params"] = ...'
+                )
+            self._first = None
+
+    def _holder(self, weight: Any) -> str | None:
+        leaves = sys.modules["jax"].tree.leaves
+        for name, holder in self._state.items():
+            values = holder.values() if isinstance(holder, Mapping) else [holder]
+            if any(leaf is weight for value in values for leaf in leaves(value, _is_unordered)):
+                return name
+        return None
+
+
+def _is_unordered(value: Any) -> bool:
+    """JAX sorts a dictionary's keys, and a user's own may not allow that."""
+    return isinstance(value, dict) and len(set(map(type, value))) > 1
