@@ -251,11 +251,12 @@ def test_two_loaders_in_turn(leader, compare):
     compare(program, 6, 7, 12, 18, again_after=1)
 
 
-def test_a_number_that_is_drawn_for_each_epoch(compare):
+def test_numbers_that_are_drawn_once_and_for_each_epoch(compare):
     def program(run):
         with run.opened():
+            fixed = torch.rand(()).item()
             for _ in range(run.loader.epoch, 3):
-                rate = torch.rand(()).item()
+                rate = fixed * torch.rand(()).item()
                 for batch in run.loader:
                     run.optimizer.param_groups[0]["lr"] = rate * torch.rand(()).item()
                     run.step(batch)
@@ -419,6 +420,21 @@ def test_a_new_optimizer_must_be_in_the_state(directory, compare):
     compare(program, 7, 13)
     with pytest.raises(podrun.CheckpointError, match="a new SGD has taken the place of 'optim"):
         program(Run(directory / "unlisted"), is_listed=False)
+
+
+def test_an_optimizers_state_dict_in_its_place_is_an_error(directory):
+    run = Run(directory)
+    run.state["optimizer"] = run.optimizer.state_dict()
+    with pytest.raises(podrun.CheckpointError, match="put the optimizer itself"), run.opened():
+        run.step(next(iter(run.loader)))
+
+
+def test_a_resume_on_another_split_warns(directory, capfd):
+    for indices, is_warned in [([0, 1], False), ([0, 1], False), ([1, 2], True)]:
+        with Run(directory, data=torch.utils.data.Subset(range(3), indices)).opened():
+            pass
+        is_said = "checksum of the data was" in capfd.readouterr().err
+        assert is_said == (is_warned and job.instance == 0)
 
 
 def test_a_loop_that_starts_at_the_wrong_epoch_is_an_error(directory):

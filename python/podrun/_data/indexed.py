@@ -161,6 +161,9 @@ class Indexed(Source):
     def steps_per_epoch(self) -> int:
         return self._steps_in(self._count())
 
+    def checksum(self) -> int:
+        return self._samples.checksum()
+
     def example(self) -> Any:
         size = min(self._order.micro_batch_size, self._order.global_batch_size, self._count())
         request = _Request(self._loading_seed(0, 0, 0), list(range(size)))

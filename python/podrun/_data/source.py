@@ -31,6 +31,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, epoch: int, first_step: int, origin: Any = None) -> Reading: ...
 
+    def checksum(self) -> int:
+        """Of the arrays and splits that show without a call of the user's code."""
+        return 0
+
     def example(self) -> Any:
         """The first micro-batch, also on an instance that gets none. Only before `read`."""
         raise NotImplementedError

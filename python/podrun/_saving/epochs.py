@@ -29,6 +29,9 @@ class Epochs:
         self._inputs_at_end = state.inputs()
         self._inputs: dict[str, Any] = {}
         """The generators and counts that the start of the present epoch has worked from."""
+        self._first_inputs: dict[str, Any] | None = None
+        """The generators from which the first start has drawn before its loop."""
+        self._asks_for_epoch = False
         self._counters: set[str] | None = None
         """Counts that went up before the first epoch, and so do at the start of each."""
         self._count, self._began, self._cost = 0, time.monotonic(), 0.0
@@ -41,6 +44,8 @@ class Epochs:
             "has_tail": self.has_tail,
             "ever_changed": sorted(self._ever_changed),
             "inputs": self._inputs if self.is_by_for else {},
+            "first_inputs": self._first_inputs or {},
+            "asks_for_epoch": self._asks_for_epoch,
             "counters": sorted(self._counters or ()),
         }
 
@@ -49,10 +54,12 @@ class Epochs:
         self.changed = None if record["changed"] is None else set(record["changed"])
         self.has_tail, self._at_end = record["has_tail"], None
         self._ever_changed, self._counters = set(record["ever_changed"]), set(record["counters"])
-        self._inputs = record["inputs"]
+        self._inputs, self._first_inputs = record["inputs"], record["first_inputs"]
 
     def begin_loop(self) -> None:
+        self._asks_for_epoch = True
         if self.before_loop is None:
+            self._first_inputs = _generators(self._used_inputs())
             self._at_end = self._state.marks()
             self.before_loop = differences(self._at_open, self._at_end)
             self._inputs_at_end = self._state.inputs()
@@ -84,7 +91,7 @@ class Epochs:
 
     def begin_training(self) -> None:
         if self.before_loop is None:
-            self.before_loop = self.changed or set()
+            self.before_loop, self._first_inputs = self.changed or set(), _generators(self._inputs)
         if self._counters is None:
             self._counters = {label for label, one in self._inputs.items() if type(one) is int}
         self._at_end = None
@@ -103,3 +110,7 @@ class Epochs:
             for label, one in self._inputs_at_end.items()
             if label in now and is_used(label, one)
         }
+
+
+def _generators(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {label: one for label, one in inputs.items() if type(one) is not int}

@@ -15,7 +15,9 @@ class LoaderPart(Part):
     holder: BaseLoader
 
     def settings(self) -> Mapping[str, object]:
-        return self.holder._settings
+        return self.holder._settings | {
+            "checksum of the data": f"{self.holder._source.checksum():08x}"
+        }
 
     def prepare(self) -> None:
         self.holder._source.prepare_state()

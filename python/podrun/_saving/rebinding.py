@@ -1,4 +1,4 @@
-"""Finds a JAX loop that keeps its new weights in a variable, while the state holds the first."""
+"""Finds a state that holds values from before the first step, while training goes on elsewhere."""
 
 import sys
 from collections.abc import Mapping
@@ -11,10 +11,12 @@ class Rebinding:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
         self._first: Any = None
-        self._has_looked = False
+        self._has_looked = self._has_trained = False
+        self._groups = self._optimizers_groups()
 
     def see(self, weight: Any) -> None:
-        """`weight` is one array of those that a step trains."""
+        """`weight` is one of JAX's arrays that a step trains, or None."""
+        self._has_trained = True
         if weight is None or self._has_looked or weight is self._first:
             return
         is_held = self._holder(weight) is not None
@@ -26,6 +28,12 @@ class Rebinding:
 
     def check(self) -> None:
         """At a save, since a loop may hand its weights over only then."""
+        for name, groups in self._optimizers_groups().items():
+            if self._has_trained and groups is self._groups.get(name):
+                raise podrun.CheckpointError(
+                    f"{name!r} is an optimizer's `state_dict()` from before the first step, so "
+                    "its training would not be saved; put the optimizer itself in the state"
+                )
         if self._has_looked and self._first is not None:
             if name := self._holder(self._first):
                 raise podrun.CheckpointError(
@@ -34,6 +42,13 @@ class Rebinding:
                     'own["params"] = ...'
                 )
             self._first = None
+
+    def _optimizers_groups(self) -> dict[str, Any]:
+        return {
+            name: holder["param_groups"]
+            for name, holder in self._state.items()
+            if type(holder) is dict and holder.keys() == {"state", "param_groups"}
+        }
 
     def _holder(self, weight: Any) -> str | None:
         leaves = sys.modules["jax"].tree.leaves

@@ -40,15 +40,18 @@ class Resume:
 
     def begin(self, marks: Marks) -> None:
         self._marks = marks
-        if self.record.get("point") != "end":
-            self._rewind()
+        # Only if a later call is sure to put the saved values back before they are needed.
+        if self.record.get("asks_for_epoch"):
+            self._rewind(self.record["first_inputs"])
+        elif self.is_in_epoch and self.record["point"] != "end":
+            self._rewind(self.record["first_inputs"] | self.record["inputs"])
 
     def begin_loop(self) -> None:
         """The program reads `loader.epoch`. What it has changed on purpose until here stays."""
         if self.record and not self._is_in_loop:
             self._is_in_loop = True
             self._undo(set(self.record["before_loop"]), is_at_loop=False)
-            self._rewind()
+            self._rewind(self.record["inputs"] if self.is_in_epoch else {})
 
     def before_pass(self, loader: BaseLoader) -> None:
         """A program that counts the epochs itself may come back to the one that had just ended."""
@@ -92,17 +95,16 @@ class Resume:
         self._state.restore_again(self._decoder, self._rewound, self._waiting)
         self._state.unlisted.forget_trained()
 
-    def _rewind(self) -> None:
-        """So that the start of the epoch draws the same numbers, and counts to the same."""
-        if self.is_in_epoch:
-            self._rewound = set(self.record["inputs"])
-            for part in self._state.parts():
-                part.set_inputs(self.record["inputs"])
+    def _rewind(self, inputs: dict[str, Any]) -> None:
+        """So that the code which runs again draws the same numbers, and counts to the same."""
+        self._rewound = set(inputs)
+        for part in self._state.parts():
+            part.set_inputs(inputs)
 
     def _check_rewound(self, now: Marks) -> None:
         at_start, inputs = self.record["at_start"], self.record["inputs"]
         present = self._state.inputs()
-        for label in sorted(self._rewound & present.keys()):
+        for label in sorted(self._rewound & present.keys() & inputs.keys()):
             is_unused = fingerprint(present[label]) == fingerprint(inputs[label])
             if type(inputs[label]) is int:
                 if is_unused and not self._is_in_loop:

@@ -9,6 +9,8 @@ from podrun._bytes import as_bytes
 from podrun._values import kinds
 
 _SAMPLED_ELEMENTS = 1024
+# The state of a generator is smaller, and a draw changes few of its bytes.
+_WHOLE_ELEMENTS = 8192
 # Of a larger data set, which may be mapped from a disk, only some rows are read.
 _WHOLE_BYTES = 2**28
 _SAMPLED_ROWS = 1024
@@ -30,16 +32,20 @@ def sampled(array: Any) -> int:
             return 0
         flat = _elements(array)
         # To flatten it would copy all of it.
-        if not flat.is_contiguous() and flat.numel() > _SAMPLED_ELEMENTS:
-            places = np.arange(0, flat.numel(), flat.numel() // _SAMPLED_ELEMENTS | 1)
+        if not flat.is_contiguous() and flat.numel() > _WHOLE_ELEMENTS:
+            places = np.arange(0, flat.numel(), _stride(flat.numel()))
             return whole(flat[np.unravel_index(places, flat.shape)])
         flat = flat.reshape(-1)
     elif isinstance(array, np.ndarray) or all(one.platform == "cpu" for one in array.devices()):
         flat = np.asarray(_without_keys(array)).flat
     else:
         flat = _without_keys(array).reshape(-1)
-    # An odd stride does not stay in one column.
-    return whole(flat[:: len(flat) // _SAMPLED_ELEMENTS | 1])
+    return whole(flat[:: _stride(len(flat))])
+
+
+def _stride(count: int) -> int:
+    """An odd one does not stay in one column."""
+    return 1 if count <= _WHOLE_ELEMENTS else count // _SAMPLED_ELEMENTS | 1
 
 
 def of_rows(array: Any) -> int:
