@@ -94,6 +94,12 @@ def test_reports_without_steps_make_a_curve_too(pretend, shell, opened):
     assert len({corner.split(",")[0] for corner in corners}) == 8
 
 
+def test_it_replaces_its_own_page_and_no_other(own_home, shell):
+    shell("podrun run true; podrun report; podrun report; echo mine > report.html")
+    assert "podrun did not write it" in shell("podrun report", code=2).stderr
+    assert Path("report.html").read_text() == "mine\n"
+
+
 def test_a_failed_job_without_metrics_has_a_page_too(own_home, shell, opened):
     shell("podrun run false", code=1)
     text = opened("").inner_text("body")

@@ -1,6 +1,7 @@
 """What the function changes, or trains outside the model, ends as on the whole batch at once."""
 
 import copy
+import itertools
 import random
 import re
 from types import SimpleNamespace
@@ -341,3 +342,29 @@ def test_a_metric_that_cannot_be_merged_never_sees_a_share():
     else:
         Replicas(nn.Identity()).evaluate(function, batches())
         torch.testing.assert_close(metric.compute(), ROWS.T.corrcoef()[0, 1])
+
+
+def test_a_teacher_and_a_plain_tensor_start_from_those_of_the_first_instance():
+    model, teacher = nn.Linear(3, 1), nn.Linear(3, 1).requires_grad_(False)
+    model.scale = torch.tensor(1.0 + job.instance)
+    teacher.bias.fill_(2 + job.instance)
+    train(model, lambda model, x: ((model(x) * model.scale - teacher(x)).square().sum(), len(x)))
+    assert (model.scale.item(), teacher.bias.item()) == (1, 2)
+
+
+def test_a_count_that_a_class_holds_goes_up_once_in_a_step():
+    class Annealed(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            Annealed.calls += 1
+            return super().forward(x) / Annealed.calls
+
+    train(Annealed(3, 1), lambda model, x: (model(x).square().sum(), len(x)))
+    assert Annealed.calls == len(batches())
+
+
+def test_items_from_an_iterator_are_not_repeatable(capfd):
+    others = itertools.cycle(ROWS)
+    train(nn.Linear(3, 1), lambda model, x: (model(x + next(others)).square().sum(), len(x)))
+    assert ("takes items from `others`" in capfd.readouterr().err) == (job.instance == 0)

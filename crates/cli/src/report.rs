@@ -12,6 +12,8 @@ use podrun_launch::{Outcome, refusal};
 use crate::jobs;
 use crate::stdout::print;
 
+const TITLE: &str = "<title>podrun report</title>";
+
 #[derive(Args)]
 #[command(
     after_help = "Example: podrun report -o runs.html last checkpoints/POD2/s7_* sweep_*.json"
@@ -43,6 +45,12 @@ pub fn report(options: &Options) -> Result<(), Outcome> {
                 "{} exists, and is no page; end the name in .html",
                 path.display()
             )));
+        }
+        let is_another = |page: Vec<u8>| !String::from_utf8_lossy(&page).contains(TITLE);
+        if options.output.is_none() && fs::read(&path).is_ok_and(is_another) {
+            return Err(refusal(
+                "report.html exists, and podrun did not write it; name a file with --output",
+            ));
         }
         fs::write(&path, report.to_html()).map_err(|error| {
             Outcome::failure(

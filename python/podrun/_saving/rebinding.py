@@ -35,9 +35,9 @@ class Rebinding:
                     "its training would not be saved; put the optimizer itself in the state"
                 )
         if self._has_looked and self._first is not None:
-            if name := self._holder(self._first):
+            if stale := self._holder(self._first):
                 raise podrun.CheckpointError(
-                    f"{name!r} still holds the weights of the first step, so the training would "
+                    f"{stale!r} still holds the weights of the first step, so the training would "
                     "not be saved; keep the pytrees in a dictionary, and assign to its entries: "
                     'own["params"] = ...'
                 )

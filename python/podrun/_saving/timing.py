@@ -211,7 +211,7 @@ class Timing:
         return self._stop is not None or self._store._is_stopping()
 
     def _record_at(self, point: Point, is_in_epoch: bool, is_in_later_turn: bool) -> Record:
-        own = {"point": point, "is_in_epoch": is_in_epoch, "is_late": self.is_late}
+        own: Record = {"point": point, "is_in_epoch": is_in_epoch, "is_late": self.is_late}
         # A resume runs the code round the earlier turns too, which has not been watched as one.
         own |= {"changed": None} if is_in_later_turn else {}
         return self._record(

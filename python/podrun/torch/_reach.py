@@ -5,6 +5,7 @@ Each thing gets the name by which the program reaches it, which is the same on a
 
 import dis
 import functools
+import io
 import random
 import sys
 import sysconfig
@@ -58,6 +59,8 @@ class Reach:
         """The tensors that require a gradient, but for the model's parameters."""
         self.generators: dict[str, Any] = {}
         """The program's own random generators."""
+        self.iterators: list[str] = []
+        """The variables that hold one, in functions that call `next`."""
         self._metric_type = getattr(sys.modules.get("torchmetrics.metric"), "Metric", ())
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         self._seen = {*map(id, survey.modules.values()), *map(id, survey.parameters)}
@@ -116,6 +119,8 @@ class Reach:
         if id(kind) not in self._seen:
             self._seen.add(id(kind))
             for base in filter(self._is_own, kind.__mro__):
+                if numbers := _ClassNumbers(base):
+                    self._add_space(f"{base.__name__}.", numbers, depth)
                 for method in vars(base).values():
                     if type(method) is FunctionType:
                         self._follow("", method, depth)
@@ -153,7 +158,9 @@ class Reach:
 
     def _add_function(self, function: FunctionType, depth: int) -> None:
         if self._is_own(function):
-            self._add_space("", _Variables(function), depth)
+            self._add_space("", variables := _Variables(function), depth)
+            if "next" in _names_in(function.__code__):
+                self.iterators += [name for name, one in variables.items() if _is_iterator(one)]
             self._follow("defaults", function.__defaults__, depth)
         # A decorator, such as `torch.compile`, holds the program's function.
         self._follow("function", vars(function).get("__wrapped__"), depth)
@@ -177,6 +184,32 @@ def _is_of_program(module: str) -> bool:
     if not isinstance(path, str) or module.partition(".")[0] in ("podrun", "popdist", "torch"):
         return False
     return not (path.startswith(_STANDARD_LIBRARY) or any(one in path for one in _PACKAGE_FOLDERS))
+
+
+def _is_iterator(value: object) -> bool:
+    return hasattr(type(value), "__next__") and not isinstance(value, io.IOBase)
+
+
+class _ClassNumbers(MutableMapping[str, Any]):
+    """The numbers that a class holds itself, such as a count of calls."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self._kind)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._kind, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._kind, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name, one in vars(self._kind).items() if type(one) in (int, float)])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class _Variables(MutableMapping[str, Any]):

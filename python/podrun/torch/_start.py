@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 import podrun
 from podrun._bytes import as_bytes
-from podrun._training import alike
+from podrun._training import alike, notes
+from podrun._values import checksums
+from podrun.torch._reach import Reach
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -42,6 +44,30 @@ def broadcast(job: podrun.Job, tensors: list[Tensor]) -> None:
             if not torch.equal(first, own):
                 with torch.no_grad():
                     tensor.copy_(first.view(tensor.dtype).view(tensor.shape))
+
+
+def broadcast_reached(job: podrun.Job, reach: Reach) -> None:
+    """The other tensors of modules, such as a teacher's or a loss's, start alike too."""
+    if job.num_instances == 1:
+        return
+    tensors = {
+        space.prefix + name: value
+        for space in reach.spaces
+        for name, value in (space.entries.items() if space.kind != "loose" else ())
+        if type(value) in (Tensor, nn.Parameter)
+        and value.is_leaf
+        and not (value.is_meta or value.is_nested)
+    }
+    own = {
+        name: (str(one.dtype), one.shape, checksums.sampled(one)) for name, one in tensors.items()
+    }
+    if notes.is_unanimous(job, own):
+        return
+    first, *others = job.all_gather_object(own)
+    for name, form in first.items():
+        forms = [other.get(name, ()) for other in others]
+        if all(one[:2] == form[:2] for one in forms) and any(one != form for one in forms):
+            broadcast(job, [tensors[name]])
 
 
 def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:

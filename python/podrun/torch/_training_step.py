@@ -13,7 +13,7 @@ import podrun
 from podrun._training import notes
 from podrun._training.batch import Batch, MicroBatch
 from podrun._training.tally import Outcome, Tally
-from podrun.torch import _gradients, _mean_check, _micro_steps, _outside_parameters, _spares
+from podrun.torch import _gradients, _mean_check, _micro_steps, _outside_parameters, _spares, _start
 from podrun.torch._budget import Budget
 from podrun.torch._guard import Guard, History, News
 from podrun.torch._model import Survey
@@ -32,6 +32,7 @@ class Trained:
 
     history: History = field(default_factory=History)
     outside: OutsideParameters = field(default_factory=OutsideParameters)
+    is_started: bool = False
     is_sum: bool = False
     """Whether its loss has been seen not to be a mean."""
 
@@ -54,6 +55,14 @@ class TrainingStep:
     ) -> None:
         self._job, self._survey, self._function, self._trained = job, survey, function, trained
         self._reach = Reach(survey, function)
+        if not trained.is_started:
+            trained.is_started = True
+            _start.broadcast_reached(job, self._reach)
+            for name in self._reach.iterators:
+                notes.not_repeatable(
+                    f"the function takes items from `{name}`, of which each instance has its own, "
+                    "so the bits depend on the layout; put those items into the data set"
+                )
         self.outside, self._candidates = trained.outside.split(self._reach)
         self.parameters = [*survey.original.parameters, *self.outside]
         self.statistics = Statistics(survey.original.statistics)
