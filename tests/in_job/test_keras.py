@@ -388,7 +388,7 @@ def test_a_checkpoint_directory_serves_one_fit(model, tmp_path):
         model.fit(X, Y, 4, callbacks=[podrun.keras.Checkpoints(directory)], verbose=0)
 
 
-def test_a_resume_keeps_a_callbacks_own_state_and_repeats_no_row(model, tmp_path):
+def test_a_resume_keeps_a_callbacks_own_state_and_repeats_no_row(tmp_path):
     class Counting(keras.callbacks.Callback):
         def __init__(self, crash_at):
             self.crash_at = crash_at
@@ -405,15 +405,15 @@ def test_a_resume_keeps_a_callbacks_own_state_and_repeats_no_row(model, tmp_path
             self.losses.append(logs["loss"])
 
     def fit(name, crash_at=None):
-        model.set_weights(weights)
-        model.optimizer.iterations.assign(0)
+        keras.utils.set_random_seed(0)
+        model = podrun.keras.distribute(classifier(), micro_batches_per_step=3)
         counting, log = Counting(crash_at), directory / f"{name}.csv"
         saving = podrun.keras.Checkpoints(directory / name, every=6)
         callbacks = [counting, keras.callbacks.CSVLogger(log), saving]
         model.fit(X, Y, 4, epochs=4, shuffle=False, callbacks=callbacks, verbose=0)
         return counting.losses, counting.steps, log.read_text()
 
-    directory, weights = Path(job.broadcast_object(tmp_path)), model.get_weights()
+    directory = Path(job.broadcast_object(tmp_path))
     with pytest.raises(KeyError):
         fit("broken", crash_at=2)
     resumed = fit("broken")
