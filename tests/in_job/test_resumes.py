@@ -451,6 +451,19 @@ def test_a_loop_that_starts_at_the_wrong_epoch_is_an_error(directory):
         train(Run(directory))
 
 
+def test_a_loop_that_counts_its_epochs_from_0_is_an_error(directory):
+    def train(run):
+        with run.opened():
+            for _ in range(3):
+                for batch in run.loader:
+                    run.step(batch)
+
+    with pytest.raises(Crash):
+        train(Run(directory, crash_at=7))
+    with pytest.raises(podrun.CheckpointError, match=r"resumes.py:\d+ would make all its epochs"):
+        train(Run(directory))
+
+
 def test_a_cut_that_was_counted_from_the_resume_is_an_error(directory):
     def train(run):
         with run.opened():

@@ -120,6 +120,8 @@ class Checkpoints:
     @property
     def step(self) -> int:
         """The steps that have been made, those before a resume included."""
+        if self._loop:
+            self._loop.on_step_read()
         return self._step
 
     def after_step(self) -> None:

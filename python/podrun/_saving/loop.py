@@ -40,7 +40,7 @@ class Loop:
 
     @property
     def step(self) -> int:
-        return self._store.step
+        return self._store._step
 
     @property
     def is_save_waiting(self) -> bool:
@@ -50,6 +50,10 @@ class Loop:
         loaders.followers.remove(self)
         self._release_loaders()
         self._resume = None
+
+    def on_step_read(self) -> None:
+        if self._resume:
+            self._resume.is_step_read = True
 
     def before_count(self) -> None:
         """The last chance to save a step that was counted before it was made."""

@@ -9,6 +9,7 @@ from typing import Any
 import podrun
 from podrun._data.loader import BaseLoader
 from podrun._data.position import Pass
+from podrun._saving import outer_loop
 from podrun._saving.parts import Marks
 from podrun._saving.state import State
 from podrun._training import notes
@@ -32,6 +33,7 @@ class Resume:
         self._marks: Marks = {}
         self._rewound: set[str] = set()
         self._is_in_loop = self._has_had_pass = False
+        self.is_step_read = False
         self._passes: list[Pass] = []
 
     @property
@@ -62,6 +64,12 @@ class Resume:
     def on_pass(self, loader: BaseLoader, begun: Pass, is_by_for: bool) -> None:
         self._passes.append(begun)
         resumed_at = loader._position.resumed_at
+        if (
+            is_by_for
+            and loader._position.is_trained
+            and resumed_at == (begun.epoch, begun.first_step)
+        ):
+            self._check_outer_loop(begun.epoch)
         if loader._position.is_trained and resumed_at and begun.epoch > resumed_at[0]:
             # The rest of the saved epoch had nothing to train on, and what has run since is new.
             self.is_in_epoch = False
@@ -152,6 +160,19 @@ class Resume:
             notes.note(
                 f"the program changed {', '.join(shown[:4])} again on its way to the first step, "
                 "so the saved value was put back; to change it for good, do so before the loop"
+            )
+
+    def _check_outer_loop(self, epoch: int) -> None:
+        is_asked = self.is_step_read or any(one._is_epoch_read for one in self._state.loaders())
+        if is_asked or not (epoch and self._is_own and self.record.get("point", "end") != "end"):
+            return
+        has_own_count = any(
+            type(one) is int and one in (epoch, epoch + 1) for one in self._state.inputs().values()
+        )
+        if not has_own_count and (place := outer_loop.fixed_count()):
+            raise podrun.CheckpointError(
+                f"the checkpoint goes on in epoch {epoch}, and the loop at {place} would make all "
+                "its epochs once more; start it at `loader.epoch`"
             )
 
     def _check_place(self, loader: BaseLoader, of_pass: Pass, batch: Batch) -> None:

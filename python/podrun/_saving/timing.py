@@ -31,8 +31,7 @@ _LONGEST_WAIT = 64
 
 
 class Store(Protocol):
-    @property
-    def step(self) -> int: ...
+    _step: int
 
     def _is_stopping(self) -> bool: ...
 
@@ -81,8 +80,8 @@ class Timing:
         self.is_wanted = False
         self.is_late: bool = resumed.get("is_late", False)
         """Whether the program has changed its state after `after_step`."""
-        self._first_step = store.step
-        self._unsure_step = store.step if resumed.get("point") == "step" else 0
+        self._first_step = store._step
+        self._unsure_step = store._step if resumed.get("point") == "step" else 0
         self._gap, self._waited, self.turns = _Gap(), 0, Turns()
         self._stop: SystemExit | None = None
         self._is_saved_in_step = self._has_written_for_stop = False
@@ -104,12 +103,12 @@ class Timing:
             one._is_next_the_last() for one in loaders
         )
         gap.is_temporary_wanted = is_next_the_last
-        is_saved, count = self.is_wanted or is_next_the_last, self._store.step - self._first_step
+        is_saved, count = self.is_wanted or is_next_the_last, self._store._step - self._first_step
         if is_saved or (not self.is_late and (count <= _FIRST_WATCHED or alike.is_due(count))):
             gap.watched = self._state.marks()
         if is_saved:
             gap.is_at_end = True in [one._is_at_end() for one in loaders]
-            if not (self.is_late or self._store.step == 1):
+            if not (self.is_late or self._store._step == 1):
                 self._save_if_ready("step")
 
     def on_batch(self) -> None:
@@ -164,7 +163,7 @@ class Timing:
 
     def _become_late(self) -> None:
         # Code that runs every N steps, and first at step 2N here, was due at the resume too.
-        if not self.is_late and self._store.step == 2 * self._unsure_step:
+        if not self.is_late and self._store._step == 2 * self._unsure_step:
             notes.not_repeatable(
                 "the program changes its state after `after_step`, and may have been stopped "
                 f"before it did so in step {self._unsure_step}; call `after_step` last in the step"
