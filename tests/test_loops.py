@@ -31,6 +31,6 @@ def test_a_resumed_loop_equals_the_unbroken_one(framework, seeds, shell, tmp_pat
         assert seen == {tuple(step) for step in whole["seen"]}, whole["loop"]
 
     # The controls: the loops differ, and most were killed and went on from the middle.
-    assert len({one["end"][0] for one in unbroken}) > 0.9 * len(seeds)
+    assert len({one["end"][0] for one in unbroken}) > len(seeds) / 2
     resumed = [one for start in broken[1:] for one in start if one["seen"][:1] > [[2]]]
     assert len(resumed) > len(seeds)

@@ -246,4 +246,7 @@ class Loop:
         """A checkpoint that counts no steps, such as one of the best model, is of no loop."""
         if not (self._has_trained and self.step):
             return self._resumed
-        return self._epochs.record() | of_timing | {"counts_first": self._counts_first}
+        record = self._epochs.record() | of_timing | {"counts_first": self._counts_first}
+        # The code above `after_step` has run, and was not watched apart from the step before.
+        is_unwatched = self._counts_first and record["point"] == "use"
+        return record | {"changed": None} if is_unwatched else record

@@ -46,15 +46,18 @@ def broadcast(job: podrun.Job, tensors: list[Tensor]) -> None:
                     tensor.copy_(first.view(tensor.dtype).view(tensor.shape))
 
 
-def broadcast_reached(job: podrun.Job, reach: Reach) -> None:
+def broadcast_reached(job: podrun.Job, model: nn.Module, reach: Reach) -> None:
     """The other tensors of modules, such as a teacher's or a loss's, start alike too."""
     if job.num_instances == 1:
         return
+    # A difference in these is a mistake, which the check of the weights must still see.
+    of_model = {id(tensor) for _, tensor in _tensors(model)}
     tensors = {
         space.prefix + name: value
         for space in reach.spaces
         for name, value in (space.entries.items() if space.kind != "loose" else ())
         if type(value) in (Tensor, nn.Parameter)
+        and id(value) not in of_model
         and value.is_leaf
         and not (value.is_meta or value.is_nested)
     }

@@ -57,7 +57,7 @@ class TrainingStep:
         self._reach = Reach(survey, function)
         if not trained.is_started:
             trained.is_started = True
-            _start.broadcast_reached(job, self._reach)
+            _start.broadcast_reached(job, survey.original.model, self._reach)
             for name in self._reach.iterators:
                 notes.not_repeatable(
                     f"the function takes items from `{name}`, of which each instance has its own, "
