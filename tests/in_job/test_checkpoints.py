@@ -113,6 +113,23 @@ def test_a_list_a_dataclass_and_a_config_are_parts(directory):
     assert resumed == state(1)
 
 
+def test_load_state_dict_still_has_the_present_state_to_compare_with(directory):
+    class Flags:
+        def __init__(self, seed):
+            self.flags, self.seen = {"seed": seed}, None
+
+        def state_dict(self):
+            return self.flags
+
+        def load_state_dict(self, saved):
+            self.seen = saved["seed"], self.flags["seed"]
+
+    for flags in (Flags(1), Flags(2)):
+        with podrun.Checkpoints(directory, {"flags": flags}):
+            pass
+    assert flags.seen == (1, 2)
+
+
 def test_the_tensors_in_a_dictionary_are_filled(directory):
     saved, resumed = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
     job.broadcast(saved.weight.detach())

@@ -113,7 +113,7 @@ class OptimizerPart(Part):
             )
         self._add_groups(extras.get("groups", []))
         self._groups_before_epoch = self._groups_after_epoch = extras.get("groups_before_epoch", 0)
-        content = decoder.decode(node, self.content(), self.name)
+        content = decoder.state_of(node, self.content(), self.name)
         self._check_groups(content)
         self._load(content)
         parameters = _parameters(optimizer)

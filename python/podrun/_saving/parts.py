@@ -63,7 +63,13 @@ class Part:
         self, decoder: Decoder, node: Any, extras: Mapping[str, Any], labels: Collection[str] | None
     ) -> None:
         """With `labels`, it may leave the others as they are."""
-        self._load(decoder.decode(node, self.content(), self.name))
+        content = self.content()
+        if content is self.holder:
+            self._load(decoder.decode(node, content, self.name))
+        else:
+            # Without the list of replaced arrays, one of its own may still be the model's.
+            is_fillable = self.is_of_weights or decoder.filled is None
+            self._load(decoder.state_of(node, content if is_fillable else None, self.name))
 
     def entries(self) -> Mapping[Any, Any]:
         """The pieces in which instances may differ."""

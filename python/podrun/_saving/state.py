@@ -10,7 +10,7 @@ from podrun._saving.global_generators import GlobalGenerators
 from podrun._saving.loaders import LoaderPart, Unlisted
 from podrun._saving.modules import Modes, ModulePart, is_module
 from podrun._saving.optimizers import OptimizerPart, Steps, is_optimizer
-from podrun._saving.parts import Marks, Part, plain_part
+from podrun._saving.parts import DictionaryPart, Marks, Part, plain_part
 from podrun._saving.rebinding import Rebinding
 from podrun._values import encoding
 from podrun._values.decoding import Decoder
@@ -120,9 +120,8 @@ class State:
         replaced = decoder.tree.get(_REPLACED)
         self._replaced |= set(replaced or ())
         decoder.filled = set() if replaced is None else None
-        # A dictionary may hold the weights' tensors, and an optimizer needs their flags.
-        order = sorted(parts, key=lambda part: (not is_module(part.holder), not part.is_of_weights))
-        for part in order:
+        # A dictionary may hold the weights' tensors, which belong to the weights first.
+        for part in sorted(parts, key=lambda part: isinstance(part, DictionaryPart)):
             is_kept = part.is_of_weights
             decoder.replaced = () if is_kept else set(replaced or ()) - {part.name}
             is_plain = not is_resume and isinstance(part, ModulePart)

@@ -47,6 +47,7 @@ class Decoder:
         """Paths at which the run had put a new object. The old one may be in use elsewhere."""
         self.filled: set[int] | None = None
         """The arrays that hold a value already, for a checkpoint that does not list `replaced`."""
+        self._is_in_state = False
 
     def decode(self, node: Any, present: Any = None, path: str = "") -> Any:
         """The value of `node`. That is `present`, filled, where it has the same kind and shape."""
@@ -64,6 +65,14 @@ class Decoder:
             return self._refilled(encoding.COLLECTIONS[kind[1:]](items), present, path)
         return getattr(self, f"_{kind[1:]}")(content, present, path)
 
+    def state_of(self, node: Any, state: Any, path: str) -> Any:
+        """For `load_state_dict`, which may compare it with `state`. So only arrays are filled."""
+        outer, self._is_in_state = self._is_in_state, True
+        try:
+            return self.decode(node, state, path)
+        finally:
+            self._is_in_state = outer
+
     def entries(self, node: Any) -> dict[Any, Any]:
         """The nodes in a dictionary's node, by their keys."""
         kind, content = next(iter(node.items()), ("", []))
@@ -77,7 +86,7 @@ class Decoder:
         }
 
     def _is_kept(self, present: Any, kind: Any, path: str) -> bool:
-        return type(present) is kind and path not in self.replaced
+        return type(present) is kind and not (self._is_in_state or path in self.replaced)
 
     def _items(self, nodes: list[Any], present: Any, path: str) -> list[Any]:
         old = dict(enumerate(present)) if isinstance(present, list | tuple | deque) else {}
@@ -171,7 +180,7 @@ class Decoder:
                 f"the checkpoint has a {content[0]} as {path}, and the program has none there; "
                 "make it before the checkpoint is opened"
             )
-        present.load_state_dict(self.decode(content[1], present.state_dict(), path))
+        present.load_state_dict(self.state_of(content[1], present.state_dict(), path))
         return present
 
     def _generator(self, content: list[Any], present: Any, path: str) -> Any:
