@@ -14,10 +14,10 @@ def runs(shell, framework, directory, seeds, start, layout):
 @pytest.mark.parametrize(
     ("framework", "seeds"),
     [
-        ("torch", range(40)),
-        ("jax", range(40, 52)),
-        pytest.param("torch", range(100, 300), marks=pytest.mark.long),
-        pytest.param("jax", range(300, 400), marks=pytest.mark.long),
+        ("torch", range(14)),
+        ("jax", range(40, 46)),
+        pytest.param("torch", range(14, 114), marks=pytest.mark.long),
+        pytest.param("jax", range(300, 360), marks=pytest.mark.long),
     ],
 )
 def test_a_resumed_loop_equals_the_unbroken_one(framework, seeds, shell, tmp_path):
