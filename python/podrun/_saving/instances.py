@@ -7,7 +7,7 @@ import numpy as np
 
 import podrun
 from podrun._saving.modules import ModulePart
-from podrun._saving.parts import WHOLE, Part
+from podrun._saving.parts import Part
 from podrun._training import notes
 from podrun._values import encoding, kinds
 from podrun._values.decoding import Decoder
@@ -96,7 +96,7 @@ class Instances:
 
 def _entries(parts: Iterable[Part]) -> dict[str, tuple[Part, Any, Any]]:
     return {
-        part.name if key == WHOLE else f"{part.name}[{key!r}]": (part, key, value)
+        part.label(key): (part, key, value)
         for part in parts
         if not part.is_shared
         for key, value in part.entries().items()
@@ -116,14 +116,12 @@ def _is_of_torch(part: Part) -> bool:
 
 def _may_vary(part: Part, value: Any) -> bool:
     """Whether training stays right with another instance's value, as with a time or a generator."""
-    if isinstance(value, list | tuple | dict) and not (
-        part.is_automatic or isinstance(part, ModulePart)
-    ):
-        return all(
-            _may_vary(part, one) for one in (value.values() if isinstance(value, dict) else value)
-        )
-    is_loose = isinstance(value, float | str) or kinds.is_generator(value)
-    return part.is_automatic or isinstance(part, ModulePart) or is_loose
+    if part.is_automatic or isinstance(part, ModulePart):
+        return True
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return all(_may_vary(part, one) for one in items)
+    return isinstance(value, float | str) or kinds.is_generator(value)
 
 
 def _check_other_layout(changed: list[str], exact: list[str], count: int) -> None:

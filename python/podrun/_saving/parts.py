@@ -30,6 +30,10 @@ class Part:
     def __init__(self, name: str, holder: Any) -> None:
         self.name, self.holder = name, holder
 
+    def label(self, key: Any) -> str:
+        """Of one entry."""
+        return self.name if key == WHOLE else f"{self.name}[{key!r}]"
+
     def settings(self) -> Mapping[str, object]:
         """What the bits depend on."""
         return {}
@@ -148,7 +152,7 @@ class DictionaryPart(Part):
 
     def marks(self) -> Marks:
         return {
-            self._label(key): encoding.fingerprint(value, f"{self.name}.{key}")
+            self.label(key): encoding.fingerprint(value, f"{self.name}.{key}")
             for key, value in self.content().items()
         }
 
@@ -158,7 +162,7 @@ class DictionaryPart(Part):
         holder, nodes = self.holder, decoder.entries(node)
 
         def is_wanted(key: Any) -> bool:
-            return labels is None or self._label(key) in labels
+            return labels is None or self.label(key) in labels
 
         for key in [key for key in holder if key not in nodes and is_wanted(key)]:
             del holder[key]
@@ -180,7 +184,7 @@ class DictionaryPart(Part):
 
     def inputs(self) -> dict[str, Any]:
         return {
-            self._label(key): kinds.generator_state(value)
+            self.label(key): kinds.generator_state(value)
             if kinds.is_generator(value)
             else copy.copy(value)
             for key, value in self.holder.items()
@@ -188,14 +192,11 @@ class DictionaryPart(Part):
         }
 
     def set_inputs(self, values: Mapping[str, Any]) -> None:
-        for key in [key for key in self.holder if self._label(key) in values]:
+        for key in [key for key in self.holder if self.label(key) in values]:
             if kinds.is_generator(self.holder[key]):
-                kinds.set_generator_state(self.holder[key], values[self._label(key)])
+                kinds.set_generator_state(self.holder[key], values[self.label(key)])
             else:
-                self.holder[key] = copy.copy(values[self._label(key)])
-
-    def _label(self, key: Any) -> str:
-        return f"{self.name}[{key!r}]"
+                self.holder[key] = copy.copy(values[self.label(key)])
 
 
 class ConfigPart(Part):
