@@ -4,52 +4,25 @@ Each layout is one job, which prints a hash for each way to train, and what it h
 """
 
 import argparse
-import contextlib
+import functools
 import json
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from importlib.util import find_spec
-from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+import faults
+from checks import HERE, PROGRAMS, check, each, run, say, settings, verdicts
+
 BENCHMARK = HERE.parents[1] / "bench/peers/programs/steps.py"
 CONTROL = "plain accumulation"
-JOB_SECS = 200
+PARTS = ["torch", "jax", "scenarios", "trainers", "size", "faults", "benchmark"]
 TRAINERS = {
-    "transformers": ("with_trainer.py", ["causal", "classifier", "generation"]),
-    "lightning": ("with_lightning.py", ["classifier"]),
-    "accelerate": ("with_accelerate.py", ["with_accumulate", "stream"]),
+    "transformers": ("with_trainer.py", "causal masked classifier generation stream"),
+    "lightning": ("with_lightning.py", "classifier collecting early_stopping stream"),
+    "accelerate": ("with_accelerate.py", "with_accumulate plain stream"),
 }
-verdicts = []
-
-
-def say(verdict, claim, details=""):
-    verdicts.append(verdict)
-    print(f"{verdict:8}{claim}{': ' * bool(details)}{details}", flush=True)
-
-
-def check(is_met, claim, details=""):
-    say("ok" if is_met else "FAILED", claim, details)
-
-
-def run(layout, program, *arguments, parse=lambda lines: json.loads(lines[-1])):
-    """Returns what the job printed, by default in its last line, or None if it failed."""
-    launcher = ["podrun", "run", "--no-tags", "--stall-timeout", str(JOB_SECS // 2)]
-    launcher += ["--time-limit", str(JOB_SECS), "--grace", "5", *layout.split()]
-    done = subprocess.run(
-        [*launcher, sys.executable, program, *arguments], capture_output=True, text=True
-    )
-    if done.returncode:
-        say(
-            "FAILED",
-            f"{program.name} on {layout}",
-            f"exit {done.returncode}\n{done.stderr[-3000:]}",
-        )
-        return None
-    return parse(done.stdout.splitlines())
 
 
 def layouts(num_gpus, is_quick):
@@ -65,7 +38,7 @@ def layouts(num_gpus, is_quick):
 
 
 def compare(framework, program, chosen, arguments):
-    first, *others = [run(one, program, *arguments, *one.split()) for one in chosen]
+    first, *others = each(lambda one: run(one, program, *arguments, *one.split()), chosen)
     for layout, result in zip(chosen, (first, *others), strict=True):
         for claim, (is_met, details) in (result or {}).get("checks", {}).items():
             check(is_met, f"{framework}, {layout}: {claim}", details)
@@ -81,21 +54,45 @@ def compare(framework, program, chosen, arguments):
             check(not differing, f"{framework}: one hash for {name}", details)
 
 
-def trainers(chosen):
+def scenarios(chosen, device):
+    """The ways to train that the tests compare on CPUs."""
+    layouts = [f"-x DEVICE={device} {one}" for one in (*chosen[:2], f"{chosen[1]} --shard weights")]
+    first, *others = each(lambda one: run(one, PROGRAMS / "scenarios.py"), layouts)
+    for layout, other in zip(layouts[1:], others, strict=True):
+        if first and other:
+            differing = [name for name in first if first[name] != other[name]]
+            claim = f"{layout}: of {len(first)} ways to train, only the control differs"
+            check(differing == ["plain_accumulation"], claim, differing)
+
+
+def exact(chosen, package, program, names):
     def parse(lines):
         return dict(json.loads(line[7:]) for line in lines if line.startswith("result "))
 
-    for package, (file, scenarios) in TRAINERS.items():
-        if not (find_spec(package) and find_spec("accelerate")):
-            say("not run", f"--exact with {package}", "it is not installed, or Accelerate is not")
-            continue
-        program, names = HERE.parent / "programs" / file, [*scenarios, "unbroken", "other_seed"]
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            layouts = [f"--exact --global-batch-size 20 {one}" for one in chosen]
-            first, second = (run(one, program, *names, parse=parse) for one in layouts)
-        if first and second:
-            check(first == second, f"--exact with {package}: one hash for {', '.join(scenarios)}")
-            check(first["unbroken"] != first["other_seed"], f"{package}: the control differs")
+    def results(layout):
+        arguments = program, *names.split(), "unbroken", "other_seed"
+        return run(f"--exact --global-batch-size 20 {layout}", *arguments, parse=parse)
+
+    if not (find_spec(package) and find_spec("accelerate")):
+        return say("not run", f"--exact {program.name}", f"it needs {package} and accelerate")
+    first, *others = each(results, [*chosen[:2], f"{chosen[1]} --shard weights"])
+    if first and all(others):
+        differing = [name for name in first if any(first[name] != one[name] for one in others)]
+        check(not differing, f"--exact {program.name}: one hash for {names}", differing or "")
+        check(first["unbroken"] != first["other_seed"], f"{program.name}: the control differs")
+
+
+def trainers(chosen):
+    works = [(package, PROGRAMS / file, names) for package, (file, names) in TRAINERS.items()]
+    each(lambda work: exact(chosen, *work), works)
+
+
+def jax(chosen, arguments):
+    if not find_spec("jax"):
+        return say("not run", "JAX", "it is not installed")
+    # JAX would take most of the GPU, which other jobs need.
+    own = "-x XLA_PYTHON_CLIENT_PREALLOCATE=false " * (settings["jobs"] > 1)
+    compare("JAX", HERE / "on_jax.py", [own + one for one in chosen[:4]], arguments)
 
 
 def benchmark(num_gpus, is_on_cpu):
@@ -130,7 +127,12 @@ def main():
         help="try this script's own logic, with the CPU in the place of so many GPUs",
     )
     parser.add_argument("--quick", action="store_true", help="two layouts, and only our own models")
-    parser.add_argument("--only", choices=["torch", "jax", "trainers", "benchmark"])
+    parser.add_argument("--only", nargs="+", choices=PARTS)
+    parser.add_argument(
+        "--parallel",
+        action="store_true",
+        help="run the jobs side by side, on GPUs that no one else uses",
+    )
     options, start = parser.parse_args(), time.monotonic()
     count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     num_gpus = options.pretend or int(subprocess.check_output(count))
@@ -138,15 +140,19 @@ def main():
         sys.exit("PyTorch sees no GPU here; to try this script without one, pass --pretend 1")
     arguments = ["cpu" if options.pretend else "cuda", *["--quick"] * options.quick]
     chosen = layouts(num_gpus, options.quick)
-    if options.only in (None, "torch"):
-        compare("PyTorch", HERE / "on_torch.py", chosen, arguments)
-    if options.only in (None, "jax") and find_spec("jax"):
-        compare("JAX", HERE / "on_jax.py", chosen[:4], arguments)
-    elif options.only in (None, "jax"):
-        say("not run", "JAX", "it is not installed")
-    if options.only == "trainers" or not (options.only or options.quick):
-        trainers(chosen[:2])
-    if options.only in (None, "benchmark"):
+    settings["jobs"] = 16 if options.parallel else 1
+    parts = {
+        "torch": functools.partial(compare, "PyTorch", HERE / "on_torch.py", chosen, arguments),
+        "jax": functools.partial(jax, chosen, arguments),
+        "scenarios": functools.partial(scenarios, chosen, arguments[0]),
+        "trainers": functools.partial(trainers, chosen),
+        "size": functools.partial(exact, chosen, "peft", HERE / "at_size.py", "float16 llama lora"),
+        "faults": functools.partial(faults.check_all, chosen[1]),
+    }
+    usual = PARTS[: 2 if options.quick else 4 if options.pretend else -1]
+    wanted = options.only or [*usual, "benchmark"]
+    each(lambda name: parts[name](), [name for name in parts if name in wanted])
+    if "benchmark" in wanted:
         benchmark(num_gpus, bool(options.pretend))
     counts = ", ".join(f"{verdicts.count(one)} {one}" for one in ("ok", "FAILED", "not run"))
     print(f"{counts}, in {time.monotonic() - start:.0f} s")

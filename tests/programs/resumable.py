@@ -6,14 +6,14 @@ import signal
 import sys
 
 import torch
-from scenarios import NUM_SAMPLES, SIZES, Images, Shard, conv_net, image_loss
+from scenarios import DEVICE, NUM_SAMPLES, SIZES, Images, Shard, conv_net, image_loss
 
 import podrun.torch
 
 directory, kind, *fault = sys.argv[1:]
 job = podrun.torch.init()
 torch.manual_seed(1)
-data, model = Images(), conv_net()
+data, model = Images(), conv_net().to(DEVICE)
 if kind == "stream":
     loader = podrun.torch.Loader(
         [Shard(data, range(first, NUM_SAMPLES, 2)) for first in (0, 1)], **SIZES
@@ -32,7 +32,7 @@ with podrun.Checkpoints(directory, state, every=1) as checkpoints:
         for batch in loader:
             optimizer.zero_grad()
             own["losses"].append(replicas.backward(image_loss, batch))
-            own["draws"].append(torch.rand(()).item())
+            own["draws"].append(torch.rand((), device=DEVICE).item())
             optimizer.step()
             if fault[1:] == [str(checkpoints.step + 1)] and job.instance == job.num_instances - 1:
                 os.killpg(0, getattr(signal, fault[0]))
@@ -41,6 +41,6 @@ with podrun.Checkpoints(directory, state, every=1) as checkpoints:
 
 digest = hashlib.sha256(repr(own).encode())
 for tensor in model.state_dict().values():
-    digest.update(tensor.numpy().tobytes())
+    digest.update(tensor.cpu().numpy().tobytes())
 if job.instance == 0:
     print(len(own["losses"]), digest.hexdigest())

@@ -1,6 +1,8 @@
 """Trains in many ways, and prints one hash of weights, buffers and optimizer state for each.
 
 Usage: scenarios.py [--replicas R] [--over-gloo] [NAME...]
+
+`DEVICE` in the environment says where the models are.
 """
 
 import argparse
@@ -27,6 +29,7 @@ SIZES = {"global_batch_size": 48, "micro_batch_size": 4}
 NUM_SAMPLES = 2 * 48 + 27
 VOCABULARY = 23
 SCENARIOS = {}
+DEVICE = os.environ.get("DEVICE", "cpu")
 
 
 def scenario(function):
@@ -87,7 +90,7 @@ class Transformer(nn.Module):
     def forward(self, tokens):
         length = tokens.shape[1]
         hidden = self.embedding(tokens) + self.positions[:length]
-        mask = nn.Transformer.generate_square_subsequent_mask(length)
+        mask = nn.Transformer.generate_square_subsequent_mask(length, tokens.device)
         hidden = self.layers(hidden, mask, is_causal=True)
         return self.head(self.rare(hidden) if tokens[0, 0] < 3 else hidden)
 
@@ -114,16 +117,16 @@ def by_function(replicas, model, loss, batch, scaler):
 def train(
     model, loader, loss, *, autocast=None, scaler=None, between=None, step=by_function, **options
 ):
-    replicas = Replicas(model, **options)
+    replicas = Replicas(model.to(DEVICE), **options)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
-    scaler = scaler or torch.GradScaler("cpu", enabled=False)
+    scaler = scaler or torch.GradScaler(DEVICE, enabled=False)
     seen = []
     for epoch in range(2):
         model.train()
         for batch in loader:
             optimizer.zero_grad()
-            with torch.autocast("cpu", autocast) if autocast else nullcontext():
+            with torch.autocast(DEVICE, autocast) if autocast else nullcontext():
                 seen.append(step(replicas, model, loss, batch, scaler))
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
@@ -131,7 +134,7 @@ def train(
             scaler.update()
             scheduler.step()
             # The program's own draws do not depend on the layout either.
-            seen += [torch.rand(()).item(), random.random(), np.random.rand()]
+            seen += [torch.rand((), device=DEVICE).item(), random.random(), np.random.rand()]
         model.eval()
         seen.append(replicas.evaluate(loss, loader))
         if between:
@@ -141,7 +144,7 @@ def train(
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
     digest = hashlib.sha256(repr((seen, scaler.state_dict())).encode())
     for tensor in (*model.state_dict().values(), *state):
-        digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
+        digest.update(tensor.flatten().view(torch.uint8).cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -205,7 +208,7 @@ def autocast():
 @scenario
 def grad_scaler():
     """The scale starts too high, so that steps are skipped."""
-    scaler = torch.GradScaler("cpu", init_scale=2.0**14)
+    scaler = torch.GradScaler(DEVICE, init_scale=2.0**14)
     result = train(
         conv_net(), Loader(Images(), **SIZES), image_loss, autocast=torch.half, scaler=scaler
     )
@@ -245,7 +248,7 @@ def weighted_sampler():
 @scenario
 def every_kind_of_draw():
     def loss(model, micro_batch):
-        half = torch.full((4,), 0.5)
+        half = torch.full((4,), 0.5, device=DEVICE)
         draws = [
             *(torch.rand(4), torch.randn(4), torch.randint(9, (4,)), torch.randperm(4)),
             *(torch.rand_like(half), torch.normal(half, half), torch.normal(0.0, 1.0, (4,))),
@@ -257,7 +260,7 @@ def every_kind_of_draw():
             torch.rand(4, generator=torch.Generator().manual_seed(3)),
         ]
         total, count = image_loss(model, micro_batch)
-        return total * torch.cat(draws).mean(), count
+        return total * torch.cat([one.cpu() for one in draws]).mean(), count
 
     return train(conv_net(), Loader(Images(), **SIZES), loss)
 
@@ -282,7 +285,7 @@ def gan_with_batch_norm_and_spectral_norm():
     """Each half runs inside the other's function, on the same batch."""
     generator = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
     last = nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5))
-    critic = nn.Sequential(conv_net(), nn.utils.spectral_norm(nn.Linear(5, 5)), last)
+    critic = nn.Sequential(conv_net(), nn.utils.spectral_norm(nn.Linear(5, 5)), last).to(DEVICE)
     of_critic, optimizer = Replicas(critic), torch.optim.SGD(critic.parameters(), 0.01)
     loader = Loader(Images(), **SIZES)
 
@@ -331,7 +334,7 @@ class Centred(nn.Module):
 
 @scenario
 def state_and_a_temperature_outside_the_model():
-    centred, temperature = Centred(), nn.Parameter(torch.ones(()))
+    centred, temperature = Centred().to(DEVICE), nn.Parameter(torch.ones((), device=DEVICE))
     optimizer = torch.optim.SGD([temperature], 0.01)
 
     def loss(model, micro_batch):
@@ -344,7 +347,7 @@ def state_and_a_temperature_outside_the_model():
 @scenario
 def state_that_changes_late_and_seldom():
     model = conv_net()
-    model.scale, model.is_late = torch.ones(5), False
+    model.scale, model.is_late = torch.ones(5, device=DEVICE), False
 
     def loss(model, micro_batch):
         scale = model.scale
@@ -410,7 +413,7 @@ def contrastive():
 
     def batch_loss(model, outputs):
         logits = F.dropout(outputs[0], 0.1) @ outputs[1].T * model.temperature
-        return F.cross_entropy(logits, torch.arange(len(logits)))
+        return F.cross_entropy(logits, torch.arange(len(logits), device=DEVICE))
 
     def step(replicas, model, _, batch, scaler):
         loss = replicas.backward(embed, batch, batch_loss=batch_loss, scaler=scaler)
