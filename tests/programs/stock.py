@@ -9,8 +9,8 @@ import json
 import os
 import signal
 import sys
-from pathlib import Path
 
+import deaths
 import torch
 from torch import nn
 
@@ -69,12 +69,11 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def interrupt(step):
-    """`STOP_AT` asks for a save at that step. `KILL_AT` kills an instance there, once."""
+    """`STOP_AT` asks for a save at that step. See `deaths.py` too."""
     if step == int(os.environ.get("STOP_AT", -1)) and INSTANCE == 0:
         os.kill(os.getpid(), signal.SIGUSR1)
-    if step == int(os.environ.get("KILL_AT", -1)) and INSTANCE == 1 and not Path("killed").exists():
-        Path("killed").touch()
-        os.kill(os.getpid(), signal.SIGKILL)
+    deaths.at("step", step)
+    deaths.await_replacements(step)
 
 
 def main(scenarios):

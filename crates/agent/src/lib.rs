@@ -60,7 +60,7 @@ fn run(commands: &UnixStream, link: &Link, claims: &mut Claims) -> io::Result<Op
     subreaper::adopt_orphans()?;
     let signals = Signals::capture(&[libc::SIGCHLD])?;
     match setup::await_assignment(commands, link, claims)? {
-        Ok((assignment, resources)) => start::run(commands, link, signals, &assignment, resources),
+        Ok((assignment, resources)) => start::run(commands, link, signals, assignment, resources),
         Err(error) => Ok(Some(error)),
     }
 }

@@ -3,14 +3,14 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use podrun_console::Error;
-use podrun_log::debug;
 use podrun_net::message;
 use podrun_process::readable;
 use podrun_process::signals::Signals;
-use podrun_protocol::{AgentCommand, AgentEvent, Assignment, HEARTBEAT, Link, OutputSource};
+use podrun_protocol::{AgentCommand, AgentEvent, Assignment, HEARTBEAT, Link};
 use podrun_rendezvous::TransportConfig;
 
 use crate::mpi::OpenMpi;
@@ -19,8 +19,9 @@ use crate::python::PythonHooks;
 use crate::sampler::Sampler;
 use crate::setup::host_info::JobResources;
 use crate::setup::reachability::Peers;
+use crate::spawn::Spawner;
 use crate::spawn::cgroups::{MemoryCgroups, OomCounter};
-use crate::spawn::{Spawner, environment, not_started};
+use crate::spawn::starter::Starter;
 use crate::supervise::instances::Instances;
 use crate::supervise::pipes::Pipes;
 use crate::supervise::{Agent, reap};
@@ -32,15 +33,15 @@ pub(crate) fn run(
     commands: &UnixStream,
     link: &Link,
     signals: Signals,
-    assignment: &Assignment,
+    assignment: Assignment,
     mut resources: JobResources,
 ) -> io::Result<Option<Error>> {
-    let Assignment { host, host_index, shape, memory_limit_bytes, .. } = assignment;
-    let mut spawner = match Spawner::new(assignment) {
+    let Assignment { host, host_index, shape, memory_limit_bytes, .. } = &assignment;
+    let spawner = match Spawner::new(&assignment) {
         Ok(spawner) => spawner,
         Err(error) => return Ok(Some(error)),
     };
-    let mpi = resources.mpirun.as_ref().map(|path| OpenMpi::open(assignment, path)).transpose()?;
+    let mpi = resources.mpirun.as_ref().map(|path| OpenMpi::open(&assignment, path)).transpose()?;
     let mut rendezvous =
         podrun_rendezvous::Server::open(host.instance_numbers(), host.is_crowded())?;
     let (mut network, router) = (assignment.network.clone(), resources.router.take());
@@ -56,7 +57,7 @@ pub(crate) fn run(
         commands,
         link,
         signals,
-        instances: Instances::new(link, rendezvous),
+        instances: Instances::new(link, rendezvous, assignment.restarts_allowed > 0),
         pipes: Pipes::new()?,
         cgroups: memory_limit_bytes.and_then(|bytes| MemoryCgroups::new(instances, bytes)),
         oom_counter: OomCounter::new(),
@@ -64,21 +65,22 @@ pub(crate) fn run(
         mpi,
         mpi_detector: detects_mpi.then(|| MpiDetector::new(&spawner.path).ok()).flatten(),
         peers: network.map(|network| Peers::new(&network, *host_index)).unwrap_or_default(),
+        starter: Starter { assignment, spawner, hooks: PythonHooks::new().ok().map(Arc::new) },
     };
-    if let Err(failure) = await_rank_proxies(&mut agent, assignment)? {
+    if let Err(failure) = await_rank_proxies(&mut agent)? {
         return Ok(failure);
     }
-    if let Err(error) = start_instances(&mut agent, assignment, &mut spawner)? {
+    if let Err(error) = start_instances(&mut agent)? {
         return Ok(Some(error));
     }
-    agent.supervise().map(|()| None)
+    agent.supervise().inspect_err(|_| agent.save_without_launcher()).map(|()| None)
 }
 
 /// Waits until `mpirun` has started a proxy for each instance. `Err(None)` if the job is cancelled.
 fn await_rank_proxies(
-    Agent { commands, link, signals, mpi, .. }: &mut Agent<'_>,
-    assignment: &Assignment,
+    Agent { commands, link, signals, mpi, starter, .. }: &mut Agent<'_>,
 ) -> io::Result<Result<(), Option<Error>>> {
+    let assignment = &starter.assignment;
     let (start, wanted) = (Instant::now(), assignment.host.instances.len());
     while let Some(mpi) = mpi.as_mut().filter(|mpi| mpi.num_proxies() < wanted) {
         if start.elapsed() > MPI_START_TIMEOUT {
@@ -115,49 +117,27 @@ fn await_rank_proxies(
     Ok(Ok(()))
 }
 
-fn start_instances(
-    agent: &mut Agent<'_>,
-    assignment: &Assignment,
-    spawner: &mut Spawner,
-) -> io::Result<Result<(), Error>> {
-    let Agent { link, instances, pipes, cgroups, mpi, mpi_detector, .. } = agent;
-    let (hooks, mut last_heartbeat) = (PythonHooks::new().ok(), Instant::now());
-    let address = instances.rendezvous.address();
-    link.send(&AgentEvent::Starting)?;
-    for planned in &assignment.host.instances {
-        let (instance, mpi) = (planned.instance, mpi.as_ref());
-        let (placement, directory) =
-            &mpi.map_or_else(|| (planned.clone(), None), |mpi| mpi.place(planned, &assignment.mpi));
-        let mut variables = mpi.map(|mpi| mpi.variables(instance, assignment)).unwrap_or_default();
-        variables.extend(mpi_detector.as_ref().map(MpiDetector::variable));
-        variables.extend(environment::variables(assignment, placement, address, hooks.as_ref()));
-        let cgroup = cgroups.as_ref().map(|all| all.procs_file(instance)).transpose()?;
-        let (pid, outputs) = match spawner.start(placement, variables, directory, cgroup) {
-            Ok(started) => started,
-            Err(error) => return Ok(Err(not_started(&assignment.program, &error))),
-        };
-        debug!("started instance {instance} as process {pid}, on cores {:?}", placement.cores);
-        instances.running.insert(pid, instance);
-        instances.rendezvous.supervise(instance, pid);
-        for (source, pipe) in OutputSource::both(instance).into_iter().zip(outputs) {
-            pipes.add(source, pipe)?;
+fn start_instances(agent: &mut Agent<'_>) -> io::Result<Result<(), Error>> {
+    let mut last_heartbeat = Instant::now();
+    agent.link.send(&AgentEvent::Starting)?;
+    for planned in agent.starter.assignment.host.instances.clone() {
+        if let Err(error) = agent.start_instance(&planned)? {
+            return Ok(Err(error));
         }
         // Many instances on few cores may take longer to start than the launcher would wait.
         if last_heartbeat.elapsed() > HEARTBEAT {
             last_heartbeat = Instant::now();
-            link.send(&AgentEvent::Alive)?;
+            agent.link.send(&AgentEvent::Alive)?;
         }
     }
-    loop {
-        match spawner.have_all_execed(HEARTBEAT) {
-            Ok(true) => break,
-            Ok(false) => link.send(&AgentEvent::Alive)?,
-            Err(error) => return Ok(Err(not_started(&assignment.program, &error))),
-        }
+    if let Err(error) = agent.await_execs()? {
+        return Ok(Err(error));
     }
-    let pids = instances.running.iter().map(|(pid, &instance)| (instance, pid.as_raw_pid()));
-    let limit = assignment.memory_limit_bytes.filter(|_| cgroups.is_none());
-    let unenforced = limit.map(|bytes| (bytes, pids.collect()));
-    agent.sampler = Some(Sampler::start(link.clone(), hooks, unenforced, mpi_detector.is_some())?);
+    let Agent { link, instances, cgroups, mpi_detector, starter, .. } = agent;
+    let unenforced = starter.assignment.memory_limit_bytes.filter(|_| cgroups.is_none());
+    let sampler =
+        Sampler::start(link.clone(), starter.hooks.clone(), unenforced, mpi_detector.is_some())?;
+    instances.running.iter().for_each(|(pid, &one)| sampler.watch(one, pid.as_raw_pid()));
+    agent.sampler = Some(sampler);
     Ok(Ok(()))
 }

@@ -16,10 +16,10 @@ use podrun_net::message;
 use podrun_process::signals::Signals;
 use podrun_process::{child, subreaper};
 use podrun_protocol::handshake::{Callback, Login, VERSION, greeting};
-use podrun_protocol::{AgentCommand, AgentEvent, Link};
+use podrun_protocol::{AgentCommand, AgentEvent, Link, TIME_TO_SAVE};
 use rustix::process::{Pid, Signal, kill_process};
 
-/// The time that the agent has to clean up by itself.
+/// The time that the agent has to clean up by itself, after its instances have saved.
 const AGENT_GRACE: Duration = Duration::from_secs(1);
 /// The time that the launcher has to be reached, and to send the login.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -85,7 +85,9 @@ fn run(commands: impl Read + Send + 'static, launcher: &Link, signals: Signals) 
 
     let ending = watch(&events, &process, timeout);
     agent.close();
-    child::wait(&mut process, AGENT_GRACE);
+    // Someone may have suspended it.
+    let _ = kill_process(Pid::from_child(&process), Signal::CONT);
+    child::wait(&mut process, TIME_TO_SAVE + AGENT_GRACE);
     let status = child::kill(&mut process);
     subreaper::kill_all(&[]);
     match ending {

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use clap::Args;
 use podrun_console::{self as console, Error};
 use podrun_launcher::{InstanceView, JobView};
-use podrun_record::{InstanceUsage, Record, RecordDir};
+use podrun_record::{InstanceUsage, Record, RecordDir, Recovery};
 use serde::Serialize;
 
 use crate::jobs;
@@ -142,6 +142,9 @@ fn one(JobStatus { state, folder, record, live }: &JobStatus) -> String {
             |reason: &String| format!("not repeatable: {}", reason.replace(char::is_control, " "));
         parts.push(record.not_repeatable.iter().map(line).collect::<Vec<_>>().join("\n"));
     }
+    if !record.recoveries.is_empty() {
+        parts.push(recoveries(&record.recoveries));
+    }
     match live {
         Some(view) => parts.extend([running(&view.instances), view.report.join("\n")]),
         None if record.instances.is_empty() => {}
@@ -152,6 +155,17 @@ fn one(JobStatus { state, folder, record, live }: &JobStatus) -> String {
 
 fn step(step: Option<u64>) -> String {
     step.map_or_else(|| "-".into(), |step| step.to_string())
+}
+
+fn recoveries(all: &[Recovery]) -> String {
+    let row = |one: &Recovery| {
+        let how = if one.is_in_place { "in place" } else { "restart" }.into();
+        let [secs, to_join] = [one.secs, one.secs_to_join].map(seconds);
+        let cause = one.cause.replace(char::is_control, " ");
+        [how, step(one.step), step(one.steps_again), secs, to_join, cause]
+    };
+    let header = ["recovery", "after step", "steps again", "next step", "all back", "cause"];
+    table(header, all.iter().map(row))
 }
 
 fn running(instances: &[InstanceView]) -> String {

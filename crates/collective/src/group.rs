@@ -44,8 +44,7 @@ fn everyone(address: Option<&Address>, instance: Instance, instances: usize) -> 
     }
     let endpoint =
         Endpoint::new(address, instance, instances).map_err(|error| cannot_join(&error))?;
-    let group = Group::open(Arc::new(endpoint), 0, (0..instances).map(Instance).collect())?;
-    Ok(group.expect("the instance is one of all"))
+    Group::of_all(endpoint, instances)
 }
 
 /// Like [`Group::subgroup`], but only `instances` need to call it, and it does not wait.
@@ -114,6 +113,11 @@ impl fmt::Debug for Group {
 }
 
 impl Group {
+    pub(crate) fn of_all(endpoint: Endpoint, instances: usize) -> Result<Self> {
+        let group = Self::open(Arc::new(endpoint), 0, (0..instances).map(Instance).collect())?;
+        Ok(group.expect("the instance is one of all"))
+    }
+
     fn open(endpoint: Arc<Endpoint>, id: u64, members: Vec<Instance>) -> Result<Option<Self>> {
         Ok(Channel::open(endpoint, id, members)?.map(|channel| Self {
             merges: tree::leaf_merges(channel.members.len()).collect(),

@@ -17,6 +17,7 @@ mod kernel;
 mod messages;
 mod micro_batch;
 mod reducer;
+mod regrouping;
 mod schedule;
 mod shm;
 mod span;
@@ -36,6 +37,7 @@ pub use kernel::instruction_set;
 pub use messages::{Messenger, Transfer};
 pub use micro_batch::{check_outside_micro_batch, set_in_micro_batch};
 pub use reducer::{GradientReducer, Step, Sums, divide, gradient_sums};
+pub use regrouping::{is_first_program, join_as_replacement, leave, regroup};
 pub use schedule::{Accumulation, Addition, MAX_MICRO_BATCHES, Part, Schedule};
 pub use shm::SharedBuffer;
 

@@ -8,7 +8,7 @@ use std::time::Instant;
 use podrun_collective::{Accumulation, Error, Float, Group, Messenger, Result, Schedule};
 use podrun_layout::{Instance, Replica, Shape, limits, variables};
 use podrun_log::debug;
-use podrun_rendezvous::Report;
+use podrun_rendezvous::{AttemptInfo, Purpose, Report, Seat, Wish};
 
 use crate::environment::{self, Launched};
 use crate::{GradientSums, external, replicas};
@@ -46,6 +46,8 @@ pub struct Job {
     instance: Instance,
     pub(crate) shape: Shape,
     pub(crate) local_rank: (usize, usize),
+    /// The generation of a group that was formed after a death.
+    pub(crate) generation: Option<usize>,
 }
 
 impl Job {
@@ -62,11 +64,20 @@ impl Job {
         }
         podrun_log::init(format_args!("instance {instance}"));
         debug!("joining through the agent: {shape:?}");
+        if AttemptInfo::of_this_process().is_ok_and(|attempt| attempt.is_replacement) {
+            let alone = podrun_collective::join_as_replacement(&address, instance)?;
+            let num_replicas = shape.replicas_of(instance).len();
+            let shape = Shape { num_instances: 1, num_replicas, ..shape };
+            return Ok(Self::of(alone, Instance(0), shape, (0, 1)));
+        }
         let everyone = podrun_collective::join(&address, instance, shape.num_instances)?;
+        Ok(Self::of_agent(everyone, instance, shape))
+    }
+
+    fn of_agent(everyone: Group, instance: Instance, shape: Shape) -> Self {
         let here = podrun_collective::local_instances(&everyone);
         debug!("joined, with the instances {here:?} on this host");
-        let local_rank = (instance.0 - here.start, here.len());
-        Ok(Self::of(everyone, instance, shape, local_rank))
+        Self::of(everyone, instance, shape, (instance.0 - here.start, here.len()))
     }
 
     fn without_podrun(
@@ -104,6 +115,7 @@ impl Job {
             instance,
             shape,
             local_rank,
+            generation: None,
         }
     }
 
@@ -213,6 +225,18 @@ pub fn report_at(job: &Job, step: u64, metrics: &[(&str, f64)]) -> Result<()> {
         podrun_collective::report(job, Report::Metrics(step, values));
     }
     Ok(())
+}
+
+/// Waits until the launcher has formed a new group, which is a job of its members alone. Returns
+/// `None` if it forms none.
+pub fn regroup(job: &Job, wish: Wish) -> Result<Option<(Job, Purpose)>> {
+    debug!("waiting for a new group: {wish:?}");
+    Ok(podrun_collective::regroup(job, wish)?.map(|(everyone, seat)| {
+        debug!("got {seat:?}");
+        let Seat { instance, num_instances, num_replicas, generation, purpose } = seat;
+        let shape = Shape { num_instances, num_replicas, ..job.shape };
+        (Job { generation: Some(generation), ..Job::of_agent(everyone, instance, shape) }, purpose)
+    }))
 }
 
 /// The instance's one messenger, which starts when it is first asked for.

@@ -56,7 +56,7 @@ pub use sums::GradientSums;
 pub mod internal {
     pub use crate::checkpoint::{Form, Saved, Snapshot, export, load, saved_steps};
     pub use crate::external::{ExternalRank, external_rank};
-    pub use crate::job::{messenger, report_at};
+    pub use crate::job::{messenger, regroup, report_at};
     pub use crate::metric::Metrics;
     pub use crate::shuffle::{Stream, derive};
 
@@ -73,6 +73,11 @@ pub mod internal {
     /// This instance's rank among those on its machine, and their number.
     pub fn local_rank(job: &crate::Job) -> (usize, usize) {
         job.local_rank
+    }
+
+    /// The instance and the shape that `podrun run` has given this process.
+    pub fn launched_as() -> Option<(crate::Instance, podrun_layout::Shape)> {
+        crate::environment::read().ok()?.map(|launched| (launched.instance, launched.shape))
     }
 
     /// The numbers of instances, replicas, devices and threads of `job`.

@@ -11,7 +11,7 @@ use podrun_devices::claims::{ClaimRequest, CurrentClaims};
 use podrun_layout::{HostPlan, Instance, Inventory, Shape};
 use podrun_net::{Interface, Key, Subnets};
 use podrun_process::ExitReason;
-use podrun_rendezvous::{AttemptInfo, InstanceStatus, Network, Report};
+use podrun_rendezvous::{AttemptInfo, GroupNews, InstanceStatus, Network, NewGroup, Report};
 use serde::{Deserialize, Serialize};
 
 use crate::facts::Facts;
@@ -22,6 +22,8 @@ use crate::sample::Sample;
 pub const CHUNK_BYTES: usize = 64 << 10;
 /// The launcher pings each agent this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// The time to finish a step and save it, for programs that use our checkpoints.
+pub const TIME_TO_SAVE: Duration = Duration::from_secs(60);
 
 /// From the launcher to an agent. The end of the stream tells the agent to kill everything.
 #[derive(Serialize, Deserialize)]
@@ -57,6 +59,13 @@ pub enum AgentCommand {
     /// before the checkpoint that it is writing is whole.
     Terminate,
     Kill(Instance),
+    /// Answer the wishes of this group's members.
+    Regroup(Box<NewGroup>),
+    /// Tell those that wait for a new group that there is none.
+    RefuseWishes,
+    Tell(GroupNews),
+    /// Start this instance again, which has ended.
+    Replace(Instance, AttemptInfo),
     /// The heartbeat. Answered at once, with [`AgentEvent::Alive`].
     Ping,
     /// Answered with [`AgentEvent::Samples`], which may take long.

@@ -30,6 +30,30 @@ struct Stored<'py> {
     read: Bound<'py, PyAny>,
 }
 
+/// `podrun._saving.checkpoints._Options`.
+#[derive(FromPyObject)]
+struct Options<'py> {
+    start_from: Option<PathBuf>,
+    /// A time, or steps as a fraction.
+    every: Bound<'py, PyAny>,
+    keep: usize,
+    is_on_all_instances: bool,
+    settings: HashMap<String, String>,
+}
+
+impl Options<'_> {
+    fn parsed(self) -> PyResult<CheckpointOptions> {
+        let Self { start_from, every, keep, is_on_all_instances, settings } = self;
+        let in_steps = |(steps, saves)| Every::Fraction { steps, saves };
+        let time = every.extract::<Duration>().map(Every::Time);
+        let every = time.or_else(|_| every.extract().map(in_steps))?;
+        let options = CheckpointOptions::default().catch_signals(false).every(every).keep(keep);
+        let options = start_from.into_iter().fold(options, CheckpointOptions::start_from);
+        let options = options.on_all_instances(is_on_all_instances);
+        Ok(settings.iter().fold(options, |all, (name, value)| all.setting(name, value)))
+    }
+}
+
 /// A whole checkpoint, whose tensors stay on the disk until they are read.
 #[pyclass(frozen, module = "podrun._native")]
 pub struct Saved(podrun::internal::Saved);
@@ -80,32 +104,44 @@ impl From<Error> for CallError {
 
 #[pymethods]
 impl Checkpoints {
-    /// Also returns the newest checkpoint. `every` is a time, or steps as a fraction.
+    /// Also returns the newest checkpoint.
     #[staticmethod]
     fn open(
+        py: Python<'_>,
         job: &Job,
         directory: PathBuf,
-        start_from: Option<PathBuf>,
-        every: &Bound<'_, PyAny>,
-        keep: usize,
-        is_on_all_instances: bool,
-        settings: HashMap<String, String>,
+        options: Options<'_>,
     ) -> PyResult<(Self, Option<Saved>)> {
-        let (py, time) = (every.py(), every.extract::<Duration>().map(Every::Time));
-        let in_steps = |(steps, saves)| Every::Fraction { steps, saves };
-        let every = time.or_else(|_| every.extract().map(in_steps))?;
-        let options = CheckpointOptions::default().catch_signals(false).every(every).keep(keep);
-        let options = start_from.into_iter().fold(options, CheckpointOptions::start_from);
-        let options = options.on_all_instances(is_on_all_instances);
-        let options = settings.iter().fold(options, |all, (name, value)| all.setting(name, value));
-        let open = || podrun::Checkpoints::open_saved(&job.0, &directory, &options);
+        let options = options.parsed()?;
+        let open = || podrun::Checkpoints::open_saved(&job.now(), &directory, &options);
         let (checkpoints, saved) = waiting::collective(py, None, open)?;
         Ok((Self(Mutex::new(Some(checkpoints))), saved.map(Saved)))
     }
 
+    /// For a replacement, which has the state after `step` from a peer.
+    #[staticmethod]
+    fn of_replacement(
+        job: &Job,
+        directory: PathBuf,
+        options: Options<'_>,
+        step: u64,
+    ) -> PyResult<Self> {
+        let open =
+            podrun::Checkpoints::of_replacement(&job.now(), &directory, &options.parsed()?, step);
+        Ok(Self(Mutex::new(Some(open.map_err(exception)?))))
+    }
+
+    fn move_to(&self, py: Python<'_>, job: &Job) {
+        py.detach(|| self.lock().iter_mut().for_each(|open| open.move_to(&job.now())));
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |checkpoints| Ok(checkpoints.flush()?))
+    }
+
     #[staticmethod]
     fn steps(py: Python<'_>, job: &Job, directory: PathBuf) -> PyResult<Vec<u64>> {
-        waiting::collective(py, None, || saved_steps(&job.0, &directory))
+        waiting::collective(py, None, || saved_steps(&job.now(), &directory))
     }
 
     #[staticmethod]
@@ -115,7 +151,7 @@ impl Checkpoints {
         directory: PathBuf,
         step: Option<u64>,
     ) -> PyResult<Option<(u64, Saved)>> {
-        let found = waiting::collective(py, None, || load(&job.0, &directory, step))?;
+        let found = waiting::collective(py, None, || load(&job.now(), &directory, step))?;
         Ok(found.map(|saved| (saved.step(), Saved(saved))))
     }
 

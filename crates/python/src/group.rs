@@ -1,6 +1,8 @@
 //! The collectives, as Python calls them.
 
 use std::ops::Deref;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -12,21 +14,66 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::array::{Array, ElementKind, with_type};
+use crate::error::PeerLostError;
 use crate::{objects, shared, waiting};
 
 type Members = Arc<dyn Deref<Target = podrun::Group> + Send + Sync>;
 
+/// The program's own collective calls, and the barriers among them.
+static OWN_CALLS: AtomicU64 = AtomicU64::new(0);
+static OWN_BARRIERS: AtomicU64 = AtomicU64::new(0);
+/// Whether this is a replacement that has not joined the others yet.
+static IS_ABSENT: AtomicBool = AtomicBool::new(false);
+
+pub fn set_is_absent(is_absent: bool) {
+    IS_ABSENT.store(is_absent, Relaxed);
+}
+
+/// How many barriers the program has made itself, and how many other calls.
+#[pyfunction]
+pub fn own_calls() -> (u64, u64) {
+    let barriers = OWN_BARRIERS.load(Relaxed);
+    (barriers, OWN_CALLS.load(Relaxed).saturating_sub(barriers))
+}
+
 /// Instances that make collective calls together: the same calls, in the same order.
 #[pyclass(frozen, subclass, module = "podrun")]
 pub struct Group {
-    members: Mutex<Members>,
-    instance: Instance,
+    /// With this instance's number among them.
+    members: Mutex<(Members, Instance)>,
+    is_of_program: bool,
     pub timeout: Option<Duration>,
 }
 
 impl Group {
-    pub fn new(members: Members, instance: Instance) -> Self {
-        Self { members: Mutex::new(members), instance, timeout: None }
+    pub fn new(members: Members, instance: Instance, is_of_program: bool) -> Self {
+        Self { members: Mutex::new((members, instance)), is_of_program, timeout: None }
+    }
+
+    pub fn replace(&self, members: Members, instance: Instance) -> Self {
+        let (members, instance) = std::mem::replace(&mut *self.lock(), (members, instance));
+        Self::new(members, instance, self.is_of_program)
+    }
+
+    fn for_call(&self) -> PyResult<Members> {
+        if self.is_of_program {
+            // Calls come one at a time, and an atomic addition would slow the smallest down.
+            OWN_CALLS.store(OWN_CALLS.load(Relaxed) + 1, Relaxed);
+            if IS_ABSENT.load(Relaxed) {
+                return Err(PeerLostError::new_err(
+                    "this process replaces one that has died, and the others are past this call",
+                ));
+            }
+        }
+        Ok(self.present())
+    }
+
+    fn present(&self) -> Members {
+        Arc::clone(&self.lock().0)
+    }
+
+    fn instance(&self) -> Instance {
+        self.lock().1
     }
 
     pub fn call<T: Send>(
@@ -34,7 +81,7 @@ impl Group {
         py: Python<'_>,
         call: impl FnOnce(&podrun::Group) -> podrun::Result<T> + Send,
     ) -> PyResult<T> {
-        let members = Arc::clone(&self.lock());
+        let members = self.for_call()?;
         waiting::before_collective(py, members.members().len())?;
         waiting::in_turn(py, self.timeout, || call(&members))
     }
@@ -45,16 +92,16 @@ impl Group {
         py: Python<'_>,
         call: impl FnOnce(&podrun::Group) -> podrun::Result<T> + Send,
     ) -> PyResult<T> {
-        let members = Arc::clone(&self.lock());
+        let members = self.for_call()?;
         waiting::out_of_turn(py, self.timeout, || call(&members))
     }
 
-    fn lock(&self) -> MutexGuard<'_, Members> {
+    fn lock(&self) -> MutexGuard<'_, (Members, Instance)> {
         self.members.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn child(&self, group: podrun::Group) -> Self {
-        Self::new(Arc::new(Box::new(group)), self.instance)
+        Self::new(Arc::new(Box::new(group)), self.instance(), self.is_of_program)
     }
 }
 
@@ -63,11 +110,18 @@ impl Group {
     /// The members' instance numbers, in ascending order.
     #[getter]
     fn members(&self) -> Vec<usize> {
-        self.lock().members().iter().map(|member| member.0).collect()
+        self.present().members().iter().map(|member| member.0).collect()
     }
 
     /// Returns once every member has called it.
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        if self.is_of_program {
+            // The others have passed it long ago.
+            if IS_ABSENT.load(Relaxed) {
+                return Ok(());
+            }
+            OWN_BARRIERS.store(OWN_BARRIERS.load(Relaxed) + 1, Relaxed);
+        }
         self.call(py, podrun::Group::barrier)
     }
 
@@ -96,7 +150,7 @@ impl Group {
     fn all_gather<'py>(&self, array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let (py, input) = (array.py(), Array::readable(array)?);
         let shape: Vec<_> =
-            [self.lock().members().len()].into_iter().chain(input.shape()).collect();
+            [self.present().members().len()].into_iter().chain(input.shape()).collect();
         let shape = PyTuple::new(py, shape)?;
         let gathered = match array.getattr_opt(intern!(py, "new_empty"))? {
             Some(new_tensor) => new_tensor.call1((shape,))?,
@@ -119,10 +173,10 @@ impl Group {
         root: i64,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, root) = (value.py(), instance(root)?);
-        let pickled = (root == self.instance).then(|| objects::pickle(&value)).transpose()?;
+        let pickled = (root == self.instance()).then(|| objects::pickle(&value)).transpose()?;
         let own = pickled.as_ref().map_or(&[][..], |bytes| bytes.as_bytes());
         let bytes = self.call(py, |group| strings::broadcast(group, own, root))?;
-        if root == self.instance { Ok(value) } else { objects::unpickle(py, &bytes) }
+        if root == self.instance() { Ok(value) } else { objects::unpickle(py, &bytes) }
     }
 
     /// Returns a list of the members' values, which travel pickled.
@@ -132,7 +186,7 @@ impl Group {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (py, pickled) = (value.py(), objects::pickle(value)?);
         let own = pickled.as_bytes();
-        let all = self.call(py, |group| strings::all_gather(group, own, self.instance))?;
+        let all = self.call(py, |group| strings::all_gather(group, own, self.instance()))?;
         all.iter().map(|bytes| objects::unpickle(py, bytes)).collect()
     }
 
@@ -167,14 +221,18 @@ pub fn subset(
     timeout: Option<Duration>,
 ) -> PyResult<Option<Group>> {
     let chosen = numbers(instances)?;
-    let group = parent.call(instances.py(), |group| podrun_collective::subset(group, &chosen))?;
+    // A group of all can be made again after a death, so it does not count as the program's call.
+    let is_of_program = parent.is_of_program && chosen != parent.present().members();
+    let caller = Group::new(parent.present(), parent.instance(), is_of_program);
+    let group = caller.call(instances.py(), |group| podrun_collective::subset(group, &chosen))?;
     Ok(group.map(|group| Group { timeout, ..parent.child(group) }))
 }
 
 /// The same group, but its calls fail after `timeout`.
 #[pyfunction]
 pub fn with_timeout(group: &Group, timeout: Duration) -> Group {
-    Group { timeout: Some(timeout), ..Group::new(Arc::clone(&group.lock()), group.instance) }
+    let same = Group::new(group.present(), group.instance(), group.is_of_program);
+    Group { timeout: Some(timeout), ..same }
 }
 
 /// Like `all_reduce`, but only this member's block of `array` gets the result.
@@ -190,15 +248,14 @@ pub fn reduce_scatter(group: &Group, array: &Bound<'_, PyAny>, op: &str) -> PyRe
 /// Whether a background thread may make this instance's calls. Only MPI may forbid that.
 #[pyfunction]
 pub fn allows_threads(py: Python<'_>, group: &Group) -> bool {
-    let members = Arc::clone(&group.lock());
+    let members = group.present();
     py.detach(|| podrun_collective::allows_threads(&members))
 }
 
 /// Redirects the calls of `group` to the members of `to`. Returns a group of its previous members.
 #[pyfunction]
 pub fn narrow(group: &Group, to: &Group) -> Group {
-    let members = Arc::clone(&to.lock());
-    Group::new(std::mem::replace(&mut group.lock(), members), group.instance)
+    group.replace(to.present(), group.instance())
 }
 
 pub fn instance(number: i64) -> PyResult<Instance> {

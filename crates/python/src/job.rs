@@ -1,11 +1,14 @@
-//! This process's one job.
+//! This process's one job, as the program sees it and as podrun's own code does.
+//!
+//! After a death, podrun's own code works with the *members* that are left, which count from 0. The
+//! program's numbers stay.
 
 use std::env;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use podrun_collective::counters;
-use podrun_layout::variables;
+use podrun_layout::{Instance, Shape, variables};
 use podrun_rendezvous::Report;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -13,61 +16,125 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyRange};
 
 use crate::error::exception;
-use crate::group::Group;
+use crate::group::{self, Group};
+use crate::trainers::attempt;
 use crate::waiting;
 
 /// This instance's handle on its job, and the group of all instances. `podrun.init` returns it.
 #[pyclass(frozen, extends = Group, module = "podrun")]
-pub struct Job(pub Arc<podrun::Job>);
+pub struct Job {
+    present: Mutex<Arc<podrun::Job>>,
+    /// `None` for podrun's own handle.
+    lasting: Option<Place>,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    instance: Instance,
+    shape: Shape,
+    local_rank: (usize, usize),
+}
+
+impl Place {
+    fn of(job: &podrun::Job) -> Self {
+        let (shape, local_rank) = (podrun::internal::shape(job), podrun::internal::local_rank(job));
+        Self { instance: job.instance(), shape, local_rank }
+    }
+
+    /// A replacement is a job of one until it has its state.
+    fn of_replacement() -> Option<Self> {
+        let (instance, shape) = podrun::internal::launched_as()?;
+        let number = |name| env::var(name).ok()?.parse().ok();
+        let local_rank = number("LOCAL_RANK").zip(number("LOCAL_WORLD_SIZE"))?;
+        Some(Self { instance, shape, local_rank })
+    }
+}
+
+impl Job {
+    fn new(py: Python<'_>, job: Arc<podrun::Job>, lasting: Option<Place>) -> PyResult<Py<Self>> {
+        let everyone = Group::new(job.clone(), job.instance(), lasting.is_some());
+        let own = Self { present: Mutex::new(job), lasting };
+        Py::new(py, PyClassInitializer::from(everyone).add_subclass(own))
+    }
+
+    pub fn of_members(py: Python<'_>, job: Arc<podrun::Job>) -> PyResult<Py<Self>> {
+        Self::new(py, job, None)
+    }
+
+    pub fn now(&self) -> Arc<podrun::Job> {
+        Arc::clone(&self.present.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Returns the job that `handle` stood for until now.
+    pub fn replace(handle: &Bound<'_, Self>, new: &Arc<podrun::Job>) -> Arc<podrun::Job> {
+        handle.as_super().get().replace(new.clone(), new.instance());
+        let mut present = handle.get().present.lock().unwrap_or_else(PoisonError::into_inner);
+        std::mem::replace(&mut present, Arc::clone(new))
+    }
+
+    /// Only the first member sends it.
+    pub fn report_once(&self, report: Report) {
+        if self.instance() == 0 {
+            podrun_collective::report(&self.now(), report);
+        }
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.place().shape
+    }
+
+    fn place(&self) -> Place {
+        self.lasting.unwrap_or_else(|| Place::of(&self.now()))
+    }
+}
 
 #[pymethods]
 impl Job {
     /// This process's number.
     #[getter]
     fn instance(&self) -> usize {
-        self.0.instance().0
+        self.place().instance.0
     }
 
     /// Processes in the job.
     #[getter]
     fn num_instances(&self) -> usize {
-        self.0.num_instances()
+        self.shape().num_instances
     }
 
     /// Copies of the model in the job.
     #[getter]
     fn num_replicas(&self) -> usize {
-        self.0.num_replicas()
+        self.shape().num_replicas
     }
 
     /// The range of the replicas that this instance runs.
     #[getter]
     fn replicas<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyRange>> {
-        let first = self.0.replicas().next().map_or(0, |replica| replica.0);
-        range(py, first..first + self.0.replicas().len())
+        range(py, self.shape().replicas_of(self.place().instance))
     }
 
     /// GPUs, or shares of the cores, that each replica has.
     #[getter]
     fn devices_per_replica(&self) -> usize {
-        self.0.devices_per_replica()
+        self.shape().devices_per_replica
     }
 
     /// Compute threads of each replica: 1, unless the user chose.
     #[getter]
     fn threads_per_replica(&self) -> usize {
-        self.0.threads_per_replica()
+        self.shape().threads()
     }
 
     /// Adds named numbers, such as `loss=0.3`, to the job's record. Those of instance 0 are kept.
     #[pyo3(signature = (**metrics))]
     fn report(&self, py: Python<'_>, metrics: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
         let items = metrics.map(|metrics| metrics.items().extract()).transpose()?;
-        report_at(py, self, counters(&self.0).step(), items.unwrap_or_default())
+        report_at(py, self, counters(&self.now()).step(), items.unwrap_or_default())
     }
 
     fn __repr__(&self) -> String {
-        let replicas: Vec<_> = self.0.replicas().map(|replica| replica.0).collect();
+        let replicas: Vec<_> = self.shape().replicas_of(self.place().instance).collect();
         let (instance, instances, all) =
             (self.instance(), self.num_instances(), self.num_replicas());
         let own = podrun_layout::ranges::named("replica", &replicas);
@@ -82,8 +149,12 @@ pub fn report_at(
     step: u64,
     metrics: Vec<(String, f64)>,
 ) -> PyResult<()> {
+    // A replacement is instance 0 of its own job.
+    if job.instance() > 0 && job.now().instance() == Instance(0) {
+        return Ok(());
+    }
     let named: Vec<_> = metrics.iter().map(|(name, value)| (&**name, *value)).collect();
-    py.detach(|| podrun::internal::report_at(&job.0, step, &named)).map_err(exception)
+    py.detach(|| podrun::internal::report_at(&job.now(), step, &named)).map_err(exception)
 }
 
 /// The rank, world size and local rank that an external launcher has set. It joins no job.
@@ -96,7 +167,7 @@ pub fn bare_place() -> PyResult<(usize, usize, usize)> {
 /// This instance's rank among those on its machine, and their number.
 #[pyfunction]
 pub fn local_place(job: &Job) -> (usize, usize) {
-    podrun::internal::local_rank(&job.0)
+    job.place().local_rank
 }
 
 /// A replica's share, in bytes, of its instance's limit or else of the host's memory.
@@ -104,7 +175,7 @@ pub fn local_place(job: &Job) -> (usize, usize) {
 pub fn replica_memory(job: &Job) -> u64 {
     let limit = env::var(variables::MEMORY_LIMIT).ok().and_then(|bytes| bytes.parse().ok());
     let of_host = || podrun_devices::memory::usable_bytes() / local_place(job).1 as u64;
-    limit.unwrap_or_else(of_host) / job.0.replicas().len() as u64
+    limit.unwrap_or_else(of_host) / job.now().replicas().len() as u64
 }
 
 /// An MLPerf log line. `details` is the JSON of a value and its metadata.
@@ -117,47 +188,47 @@ pub fn mlperf_line(
 ) -> PyResult<Option<String>> {
     let (value, metadata) = serde_json::from_str(details)
         .map_err(|error| PyValueError::new_err(format!("cannot log {key}: {error}")))?;
-    waiting::collective(py, None, || podrun::internal::mlperf::line(&job.0, key, value, metadata))
+    waiting::collective(py, None, || {
+        podrun::internal::mlperf::line(&job.now(), key, value, metadata)
+    })
 }
 
 #[pyfunction]
 pub fn count_step(job: &Job) {
-    counters(&job.0).count_step();
+    counters(&job.now()).count_step();
 }
 
 #[pyfunction]
 pub fn count_loading(job: &Job, nanos: u64) {
-    counters(&job.0).count_loading(Duration::from_nanos(nanos));
+    counters(&job.now()).count_loading(Duration::from_nanos(nanos));
 }
 
 #[pyfunction]
 pub fn report_software(job: &Job, name: String, version: String) {
-    if job.instance() == 0 {
-        podrun_collective::report(&job.0, Report::Software(name, version));
-    }
+    job.report_once(Report::Software(name, version));
 }
 
 /// Adds to the run record why another run may give other bits.
 #[pyfunction]
 pub fn report_not_repeatable(job: &Job, reason: &str) {
-    podrun_collective::report(&job.0, Report::not_repeatable(reason));
+    podrun_collective::report(&job.now(), Report::not_repeatable(reason));
 }
 
 #[pyfunction]
 pub fn report_sharded(job: &Job) {
-    podrun_collective::report(&job.0, Report::Sharded);
+    podrun_collective::report(&job.now(), Report::Sharded);
 }
 
 #[pyfunction]
 pub fn report_memory_advice(job: &Job, advice: String) {
-    podrun_collective::report(&job.0, Report::MemoryAdvice(advice));
+    podrun_collective::report(&job.now(), Report::MemoryAdvice(advice));
 }
 
 /// Asks for a last step and a save for `signal`. Returns whether that had been asked before.
 #[pyfunction]
 pub fn request_stop(job: &Job, signal: i32) -> bool {
-    let was_asked = counters(&job.0).stop_request() != 0;
-    counters(&job.0).request_stop(signal);
+    let was_asked = counters(&job.now()).stop_request() != 0;
+    counters(&job.now()).request_stop(signal);
     was_asked
 }
 
@@ -181,8 +252,10 @@ pub fn init(py: Python<'_>, num_replicas: Option<i64>) -> PyResult<&'static Py<J
             wanted.map_or_else(podrun::init, podrun::init_with_replicas)
         })?);
         waiting::forbid_calls_after_fork(py)?;
-        let everyone = Group::new(job.clone(), job.instance());
-        Py::new(py, PyClassInitializer::from(everyone).add_subclass(Job(job)))
+        let of_replacement = attempt()?.is_replacement.then(Place::of_replacement).flatten();
+        group::set_is_absent(of_replacement.is_some());
+        let place = of_replacement.unwrap_or_else(|| Place::of(&job));
+        Job::new(py, job, Some(place))
     })?;
     match (wanted, job.get().num_replicas()) {
         (Some(wanted), present) if wanted != present => Err(PyValueError::new_err(format!(
@@ -191,4 +264,11 @@ pub fn init(py: Python<'_>, num_replicas: Option<i64>) -> PyResult<&'static Py<J
         ))),
         _ => Ok(job),
     }
+}
+
+/// The handle for podrun's own calls.
+#[pyfunction]
+pub fn members(py: Python<'_>) -> PyResult<&'static Py<Job>> {
+    static MEMBERS: PyOnceLock<Py<Job>> = PyOnceLock::new();
+    MEMBERS.get_or_try_init(py, || Job::of_members(py, init(py, None)?.get().now()))
 }

@@ -10,6 +10,7 @@ mod messages;
 mod metric;
 mod objects;
 mod order;
+mod recovery;
 mod schedule;
 mod shared;
 mod sums;
@@ -25,12 +26,14 @@ mod _native {
     #[pymodule_export]
     use crate::error::{CheckpointError, Error, MismatchError, PeerLostError};
     #[pymodule_export]
-    use crate::group::{Group, allows_threads, narrow, reduce_scatter, subset, with_timeout};
+    use crate::group::{
+        Group, allows_threads, narrow, own_calls, reduce_scatter, subset, with_timeout,
+    };
     #[pymodule_export]
     use crate::job::{
-        Job, bare_place, count_loading, count_step, init, local_place, mlperf_line, replica_memory,
-        report_at, report_memory_advice, report_not_repeatable, report_sharded, report_software,
-        request_stop,
+        Job, bare_place, count_loading, count_step, init, local_place, members, mlperf_line,
+        replica_memory, report_at, report_memory_advice, report_not_repeatable, report_sharded,
+        report_software, request_stop,
     };
     #[pymodule_export]
     use crate::messages::{Messenger, Transfer};
@@ -38,6 +41,12 @@ mod _native {
     use crate::metric::Metrics;
     #[pymodule_export]
     use crate::order::{DataOrder, readers, seed};
+    #[pymodule_export]
+    use crate::recovery::{
+        are_replacements_ready, ask_to_admit, ask_to_join, ask_to_recover, is_first_program,
+        is_replacement, leave, move_to, report_can_regroup, report_first_step, report_last_save,
+        report_obstacle,
+    };
     #[pymodule_export]
     use crate::schedule::Schedule;
     #[pymodule_export]

@@ -26,7 +26,7 @@ pub struct Transfer {
 impl Messenger {
     #[new]
     fn new(py: Python<'_>, job: &Job) -> PyResult<Self> {
-        waiting::out_of_turn(py, None, || podrun::internal::messenger(&job.0)).map(Self)
+        waiting::out_of_turn(py, None, || podrun::internal::messenger(&job.now())).map(Self)
     }
 
     fn send(

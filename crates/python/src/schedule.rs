@@ -20,12 +20,13 @@ impl Schedule {
     #[new]
     #[pyo3(signature = (job, num_micro_batches, is_exact = true))]
     fn new(job: &Job, num_micro_batches: usize, is_exact: bool) -> Self {
+        let job = job.now();
         let schedule = podrun_collective::Schedule {
             micro_batches: num_micro_batches,
-            replicas: job.0.num_replicas(),
+            replicas: job.num_replicas(),
             accumulation: if is_exact { Accumulation::Exact } else { Accumulation::Plain },
         };
-        Self { schedule, shape: podrun::internal::shape(&job.0), own: job.0.replicas().collect() }
+        Self { schedule, shape: podrun::internal::shape(&job), own: job.replicas().collect() }
     }
 
     #[getter]

@@ -143,10 +143,10 @@ impl GradientSums {
         let sums = waiting::collective(py, None, || -> Result<Box<dyn AnySums>> {
             Ok(match is_double {
                 true => {
-                    Box::new(gradient_sums::<f64>(&job.0, shape, &lens, schedule, usual_slots)?)
+                    Box::new(gradient_sums::<f64>(&job.now(), shape, &lens, schedule, usual_slots)?)
                 }
                 false => {
-                    Box::new(gradient_sums::<f32>(&job.0, shape, &lens, schedule, usual_slots)?)
+                    Box::new(gradient_sums::<f32>(&job.now(), shape, &lens, schedule, usual_slots)?)
                 }
             })
         })?;

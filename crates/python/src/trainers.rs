@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use crate::error::Error;
 use crate::job::Job;
 
-fn attempt() -> PyResult<AttemptInfo> {
+pub fn attempt() -> PyResult<AttemptInfo> {
     AttemptInfo::of_this_process().map_err(Error::new_err)
 }
 
@@ -25,32 +25,32 @@ pub fn saved_path(training: u64) -> PyResult<Option<String>> {
 
 #[pyfunction]
 pub fn report_saved_path(job: &Job, training: u64, path: String) {
-    report(&job.0, Report::SavedByFramework { training, path });
+    report(&job.now(), Report::SavedByFramework { training, path });
 }
 
 #[pyfunction]
 pub fn report_exact(job: &Job) {
-    report(&job.0, Report::Exact);
+    report(&job.now(), Report::Exact);
 }
 
 #[pyfunction]
 pub fn set_step(job: &Job, step: u64, steps_made: u64) {
-    counters(&job.0).set_step(step, steps_made);
+    counters(&job.now()).set_step(step, steps_made);
 }
 
 #[pyfunction]
 pub fn set_can_stop(job: &Job, can_stop: bool) {
-    counters(&job.0).set_can_stop(can_stop);
+    counters(&job.now()).set_can_stop(can_stop);
 }
 
 /// The signal for which this instance has been asked to save and stop, or 0.
 #[pyfunction]
 pub fn stop_request(job: &Job) -> i32 {
-    counters(&job.0).stop_request()
+    counters(&job.now()).stop_request()
 }
 
 #[pyfunction]
 pub fn set_stopped_by(job: &Job, signal: i32) {
-    counters(&job.0).request_stop(0);
-    counters(&job.0).set_stopped_by(signal);
+    counters(&job.now()).request_stop(0);
+    counters(&job.now()).set_stopped_by(signal);
 }

@@ -46,6 +46,26 @@ pub struct Record {
     /// Each reason why another run of the job may give other bits.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub not_repeatable: Vec<String>,
+    /// The failures after which it went on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recoveries: Vec<Recovery>,
+}
+
+/// A failure after which a job went on, and what that cost. Times count from the failure.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Recovery {
+    /// What failed.
+    pub cause: String,
+    /// The last step before it, if the program counts steps.
+    pub step: Option<u64>,
+    /// Whether the survivors trained on, and were not restarted.
+    pub is_in_place: bool,
+    /// The time until the next step was complete.
+    pub secs: Option<f64>,
+    /// The steps that had been complete, and were made again.
+    pub steps_again: Option<u64>,
+    /// In place, the time until the replacement had joined.
+    pub secs_to_join: Option<f64>,
 }
 
 impl Record {

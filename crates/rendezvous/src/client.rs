@@ -14,6 +14,7 @@ use crate::address::Address;
 use crate::datagram;
 use crate::messages::{self, ClientRequest, Preamble, Reply, Report, Welcome};
 use crate::network::Network;
+use crate::regrouping::{Seat, Wish};
 
 /// An instance that has joined its job.
 #[derive(Clone)]
@@ -32,9 +33,21 @@ pub struct Client {
 impl Client {
     /// Joins without waiting for the other instances. Also returns the status table's segment.
     pub fn join(address: &Address, instance: Instance) -> io::Result<(Self, OwnedFd)> {
-        let (Welcome { run, is_crowded, instances, has_network, server }, table) =
-            call(address, &ClientRequest::Join(instance))?;
-        Ok((Self { address: *address, run, is_crowded, instances, has_network, server }, table))
+        let (welcome, table) = call(address, &ClientRequest::Join(instance))?;
+        Ok((Self::new(*address, welcome), table))
+    }
+
+    /// Waits until the launcher has formed a new group, and joins that. It is an error if there is
+    /// none for `instance`.
+    pub fn regroup(&self, instance: Instance, wish: Wish) -> io::Result<(Self, OwnedFd, Seat)> {
+        let (welcome, table) = call(&self.address, &ClientRequest::Regroup(instance, wish))?;
+        let seat = welcome.seat.ok_or(io::ErrorKind::InvalidData)?;
+        Ok((Self::new(self.address, welcome), table, seat))
+    }
+
+    fn new(address: Address, welcome: Welcome) -> Self {
+        let Welcome { run, is_crowded, instances, has_network, server, .. } = welcome;
+        Self { address, run, is_crowded, instances, has_network, server }
     }
 
     /// How to reach the other hosts, or `None` if shared memory carries everything.
@@ -42,7 +55,7 @@ impl Client {
         if !self.has_network {
             return Ok(None);
         }
-        let file = File::from(call(&self.address, &ClientRequest::Network)?.1);
+        let file = File::from(call(&self.address, &ClientRequest::Network { run: self.run })?.1);
         let mut bytes = vec![0; file.metadata()?.len() as usize];
         file.read_exact_at(&mut bytes, 0)?;
         postcard::from_bytes(&bytes).map(Some).map_err(io::Error::other)

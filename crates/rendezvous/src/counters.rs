@@ -44,12 +44,25 @@ pub struct Counters {
     stop_request: AtomicI32,
     /// The signal for which the instance has saved and stopped, or 0.
     stopped_by: AtomicI32,
+    /// A [`GroupNews`].
+    news: AtomicU32,
     /// The call in which the instance has been waiting for some time.
     pub waits_in: SharedText<508>,
     /// The instances that it waits for there.
     pub waits_for: SharedText<124>,
     /// The source line of a call that did not match.
     pub site: SharedText<252>,
+}
+
+/// What the agent tells an instance about its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum GroupNews {
+    /// Nothing has happened.
+    None,
+    /// The replacements are ready for the state.
+    Ready,
+    /// A host is lost, for which a call would otherwise wait until its connection times out.
+    HostLost,
 }
 
 /// A snapshot of [`Counters`].
@@ -159,6 +172,28 @@ impl Counters {
     /// Publishes that the current step is saved and is the last. A `signal` of 0 clears that.
     pub fn set_stopped_by(&self, signal: i32) {
         self.stopped_by.store(signal, SeqCst);
+    }
+
+    /// Replaces the news.
+    pub fn tell(&self, news: GroupNews) {
+        self.news.store(news as u32, SeqCst);
+    }
+
+    /// Whether that is the news.
+    pub fn was_told(&self, news: GroupNews) -> bool {
+        self.news.load(Relaxed) == news as u32
+    }
+
+    /// Clears what a dead process has left, for its replacement.
+    pub(crate) fn reset(&self) {
+        let Self { calls, step, steps_made, waiting_nanos, loading_nanos, .. } = self;
+        [calls, step, steps_made, waiting_nanos, loading_nanos]
+            .iter()
+            .for_each(|it| it.store(0, SeqCst));
+        let Self { can_stop, saves_begun, saves_ended, news, .. } = self;
+        [can_stop, saves_begun, saves_ended, news].iter().for_each(|it| it.store(0, SeqCst));
+        self.request_stop(0);
+        self.waits_in.set("");
     }
 
     pub(crate) fn read(&self, elapsed: Duration) -> InstanceStatus {

@@ -19,6 +19,7 @@ mod members;
 mod messages;
 mod network;
 mod processor;
+mod regrouping;
 mod router;
 mod server;
 mod status_table;
@@ -26,12 +27,13 @@ mod status_table;
 pub use address::Address;
 pub use attempt::AttemptInfo;
 pub use client::Client;
-pub use counters::{Counters, InstanceStatus, SharedText};
+pub use counters::{Counters, GroupNews, InstanceStatus, SharedText};
 pub use messages::Report;
 pub use network::{
     MPI_LIBRARY, Network, NetworkHost, Transport, TransportConfig, mpi_library_beside,
 };
 pub use processor::{InstructionSet, Simd, processor};
+pub use regrouping::{NewGroup, Purpose, Seat, Wish};
 pub use router::{Hello, Router, measure_bandwidth};
 pub use server::Server;
 pub use status_table::{CallWords, InstanceFailure, StatusTable};

@@ -17,6 +17,8 @@ pub(crate) struct Member {
     /// The process that joined, if it is not the supervised one: a script may have started it.
     pub pidfd: Option<OwnedFd>,
     pub has_ended: bool,
+    /// The socket on which it waits for a new group.
+    pub awaits_group: Option<OwnedFd>,
 }
 
 pub(crate) struct Members {

@@ -5,9 +5,11 @@ use std::ops::Range;
 use podrun_layout::Instance;
 use serde::{Deserialize, Serialize};
 
+use crate::regrouping::{Seat, Wish};
+
 /// The version of these messages and of the layout of shared memory. A program may be built against
 /// another podrun than its launcher, so [`Preamble`] and a [`Reply`]'s error never change.
-pub(crate) const VERSION: u32 = 5;
+pub(crate) const VERSION: u32 = 6;
 
 /// What every request starts with.
 #[derive(Serialize, Deserialize)]
@@ -23,9 +25,11 @@ pub(crate) enum ClientRequest {
     /// Answered with the same new segment for the first `holders` who ask for it.
     Segment { run: u64, id: u64, bytes: usize, holders: usize },
     /// Answered with a file that holds the job's [`Network`](crate::Network).
-    Network,
+    Network { run: u64 },
     /// Answered with the socket on which this instance gets other hosts' connections.
     AcceptQueue { run: u64, owner: Instance },
+    /// Answered with the status table of a new group, once the launcher has formed one.
+    Regroup(Instance, Wish),
     /// Not answered.
     Report(Report),
 }
@@ -61,6 +65,16 @@ pub enum Report {
     Sharded,
     /// What to tell the user if an instance runs out of memory.
     MemoryAdvice(String),
+    /// Whether the instances would now ask for a new group after a death.
+    CanRegroup(bool),
+    /// The first step is complete, since the start or since a death.
+    FirstStep(u64),
+    /// The survivors of a death have ended: the step that they saved, or why there is none.
+    LastSave(Result<u64, String>),
+    /// Why the survivors of a death stop training without the others. They save next.
+    Obstacle(String),
+    /// An instance waits for a new group. Only the server makes this report.
+    Wish(Instance, Wish),
 }
 
 impl Report {
@@ -68,12 +82,17 @@ impl Report {
 
     /// Cuts `reason` to a length that fits into a message.
     pub fn not_repeatable(reason: &str) -> Self {
-        Self::NotRepeatable(reason.chars().take(Self::MAX_CHARS).collect())
+        Self::NotRepeatable(Self::cut(reason))
+    }
+
+    /// Cuts `text` to a length that fits into a message.
+    pub fn cut(text: &str) -> String {
+        text.chars().take(Self::MAX_CHARS).collect()
     }
 
     /// Cuts `cause` to a length that fits into a message.
     pub fn failure(cause: &str) -> Self {
-        Self::Failure(cause.chars().take(Self::MAX_CHARS).collect())
+        Self::Failure(Self::cut(cause))
     }
 }
 
@@ -89,4 +108,6 @@ pub(crate) struct Welcome {
     pub has_network: bool,
     /// The instance that serves the rendezvous, where no agent does.
     pub server: Option<Instance>,
+    /// The instance's place in a new group.
+    pub seat: Option<Seat>,
 }

@@ -17,6 +17,7 @@ use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::datagram;
+use crate::regrouping::group_of;
 
 const MEASURING_TIME: Duration = Duration::from_millis(300);
 const MEASURING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,8 +42,8 @@ pub struct Router {
 struct AcceptQueues {
     /// For each run and instance: the router's end, and the instance's end until it is handed over.
     open: HashMap<(u64, Instance), (Arc<OwnedFd>, Option<OwnedFd>)>,
-    /// The last run that each instance has left.
-    left: HashMap<Instance, u64>,
+    /// The last run that each instance of each group has left.
+    left: HashMap<(u64, Instance), u64>,
 }
 
 impl AcceptQueues {
@@ -51,7 +52,7 @@ impl AcceptQueues {
         run: u64,
         owner: Instance,
     ) -> io::Result<&mut (Arc<OwnedFd>, Option<OwnedFd>)> {
-        if self.left.get(&owner).is_some_and(|&left| left >= run) {
+        if self.left.get(&(group_of(run), owner)).is_some_and(|&left| left >= run) {
             return Err(io::Error::other(format!("instance {owner} has left")));
         }
         Ok(match self.open.entry((run, owner)) {
@@ -90,9 +91,15 @@ impl Router {
     /// Closes the connections for `owner` in `run` and the runs before it, now and later.
     pub(crate) fn close(&self, run: u64, owner: Instance) {
         let mut queues = lock(&self.queues);
-        let left = queues.left.entry(owner).or_default();
+        let left = queues.left.entry((group_of(run), owner)).or_default();
         *left = run.max(*left);
-        queues.open.retain(|&(queue_run, instance), _| instance != owner || queue_run > run);
+        let closed = (group_of(run) << 32)..=run;
+        queues.open.retain(|(run, instance), _| *instance != owner || !closed.contains(run));
+    }
+
+    /// Lets a replacement of `owner` get connections in the runs after `run`.
+    pub(crate) fn reopen_after(&self, run: u64, owner: Instance) {
+        lock(&self.queues).left.insert((0, owner), run);
     }
 }
 

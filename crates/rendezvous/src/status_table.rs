@@ -198,6 +198,14 @@ impl StatusTable {
         }
     }
 
+    /// Gives the entry of a dead process to its replacement. No call may use the table any more.
+    pub(crate) fn reset(&self, instance: Instance) {
+        let entry = self.entry(instance);
+        entry.is_gone.store(0, SeqCst);
+        entry.failure.set("");
+        entry.counters.reset();
+    }
+
     /// Whether `instance` has left the job.
     #[inline]
     pub fn is_gone(&self, instance: Instance) -> bool {

@@ -1,23 +1,24 @@
 """Reads a data set that has indices. An instance loads only its own micro-batches."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._data import comparison
 from podrun._data.source import Source, SourcePass, position_key
 from podrun._data.trees import Trees
 from podrun._data.user_objects import UserObjects
 from podrun._data.workers import Workers
 from podrun._training import consistency, generators, messages
-from podrun._training.batch import Batch, local_range
+from podrun._training.batch import Batch, MicroBatch, local_range
 from podrun._values import checksums, encoding
 
 # The first comparison of the instances' data stops at this many micro-batches, or seconds.
@@ -135,6 +136,8 @@ class Epoch:
 
 
 class IndexedSource(Source):
+    can_reload = True
+
     def __init__(
         self,
         job: podrun.Job,
@@ -153,6 +156,7 @@ class IndexedSource(Source):
         self._objects = UserObjects({} if samples.is_in_memory else roots)
         self._comparison = comparison.Comparison(job)
         self._num_passes = self._num_steps = 0
+        self._group = _recovery.state.number
         count = self._count()
         self._steps_in(count)
         self.summary = f"{count} samples"
@@ -180,6 +184,7 @@ class IndexedSource(Source):
 
     def read(self, epoch: int, first_step: int, origin: Any = None) -> SourcePass:
         order = self._order
+        self._follow_group()
         # If a resume has the epoch's indices, the sampler has had its `set_epoch` already.
         targets = [self._samples.dataset, order.sampler if origin is None else None]
         if self._objects.begin_pass(epoch, targets):
@@ -188,10 +193,17 @@ class IndexedSource(Source):
         count, size = self._count_of(sampled), order.global_batch_size
         shuffled = _native.DataOrder(count, size, size, self._seed if order.shuffle else None)
         plan = Epoch(epoch, shuffled, self._steps_in(count), sampled)
+        self._follow_group()
         compared = self._compared_steps(range(first_step, plan.num_steps))
         is_savable = isinstance(sampled, np.ndarray) or encoding.is_savable(sampled)
         origin = sampled if is_savable else None
         return SourcePass(self._batches(plan, first_step, compared), origin)
+
+    def _follow_group(self) -> None:
+        """A replacement knows nothing of earlier comparisons, so all begin them anew."""
+        if self._group != _recovery.state.number:
+            self._group, self._comparison = _recovery.state.number, comparison.Comparison(self._job)
+            self._num_passes = self._num_steps = 0
 
     def _count_of(self, sampled: Any) -> int:
         return self._count() if sampled is None else len(sampled)
@@ -220,7 +232,7 @@ class IndexedSource(Source):
         are_numbers = all(isinstance(index, int | np.integer) for index in sampled)
         own = np.array(sampled, "i8") if are_numbers else sampled
         # The sampler may have a generator of its own, which the seed does not reach.
-        first = self._job.broadcast_object(own)
+        first = _recovery.repeat(lambda: self._job.broadcast_object(own))
         self._check_unsplit(own, first)
         return first
 
@@ -257,30 +269,57 @@ class IndexedSource(Source):
         self, epoch: Epoch, first_step: int, compared: dict[int, int]
     ) -> Generator[Batch, None, None]:
         steps, most = range(first_step, epoch.num_steps), self._size(epoch, 0)[1]
-        requests = (one for step in steps for one in self._requests(epoch, step, compared))
-        keeping = nullcontext if self._samples.is_in_memory else self._workers.preserving_generators
-        results = self._workers.load(self._samples, requests)
+        # Workers load ahead, and the group may change before their batches are taken.
+        shares = ((step, self._share(epoch, step), _recovery.state.number) for step in steps)
+        asked, taken = itertools.tee(shares)
+        requests = (
+            one for step, share, _ in asked for one in self._requests(epoch, step, share, compared)
+        )
+        results, first_group = self._workers.load(self._samples, requests), self._group
         with self._objects.open_pass(), closing(results) as loaded:
-            for step in steps:
+            for step, share, group in taken:
                 num_samples, count = self._size(epoch, step)
-                with self._objects.first_read() if step == first_step else nullcontext(), keeping():
-                    local = self._samples_of(epoch, step, local_range(self._job, count))
-                    own = {at: (next(loaded), len(one), one) for at, one in local.items()}
+                first = self._objects.first_read() if step == first_step else nullcontext()
+                with first, self._keeping():
+                    own = self._taken(epoch, step, share, loaded)
                     found = next(loaded) if step in compared else None
                 batch = self._batch((epoch.number, step), num_samples, count, own, most)
-                if found is not None:
+                batch._group, batch._reload = group, functools.partial(self._reload, epoch, step)
+                if found is not None and first_group == _recovery.state.number:
                     probes = self._probes(epoch, step, compared[step])
                     again = functools.partial(self._reread, probes)
                     batch._check = functools.partial(self._comparison.check, found, again)
                 yield batch
+
+    def _share(self, epoch: Epoch, step: int) -> range:
+        return local_range(self._job, self._size(epoch, step)[1])
+
+    def _keeping(self) -> AbstractContextManager[None]:
+        is_plain = self._samples.is_in_memory
+        return nullcontext() if is_plain else self._workers.preserving_generators()
+
+    def _taken(
+        self, epoch: Epoch, step: int, share: range, loaded: Iterator[Any]
+    ) -> dict[int, tuple[Any, ...]]:
+        local = self._samples_of(epoch, step, share)
+        return {at: (next(loaded), len(one), one) for at, one in local.items()}
+
+    def _reload(self, epoch: Epoch, step: int) -> dict[int, MicroBatch]:
+        share = self._share(epoch, step)
+        results = self._workers.load(self._samples, self._of_step(epoch, step, share))
+        with closing(results) as loaded, self._keeping():
+            own = self._taken(epoch, step, share, loaded)
+        return self._micro_batches((epoch.number, step), own)
 
     def _size(self, epoch: Epoch, step: int) -> tuple[int, int]:
         """Returns how many samples and micro-batches a step has. The last may be short."""
         num_samples = epoch.order.size(step)[0]
         return num_samples, -(-num_samples // self._order.micro_batch_size)
 
-    def _requests(self, epoch: Epoch, step: int, compared: dict[int, int]) -> Iterator[Any]:
-        yield from self._of_step(epoch, step, local_range(self._job, self._size(epoch, step)[1]))
+    def _requests(
+        self, epoch: Epoch, step: int, share: range, compared: dict[int, int]
+    ) -> Iterator[Any]:
+        yield from self._of_step(epoch, step, share)
         if step in compared:
             yield _DigestRequest(self._probes(epoch, step, compared[step]))
 

@@ -22,6 +22,7 @@ from podrun._training import consistency, messages
 from podrun._training.batch import Batch, is_evaluating
 
 _serials = itertools.count()
+_loaders: "weakref.WeakValueDictionary[int, BaseLoader]" = weakref.WeakValueDictionary()
 _passes: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -58,6 +59,15 @@ def next_serial() -> int:
     return next(_serials)
 
 
+def seeds() -> dict[tuple[int, str], int]:
+    return {(at, str(one._settings)): one._seed for at, one in _loaders.items()}
+
+
+def set_seeds(given: Mapping[tuple[int, str], int]) -> None:
+    for at, loader in _loaders.items():
+        loader._set_seed(given.get((at, str(loader._settings)), loader._seed))
+
+
 class BaseLoader:
     _has_history = False
     """Whether `state_dict` has a stream's history."""
@@ -80,6 +90,7 @@ class BaseLoader:
         """Whether the program reads or sets the epoch, and so has a loop over epochs."""
         self._has_listeners = settings is not None
         self._settings = {"data": self._source.summary, **(settings or {})}
+        _loaders[self._serial] = self
         if self._has_listeners:
             text = messages.format_settings(self._settings, seed=seed)
             consistency.check_equal(job, "a loader's settings", text)
@@ -159,11 +170,14 @@ class BaseLoader:
         self._position.unchecked_steps = extras.get("unsure")
         self._origins = dict(extras.get("origins", {}))
         self._reuse = BatchReuse(*extras.get("repeats", ()))
-        if state["seed"] != self._seed:
-            self._seed, self._source = state["seed"], self._new_source(state["seed"])
+        self._set_seed(state["seed"])
         self._source.restore(extras.get("source", {}))
         if state.get("history"):
             self._source.replay(state["history"], self._position.start)
+
+    def _set_seed(self, seed: int) -> None:
+        if seed != self._seed:
+            self._seed, self._source = seed, self._new_source(seed)
 
     def _pass(self, self_reference: list[Any]) -> Generator[Batch, None, None]:
         site, is_for_loop, frames = cpython.caller()

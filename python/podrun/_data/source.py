@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import podrun
-from podrun import _native
-from podrun._training.batch import Batch, MicroBatch
+from podrun import _native, _recovery
+from podrun._training.batch import NO_RELOAD, Batch, MicroBatch
 
 
 @dataclass(eq=False)
@@ -28,11 +28,15 @@ def position_key(numbered_steps: int, epoch: int, step: int, index: int) -> tupl
 
 class Source(ABC):
     summary: str
+    can_reload = False
+    """Whether any instance can load any micro-batch."""
     numbered_steps = 0
     """If this gives the micro-batches in a step, their seeds follow their number in the epoch."""
 
     def __init__(self, job: podrun.Job, seed: int) -> None:
         self._job, self._seed = job, seed
+        if not self.can_reload:
+            _recovery.forbid_in_place(NO_RELOAD)
 
     @abstractmethod
     def steps_per_epoch(self) -> int | None: ...
@@ -77,13 +81,17 @@ class Source(ABC):
         most: int = 0,
     ) -> Batch:
         """`own` has each local micro-batch's fields from `data` on. A full step has `most`."""
+        most, micro_batches = most or num_micro_batches, self._micro_batches(place, own)
+        return Batch(num_samples, *place, num_micro_batches, most, micro_batches, self._seed)
+
+    def _micro_batches(
+        self, place: tuple[int, int], own: Mapping[int, tuple[Any, ...]]
+    ) -> dict[int, MicroBatch]:
         seed, key = self._seed, functools.partial(position_key, self.numbered_steps)
-        micro_batches = {
+        return {
             at: MicroBatch(at, _native.seed(seed, "computing", key(*place, at)), *one)
             for at, one in own.items()
         }
-        most = most or num_micro_batches
-        return Batch(num_samples, *place, num_micro_batches, most, micro_batches, seed)
 
     def _loading_seed(self, *position: int) -> int:
         return _native.seed(self._seed, "loading", position)

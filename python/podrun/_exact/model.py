@@ -1,13 +1,14 @@
 """Runs a framework's own code on this instance's micro-batches, in training and in evaluation."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-import podrun
+from podrun import _native, _recovery
 from podrun._exact.collected import Change, Collected
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
@@ -27,7 +28,7 @@ from podrun.torch._statistics import Statistics
 
 def shard_to(model: nn.Module, device: torch.device) -> None:
     """Call it before a framework moves the model, since the whole one may not fit the device."""
-    job = podrun.init()
+    job = _native.members()
     if sharding.choose_level(job, None) == sharding.Level.WEIGHTS:
         _model_sync.check_usable(model)
         _model_sync.check_same_model(job, model)
@@ -38,7 +39,7 @@ class ExactModel:
     """`owners` are the script's objects in whose attributes micro-batches may collect results."""
 
     def __init__(self, model: nn.Module, owners: Mapping[str, object]) -> None:
-        self.model, self._owners, self._job = model, owners, podrun.init()
+        self.model, self._owners, self._job = model, owners, _native.members()
         self._loop = Replicas(model)._own_loop
         self.device, self.reporter = self._loop.device, self._loop.reporter
         self._collected = Collected(owners, self.device)
@@ -62,6 +63,24 @@ class ExactModel:
             start_scalers({"scaler": scaler}, self.device)
         step = LoopStep(self._loop, batch, self._merger(), divisor=divisor)
         return ExactStep(step, self._collected, self.device)
+
+    def run(
+        self,
+        batch: Batch,
+        divisor: float,
+        scaler: object,
+        train: Callable[["ExactStep", MicroBatch], None],
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> "ExactStep":
+        """Makes a whole `step`, again if a peer dies in it."""
+
+        def attempt() -> ExactStep:
+            step = self.step(batch, divisor, scaler)
+            with around():
+                step.run(functools.partial(train, step))
+            return step
+
+        return _recovery.on_batch(batch, attempt, is_training=True)
 
     def statistics(self) -> Statistics:
         return Statistics(ModelInfo(self.model, self.device).original.statistics)
@@ -136,7 +155,7 @@ class ExactEvaluation:
         """Returns the results of all micro-batches since the last call, in order."""
         own = self._found, self._metrics.states
         self._found, self._metrics.states = {}, {}
-        parts = consistency.check_equal(podrun.init(), "their batch", repr(batch), payload=own)
+        parts = consistency.check_equal(_native.members(), "their batch", repr(batch), payload=own)
         self._metrics.merge(states for _, states in parts)
         by_index = {index: one for part, _ in parts for index, one in part.items()}
         found = [by_index[index] for index in sorted(by_index)]
@@ -146,8 +165,12 @@ class ExactEvaluation:
 
 def of_first(batch: Batch, value: Callable[[MicroBatch], object], device: torch.device) -> Any:
     """Gives all instances the `value` of the batch's first micro-batch."""
-    own = batch._micro_batches.get(0)
-    parts = podrun.init().all_gather_object([packed(value(own))] if own else [])
+
+    def gather() -> list[Any]:
+        own = batch._micro_batches.get(0)
+        return _native.members().all_gather_object([packed(value(own))] if own else [])
+
+    parts = _recovery.on_batch(batch, gather, is_training=True)
     return unpacked(next(one for part in parts for one in part), device)
 
 

@@ -2,8 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Sequence
-from typing import NoReturn, Self
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 import podrun
 import podrun.torch
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._saving.signals import StopSignals
 from podrun.torch import _devices
 
@@ -24,7 +25,9 @@ def join() -> podrun.Job:
     """Joins the job, with podrun's back end for the collectives that a script makes itself."""
     job = podrun.torch.init()
     if not dist.is_initialized():
-        store = dist.HashStore() if job.num_instances == 1 else None  # type: ignore[attr-defined]
+        # The others have left their store long before a replacement comes.
+        is_alone = job.num_instances == 1 or _recovery.state.purpose == "join"
+        store = dist.HashStore() if is_alone else None  # type: ignore[attr-defined]
         dist.init_process_group(
             "podrun", store=store, rank=job.instance, world_size=job.num_instances
         )
@@ -40,15 +43,24 @@ def take_hold() -> None:
         _native.report_exact(job)
 
 
-class Training:
+class Training(_recovery.Saver):
     """One run of a framework's training loop. While it is open, signals ask for a save."""
 
-    def __init__(self) -> None:
-        self._job, self._number = podrun.init(), next(_numbers)
-        self._signals, self._steps_made, self.stop_signal = StopSignals(self._job), 0, 0
-        self._depth = 0
+    def __init__(self, save_before_step: Callable[[], None]) -> None:
+        """After a death in a step, that call goes back to `between_steps`."""
+        self._job, self._number = _native.members(), next(_numbers)
+        self._signals, self._steps_made, self._stop_signal = StopSignals(podrun.init()), 0, 0
+        self._depth = self._step = 0
+        self._save_before_step, self._has_stepped = save_before_step, False
         self.newest_checkpoint = _native.saved_path(self._number)
         """The one that this training saved last before a restart."""
+        self.handed_over: Any = None
+        """What a replacement has been told beside that."""
+        if _recovery.state.purpose == "join":
+            self._has_stepped = True
+            self.newest_checkpoint, self.handed_over = _recovery.take_over(
+                lambda group, root: group.broadcast_object(None, root)
+            )
 
     def __enter__(self) -> Self:
         global has_begun
@@ -63,16 +75,55 @@ class Training:
         if not self._depth:
             _native.set_can_stop(self._job, False)
             self._signals.restore()
+            is_short = _recovery.state.saver is self and _recovery.state.purpose != "whole"
+            if is_short and sys.exception() is None:
+                _recovery.end(_recovery.ENDED_SHORT, _recovery.ENDED_SHORT)
+            _recovery.disarm(self)
+
+    @property
+    def must_stop(self) -> bool:
+        return bool(self._stop_signal) or _recovery.state.purpose == "save"
+
+    def on_regroup(self) -> None:
+        self._has_stepped &= _recovery.state.purpose == "whole"
+
+    def save_before_step(self) -> None:
+        self._save_before_step()
+
+    def begin_step(self) -> None:
+        """Call it once the step's batch has been read."""
+        if _recovery.state.pending:
+            _recovery.arm(self)
+            _recovery.meet()
+
+    def between_steps(self, save: Callable[[], str], is_over: bool, more: object = None) -> None:
+        """Stops, or gives the replacements a checkpoint and `more`, if either is due."""
+        if is_over and _recovery.is_short():
+            save()
+            _recovery.end(self._step, _recovery.ENDED_SHORT)
+        if _recovery.is_short() and not self.must_stop and _recovery.is_hand_over_due():
+            told = os.path.abspath(save()), more
+            if _recovery.is_short():
+                _recovery.hand_over(lambda group, root: group.broadcast_object(told, root))
+        if self.must_stop:
+            save()
+            self._stop()
 
     def resume_at(self, step: int) -> None:
+        self._step = step
         _native.set_step(self._job, step, self._steps_made)
 
     def after_step(self, step: int, wishes: Sequence[bool] = ()) -> list[bool]:
-        """Agrees on `stop_signal`. Returns which of `wishes` any instance has."""
+        """Agrees on `must_stop`. Returns which of `wishes` any instance has."""
         self._steps_made += 1
         self.resume_at(step)
-        own = np.array([max(self.stop_signal, _native.stop_request(self._job)), *wishes])
-        self.stop_signal, *agreed = self._job.all_reduce(own, "max").tolist()
+        own = [max(self._stop_signal, _native.stop_request(self._job)), *wishes]
+        votes = _recovery.repeat(lambda: self._job.all_reduce(np.array(own), "max"))
+        self._stop_signal, *agreed = votes.tolist()
+        _recovery.arm(self)
+        if not self._has_stepped:
+            self._has_stepped = True
+            _native.report_first_step(self._job, step)
         return [*map(bool, agreed)]
 
     def note_checkpoint(self, path: str | os.PathLike[str]) -> None:
@@ -82,9 +133,11 @@ class Training:
             absolute = text if "://" in text else os.path.abspath(text)
             _native.report_saved_path(self._job, self._number, absolute)
 
-    def stop(self) -> NoReturn:
-        """Ends the program after the save for `stop_signal`."""
-        _native.set_stopped_by(self._job, self.stop_signal)
+    def _stop(self) -> NoReturn:
+        if _recovery.state.purpose == "save":
+            _recovery.repeat(self._job.barrier)
+            _recovery.end(self._step)
+        _native.set_stopped_by(self._job, self._stop_signal)
         # The agent must find every instance marked, whichever exits first.
         self._job.barrier()
-        raise SystemExit(128 + self.stop_signal)
+        raise SystemExit(128 + self._stop_signal)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, Self, SupportsFloat
 
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._checks import check_int
 from podrun._log.tensorboard import TensorBoard
 from podrun._log.wandb import WeightsAndBiases
@@ -38,6 +38,8 @@ class Log:
         settings: Mapping[str, object] | None = None,
     ) -> None:
         self._job, self._prints_events = _native.init(), mlperf
+        if mlperf:
+            _recovery.forbid_in_place("MLPerf's events wait for all instances")
         self._dashboards: list[_Dashboard] = []
         self._step, self._is_closed = 0, False
         if self._job.instance != 0:

@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 from unittest.mock import patch
@@ -13,7 +13,7 @@ from unittest.mock import patch
 import accelerate
 from accelerate.utils import DistributedType
 
-from podrun import Error, _versions
+from podrun import Error, _native, _recovery, _versions
 from podrun._exact import training
 from podrun._patches import PrivateNames
 
@@ -69,6 +69,12 @@ def one_process(is_first: bool = False) -> Iterator[None]:
         is_one_process = was_one
         for state, real in zip(states, before, strict=True):
             state.update(real)
+
+
+def as_member() -> AbstractContextManager[None]:
+    """While instances are missing, nothing waits for them, and the first survivor writes."""
+    is_whole = _recovery.state.purpose == "whole"
+    return nullcontext() if is_whole else one_process(is_first=_native.members().instance == 0)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-import podrun
+from podrun import _native
 from podrun._patches import PrivateNames
 from podrun._patches.torch import tree_map_only
 
@@ -29,7 +29,7 @@ _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 class MetricMerger:
     def __init__(self, metrics: dict[str, Any], modules: Iterable[object]) -> None:
-        self.job, self.states = podrun.init(), States()
+        self.job, self.states = _native.members(), States()
         self._all = metrics
         for metric in metrics.values():
             _PRIVATE.require(metric, "_defaults", "_reductions", "_update_count", "_computed")

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from podrun import _native
+from podrun import _native, _recovery
+from podrun._saving import hand_over
 from podrun._saving.loop import LoopTracker
 from podrun._saving.resume import Resume
 from podrun._saving.signals import StopSignals
@@ -20,6 +21,14 @@ from podrun._training import consistency, messages
 from podrun._values.decoding import Decoder
 
 _SOFTWARE = {"numpy", "torch", "keras", "tensorflow", "jax", "optax"}
+
+
+class _Options(NamedTuple):
+    start_from: str | None
+    every: tuple[int, int] | timedelta
+    keep: int
+    is_on_all_instances: bool
+    settings: dict[str, str]
 
 
 class Checkpoints:
@@ -57,22 +66,24 @@ class Checkpoints:
                 f"{every=} and {keep=} must be whole numbers from 1; every may be a timedelta "
                 "or a Fraction"
             )
-        self._job, self._pid = _native.init(), os.getpid()
+        self._job, self._pid = _native.members(), os.getpid()
         self._state = State(self._job, state)
-        self._signals = StopSignals(self._job)
+        self._signals = StopSignals(_native.init())
         self._loop: LoopTracker | None = None
         with ExitStack() as undo:
             undo.callback(self._state.optimizer_steps.close)
             # What cannot be saved is refused now, and not after hours.
             self._state.fingerprints()
             other = None if start_from is None else os.fspath(start_from)
-            settings = self._settings()
-            self._native, saved = _native.Checkpoints.open(
-                self._job, os.fspath(directory), other, period, keep, all_instances, settings
-            )
+            options = _Options(other, period, keep, all_instances, self._settings())
+            self._native, saved = self._open(os.fspath(directory), options)
             undo.callback(self._native.close)
             self._step = self._native.step()
-            is_own = other is None or self._step not in self.steps(other)
+            is_own = (
+                other is None
+                or _recovery.state.purpose == "join"
+                or self._step not in self.steps(other)
+            )
             resumed = Resume(self._job, self._state, Decoder(saved), is_own) if saved else None
             consistency.check_equal(self._job, "their checkpoint", f"step {self._step}")
             self._state.begin()
@@ -81,10 +92,16 @@ class Checkpoints:
         atexit.register(self._close_at_exit)
         self._signals.catch()
 
+    def _open(self, directory: str, options: _Options) -> tuple[_native.Checkpoints, Any]:
+        if _recovery.state.purpose != "join":
+            return _native.Checkpoints.open(self._job, directory, options)
+        step, saved = _recovery.take_over(hand_over.receive)
+        return _native.Checkpoints.of_replacement(self._job, directory, options, step), saved
+
     @staticmethod
     def steps(directory: str | os.PathLike[str]) -> list[int]:
         """The steps that are saved in `directory`, in ascending order."""
-        return _native.Checkpoints.steps(_native.init(), os.fspath(directory))
+        return _native.Checkpoints.steps(_native.members(), os.fspath(directory))
 
     @staticmethod
     def load(
@@ -95,10 +112,10 @@ class Checkpoints:
         It takes `step`, or else the newest. Returns that step, or None if there is no such
         checkpoint that is whole.
         """
-        found = _native.Checkpoints.load(_native.init(), os.fspath(directory), step)
+        found = _native.Checkpoints.load(_native.members(), os.fspath(directory), step)
         if found is None:
             return None
-        with closing((parts := State(_native.init(), state)).optimizer_steps):
+        with closing((parts := State(_native.members(), state)).optimizer_steps):
             parts.load(Decoder(found[1]))
         return found[0]
 
@@ -113,7 +130,7 @@ class Checkpoints:
         """Counts a step. If a save is due, copies the state, and writes it in the background."""
         loop = self._open_loop()
         loop.before_count()
-        is_due = self._native.count_step()
+        is_due = _recovery.repeat(self._native.count_step)
         self._step += 1
         loop.after_step(is_due)
 
@@ -142,6 +159,8 @@ class Checkpoints:
                 stack.callback(loop.close)
                 if is_saved:
                     loop.save(is_last=True)
+                if is_saved or sys.exception() is None:
+                    loop.end_if_short(is_saved)
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:

@@ -21,14 +21,18 @@ class PerInstanceState:
         self._first: dict[str, int] = {}
         self._changed: set[str] = set()
         """The entries that instances other than 0 have changed, in this or an earlier start."""
+        self.differing: set[str] = set()
+        """The entries that differed at the last gather."""
+        self.kept: dict[str, Any] = {}
+        """A gather that stands in while instances are missing."""
 
     def begin(self, parts: Iterable[Part]) -> None:
-        if self._job.num_instances > 1:
+        if podrun.init().num_instances > 1:
             self._first = _fingerprints(_entries(parts))
 
     def gather(self, parts: Iterable[Part]) -> dict[str, Any]:
         """Returns the entries that differ between instances, if any. This is a collective call."""
-        job = self._job
+        job, self.differing = self._job, set()
         if job.num_instances == 1:
             return {}
         entries = _entries(parts)
@@ -40,6 +44,7 @@ class PerInstanceState:
         changed = {label for label in differing if own.get(label) != self._first.get(label)}
         reports = job.all_gather_object((differing, changed))
         differing = set().union(*(report[0] for report in reports))
+        self.differing = differing
         self._changed = self._changed.union(*(report[1] for report in reports[1:]))
         values = {label: entries[label] for label in sorted(differing & entries.keys())}
         places = {label: (part.name, key) for label, (part, key, _) in values.items()}
@@ -48,6 +53,11 @@ class PerInstanceState:
         packed = job.all_gather_object(_packed({label: one for label, (*_, one) in values.items()}))
         changes = sorted(self._changed & differing)
         return {"places": places, "changed": changes, "exact": exact, "values": packed}
+
+    def of_kept(self, changed: Collection[str]) -> dict[str, Any]:
+        """Leaves out what all instances have `changed` since, in the same way."""
+        places = {at: one for at, one in self.kept.get("places", {}).items() if at not in changed}
+        return self.kept | {"places": places} if places else {}
 
     def restore(
         self, decoder: Decoder, parts: Iterable[Part], labels: Collection[str] | None
@@ -59,13 +69,13 @@ class PerInstanceState:
         self._changed |= set(changed)
         by_name = {part.name: part for part in parts}
         places = {label: place for label, place in places.items() if place[0] in by_name}
-        count = len(nodes["values"])
-        if count != self._job.num_instances:
+        count, job = len(nodes["values"]), podrun.init()
+        if count != job.num_instances:
             _check_other_layout([label for label in changed if label in places], exact, count)
         for instance, node in enumerate(nodes["values"]):
             packed = decoder.decode(node)
-            if instance == min(self._job.instance, count - 1):
-                own = Decoder(_Packed(*packed))
+            if instance == min(job.instance, count - 1):
+                own = Decoder(Packed(*packed))
         for name, part in by_name.items():
             keys = {
                 label: key
@@ -78,6 +88,12 @@ class PerInstanceState:
                 saved = ((label, key) for label, key in keys.items() if label in own.tree)
                 values = {key: decode(own.tree[at], present.get(key), at) for at, key in saved}
                 part.set_entries(values, [key for key in keys.values() if key not in values])
+
+
+def of_own_values(parts: Iterable[Part]) -> dict[str, int]:
+    """Quick fingerprints of the entries that are no weights."""
+    entries = _entries(part for part in parts if not part.is_of_weights)
+    return {label: encoding.fingerprint(one, label) for label, (*_, one) in entries.items()}
 
 
 def _entries(parts: Iterable[Part]) -> dict[str, tuple[Part, Any, Any]]:
@@ -131,7 +147,7 @@ def _packed(values: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     return text, {one.name: np.asarray(one.read()).copy() for one in tensors}
 
 
-class _Packed:
+class Packed:
     def __init__(self, text: str, tensors: Mapping[str, Any]) -> None:
         self.text, self._tensors = text, tensors
 

@@ -5,13 +5,14 @@ import threading
 from contextlib import suppress
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._data import loader as loaders
 from podrun._data.loader import BaseLoader
 from podrun._data.position import Pass
 from podrun._saving.epoch_changes import EpochChanges
 from podrun._saving.resume import Resume
 from podrun._saving.state import State
+from podrun._saving.survival import Survival
 from podrun._saving.timing import Point, Record, SaveTiming
 from podrun._training import consistency, messages
 from podrun._training.batch import Batch
@@ -27,6 +28,7 @@ class LoopTracker:
         """The checkpoint's record, until this run has made a step."""
         self._epochs = EpochChanges(state)
         self._timing = SaveTiming(job, state, native, self._resumed, self._record)
+        self._survival = Survival(state, native, self._timing)
         self._counts_first: bool = self._resumed.get("counts_first", False)
         """Whether the program calls `after_step` above the step, and not below it."""
         self._is_counted = self._is_first_claimed = self._has_trained = False
@@ -37,6 +39,8 @@ class LoopTracker:
         else:
             for loader in state.listed_loaders():
                 loader._position.await_first_step()
+        if loaders.listeners or _recovery.state.saver:
+            _recovery.forbid_in_place("the program has several checkpoint directories open")
         loaders.listeners.append(self)
         for one in loaders.listeners:
             one.on_open(max(other.step for other in loaders.listeners))
@@ -51,6 +55,7 @@ class LoopTracker:
 
     def close(self) -> None:
         loaders.listeners.remove(self)
+        _recovery.disarm(self._survival)
         self._release_loaders()
         self._resume = None
 
@@ -67,16 +72,24 @@ class LoopTracker:
     def after_step(self, is_due: bool) -> None:
         self._timing.step += 1
         self._timing.is_wanted |= is_due
+        self._survival.after_step()
         if self._counts_first:
             self._is_counted = True
         else:
             self._end_step()
+
+    def end_if_short(self, is_saved: bool) -> None:
+        """The rest of the program may need all instances, so a restart runs it."""
+        if _recovery.state.saver is self._survival and _recovery.state.purpose != "whole":
+            why = _recovery.ENDED_SHORT
+            _recovery.end(self.step if is_saved else why, why)
 
     def save(self, is_last: bool) -> None:
         if is_last:
             if self._resume:
                 self._resume.end_without_step()
             self._end_resume()
+            self._survival.meet()
         elif self._in_step and self.step and sys.exception():
             messages.warn_now(
                 "the step is half done, so it is not saved; the last checkpoint stands"
@@ -134,6 +147,7 @@ class LoopTracker:
         self._end_counted_step()
         if not (self._in_step or self._is_counted):
             self._timing.on_batch()
+            self._survival.on_batch()
 
     def after_pass(self, loader: BaseLoader, ended: Pass) -> None:
         # What cannot be saved is refused at the next save, where the error can be raised.
@@ -189,6 +203,7 @@ class LoopTracker:
                 self._timing.loader_order.begin(loader)
             if not self._is_counted:
                 self._timing.before_next_step("use", loader._reuse.is_last(of_pass, batch))
+        self._survival.begin_step(loader, of_pass, self._is_counted)
         self._state.optimizer_steps.begin_step()
 
     def _end_step(self) -> None:

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._data.loader import BaseLoader
 from podrun._saving import instances
 from podrun._saving.global_generators import GlobalGenerators
+from podrun._saving.likeness import Likeness
 from podrun._saving.loaders import LoaderPart, UnlistedLoaders
 from podrun._saving.modules import ModulePart, TrainingModes, is_module
 from podrun._saving.optimizers import OptimizerPart, StepWatcher, is_optimizer
@@ -30,6 +31,7 @@ class State:
         self._own: list[Part] = [self.unlisted, self.modes, GlobalGenerators()]
         self.stale_state = StaleStateCheck(holders)
         self._instances = instances.PerInstanceState(job)
+        self.likeness = Likeness(job, lambda: instances.of_own_values(self.parts()))
         self._identities: dict[str, int] = {}
         self._replaced: set[str] = set()
         """The paths at which the run has put a new object, in this or an earlier start."""
@@ -67,6 +69,33 @@ class State:
         self._identities = self._current_identities()
         self._instances.begin(self.parts())
 
+    def is_sharded(self) -> bool:
+        return sharded.may_exist() and any(
+            encoding.is_sharded(part.content()) or encoding.is_sharded(part.extras())
+            for part in self.listed()
+        )
+
+    def watch_likeness(self, step: int) -> None:
+        """Keeps what the instances hold of their own, for the survivors of a death. Collective."""
+        self._instances.kept = self._gather()
+        self.likeness.begin(step)
+
+    def lacking(self) -> str | None:
+        """Says what the survivors of a death would lack."""
+        if own := self.likeness.own:
+            return f"each instance has its own {min(own)}; keep the state alike on all"
+        return None
+
+    def _gather(self) -> dict[str, Any]:
+        if _recovery.state.purpose == "whole":
+            found = self._instances.gather(self.parts())
+            if differing := self._instances.differing:
+                self.likeness.own |= differing - instances.of_own_values(self.parts()).keys()
+            return found
+        if why := self.lacking():
+            _recovery.end(why, why)
+        return self._instances.of_kept(self.likeness.changed())
+
     def prepare(self, more: Mapping[str, Any]) -> tuple[Callable[[], Snapshot], bool]:
         """Runs on all instances before a save, and also returns whether the state is sharded.
 
@@ -75,11 +104,8 @@ class State:
         self.stale_state.check()
         for part in self.parts():
             part.prepare()
-        added = {instances.NAME: self._instances.gather(self.parts())} | dict(more)
-        is_sharded = sharded.may_exist() and any(
-            encoding.is_sharded(part.content()) or encoding.is_sharded(part.extras())
-            for part in self.listed()
-        )
+        added = {instances.NAME: self._gather()} | dict(more)
+        is_sharded = self.is_sharded()
         return functools.partial(self._snapshot, added, is_sharded), is_sharded
 
     def _snapshot(self, added: dict[str, Any], is_sharded: bool) -> Snapshot:

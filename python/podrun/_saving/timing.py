@@ -6,20 +6,21 @@ batch. At an epoch's last step it waits for the next epoch, since the code betwe
 otherwise be skipped, or run on an epoch of no batches.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._data.loader import BaseLoader
 from podrun._data.position import EpochStep
 from podrun._debug import debug
-from podrun._saving import resume
+from podrun._saving import hand_over, resume
 from podrun._saving.loader_order import LoaderOrder
 from podrun._saving.parts import Fingerprints
-from podrun._saving.state import State
+from podrun._saving.state import Snapshot, State
 from podrun._training import consistency, messages
 from podrun._values.attributes import differences
 
@@ -75,11 +76,23 @@ class SaveTiming:
         self._unsure_step = self.step if resumed.get("point") == "step" else 0
         self._gap, self._waited, self.loader_order = _BetweenSteps(), 0, LoaderOrder()
         self._stop: SystemExit | None = None
-        self._is_saved_in_step = self._has_written_for_stop = False
+        self._is_saved_in_step = self._has_written_for_stop = self._lacks_copy = False
 
     @property
     def last_loaders(self) -> list[BaseLoader]:
         return self._gap.loaders
+
+    def on_regroup(self) -> None:
+        self.is_wanted |= _recovery.state.purpose == "save"
+        self._lacks_copy = True
+
+    def count_anew(self, changes_after_step: bool) -> None:
+        """Makes a replacement and the others watch the same steps."""
+        self._first_step, self._waited, self.changes_after_step = self.step, 0, changes_after_step
+
+    def save_before_step(self) -> None:
+        if not consistency.any_true(self._job, self._is_in_mid_update("use", False)):
+            self._write("use", are_changes_known=False)
 
     def end_step(self, loaders: list[BaseLoader]) -> None:
         # A save in mid-step has this step's weights, and not yet its number.
@@ -87,6 +100,7 @@ class SaveTiming:
         self._gap = gap = _BetweenSteps(loaders)
         self._is_saved_in_step, self.loader_order.last_asked = False, None
         if not loaders:
+            _recovery.forbid_in_place("a step takes no batch from a podrun loader")
             if self.is_wanted:
                 self._write("step")
             return
@@ -133,23 +147,41 @@ class SaveTiming:
                 self._write(point, written.is_temporary)
         if self.is_wanted or gap.is_temporary_wanted:
             self._save_if_ready(point, is_repeat)
+        if _recovery.is_short():
+            self._while_short(point, is_repeat)
         gap.written = None
+
+    def _while_short(self, point: Point, is_repeat: bool) -> None:
+        if point != "pass" and consistency.any_true(
+            self._job, self._is_in_mid_update(point, is_repeat)
+        ):
+            return
+        if _recovery.is_hand_over_due():
+            self._write(point, is_temporary=True, is_handed_over=True)
+        elif self._lacks_copy and _recovery.is_short():
+            # The program may yet make a call that needs all instances.
+            self._write(point, is_temporary=True)
+        elif self.is_wanted:
+            self._save_if_ready(point, is_repeat)
 
     def save(self, in_step: list[BaseLoader], is_watched: bool) -> None:
         """Saves where the program asks for it, which may be anywhere in the loop."""
-        self.is_wanted = False
+        if _recovery.state.purpose == "join":
+            return
+        self.is_wanted = _recovery.state.purpose == "save"
         active = [one for one in in_step or self._gap.loaders if one._position.place]
         finished = self.loader_order.finished(active)
         try:
             with _at(finished):
-                self._native.save(*self._snapshot("end", bool(active), bool(finished)))
+                take = functools.partial(self._snapshot, "end", bool(active), bool(finished))
+                _recovery.repeat(lambda: self._native.save(*take()))
         except SystemExit as stop:
             self._stop = stop
         if self._stop and not is_watched:
             raise self._stop
         if is_watched:
             # A stop waits for the code between here and the next step, which a resume would skip.
-            self.is_wanted = self._stop is not None
+            self.is_wanted = self._stop is not None or _recovery.state.purpose == "save"
             self._gap.watched = self._state.fingerprints()
             self._gap.written = _Written(self._places(), is_by_program=True)
             self._is_saved_in_step = bool(in_step)
@@ -188,7 +220,15 @@ class SaveTiming:
         is_idle = not any(one.has_stepped() for one in optimizers)
         return is_idle and any(one.waiting_gradients() for one in optimizers)
 
-    def _write(self, point: Point, is_temporary: bool = False) -> None:
+    def _write(
+        self,
+        point: Point,
+        is_temporary: bool = False,
+        are_changes_known: bool = True,
+        is_handed_over: bool = False,
+    ) -> None:
+        if _recovery.state.purpose == "join":
+            return
         if not is_temporary:
             self.is_wanted, self._waited, self._has_written_for_stop = False, 0, False
         debug("saving at the point %r of the loop; temporary: %s", point, is_temporary)
@@ -196,20 +236,37 @@ class SaveTiming:
         gap = self._gap
         within = {} if gap.beginning else {one: one._position.last_trained() for one in gap.loaders}
         finished = self.loader_order.finished(gap.beginning or gap.loaders)
+        take = functools.partial(
+            self._snapshot, point, True, bool(finished) or not are_changes_known
+        )
+
+        def write() -> Callable[[], Snapshot]:
+            self._native.write(*(prepared := take()), is_temporary)
+            if _recovery.state.purpose == "save":
+                self._native.flush()
+            return prepared[0]
+
         with _at(within | finished):
-            self._native.write(*self._snapshot(point, True, bool(finished)), is_temporary)
+            snapshot, self._lacks_copy = _recovery.repeat(write), False
+            if is_handed_over and _recovery.is_short():
+                _recovery.hand_over(functools.partial(hand_over.send, self.step, snapshot))
+        if _recovery.state.purpose == "save" and not is_temporary:
+            _recovery.end(self.step)
         if self._stop and not is_temporary:
             raise self._stop
 
     def _is_stopping(self) -> bool:
-        return self._stop is not None or self._native.is_stopping()
+        is_last = _recovery.state.purpose == "save"
+        return is_last or self._stop is not None or self._native.is_stopping()
 
-    def _snapshot(self, point: Point, is_in_epoch: bool, is_later_loader: bool) -> tuple[Any, bool]:
+    def _snapshot(
+        self, point: Point, is_in_epoch: bool, is_unknown: bool
+    ) -> tuple[Callable[[], Snapshot], bool]:
         """Prepares a save. See `State.prepare`."""
         own: Record = {"point": point, "is_in_epoch": is_in_epoch}
         own["is_late"] = self.changes_after_step
         # A resume also runs the code around the earlier loaders, whose changes are not known.
-        own |= {"changed": None} if is_later_loader else {}
+        own |= {"changed": None} if is_unknown else {}
         own |= {"after_step": sorted(self._gap.changed), "ended": self._gap.ended}
         return self._state.prepare({resume.NAME: self._record(own)})
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 
+NO_RELOAD = "a stream cannot read again what the dead instance had read"
 is_evaluating = ContextVar("is_evaluating", default=False)
 """Whether an evaluation is asking for the next batch."""
 
@@ -46,6 +47,16 @@ class Batch:
     """One of JAX's arrays that this use trains."""
     _share: range | None = None
     """This instance's micro-batches, once they have been dealt out in turn."""
+    _group: int = field(default_factory=lambda: _recovery.state.number)
+    """The group for which `_micro_batches` are this instance's."""
+    _reload: Callable[[], dict[int, MicroBatch]] | None = None
+    """Loads those that fall to this instance now. A stream cannot."""
+
+    def _fit(self) -> None:
+        if self._group != _recovery.state.number:
+            if self._reload is None:
+                _recovery.end(NO_RELOAD)
+            self._micro_batches, self._group = self._reload(), _recovery.state.number
 
     def _shares(self, job: podrun.Job) -> list[range]:
         """Returns the micro-batches of each of this instance's replicas."""
@@ -55,8 +66,8 @@ class Batch:
 
     def _run_check(self) -> None:
         check, self._check = self._check, None
-        if check:
-            check()
+        if check and self._group == _recovery.state.number:
+            _recovery.optional(check)
 
     def _begin_use(self, is_training: bool, weight: Any = None) -> None:
         """Call it first in a step, since a checkpoint may be saved or read here."""

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 import podrun
+from podrun import _recovery
 from podrun._training import messages
 
 # A difference that nothing else gives away shows within this many steps.
-_MAX_CHECK_INTERVAL = 256
+MAX_CHECK_INTERVAL = 256
 
 
 def is_due(count: int) -> bool:
     """Returns whether step `count`, from 1, takes a checksum. That is slow, so few steps do."""
-    return count % _MAX_CHECK_INTERVAL == 0 or count.bit_count() == 1
+    return count % MAX_CHECK_INTERVAL == 0 or count.bit_count() == 1
 
 
 def digest(value: object) -> int:
@@ -30,8 +31,9 @@ def all_equal(job: podrun.Job, local: object, has_veto: bool = False) -> bool:
     if job.num_instances == 1:
         return not has_veto
     own = digest(local)
-    most, least, has_veto = job.all_reduce(np.array([own, -own, has_veto]), "max").tolist()
-    return most == -least and not has_veto
+    votes = _recovery.repeat(lambda: job.all_reduce(np.array([own, -own, has_veto]), "max"))
+    most, least, is_vetoed = votes.tolist()
+    return most == -least and not is_vetoed
 
 
 def any_true(job: podrun.Job, local: bool) -> bool:
@@ -51,7 +53,8 @@ def check_equal(
     """
     if all_equal(job, (subject, local), has_veto=bool(messages.pending or payload)):
         return []
-    reports = job.all_gather_object((subject, local, payload, messages.pending))
+    own = subject, local, payload, messages.pending
+    reports = _recovery.repeat(lambda: job.all_gather_object(own))
     messages.flush(job, [line for *_, lines in reports for line in lines])
     first = reports[0]
     for instance, report in enumerate(reports):
@@ -74,7 +77,7 @@ def checksum(arrays: Iterable[Any]) -> int:
 
 def first_differing_instance(job: podrun.Job, local: int) -> int | None:
     """Returns the first instance whose `local` is not that of instance 0."""
-    numbers = job.all_gather(np.array(local))
+    numbers = _recovery.repeat(lambda: job.all_gather(np.array(local)))
     return next(iter(np.flatnonzero(numbers != numbers[0]).tolist()), None)
 
 

@@ -88,12 +88,10 @@ class LossSums:
         self._pending.append(LossOutput(sums, _detached(output.weight)))
 
     def flush(self) -> None:
-        values = [value for one in self._pending for value in (one.weight, *one.sums.values())]
-        numbers = map(_number, self._fetch(values) if self._fetch and values else values)
-        for output in self._pending:
-            self._weight.add([count := next(numbers)])
+        for sums, count, _ in numbers_of(self._pending, self._fetch):
+            self._weight.add([count])
             self.has_empty |= count == 0
-            for name, number in zip(output.sums, numbers, strict=False):
+            for name, number in sums.items():
                 # A mean of nothing, times its count of 0, is NaN.
                 self._sums[name].add([0.0 if count == 0 and math.isnan(number) else number])
         self._num_micro_batches += len(self._pending)
@@ -144,6 +142,15 @@ class LossSums:
 
     def _sum_of(self, name: str | None) -> _native.Metrics:
         return self._sums.get(name) or _native.Metrics(1)
+
+
+def numbers_of(outputs: list[LossOutput], fetch: Fetch | None) -> list[LossOutput]:
+    """Turns the sums and the counts into floats."""
+    values = [value for one in outputs for value in (*one.sums.values(), one.weight)]
+    numbers = map(_number, fetch(values) if fetch and values else values)
+    return [
+        LossOutput(dict(zip(one.sums, numbers, strict=False)), next(numbers)) for one in outputs
+    ]
 
 
 def _detached(value: Any) -> Any:

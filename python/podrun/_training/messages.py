@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 
 _printed: set[str] = set()
 pending: list[str] = []
@@ -58,5 +58,6 @@ def flush(job: podrun.Job, lines: list[str]) -> None:
         _printed.add(line)
         if line in _reasons:
             _native.report_not_repeatable(job, _reasons[line])
-        if job.instance == 0:
+        # The others have printed what a replacement finds on its way to them.
+        if job.instance == 0 and _recovery.state.purpose != "join":
             print(line, file=sys.stderr, flush=True)

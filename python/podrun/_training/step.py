@@ -14,12 +14,13 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._training import consistency, messages
 from podrun._training.batch import Batch
 from podrun._training.loss_sums import Fetch, LossSums, Totals
 from podrun._training.reducer import NoReducer, Reducer, Shape, Values
 
+_IS_PLAIN = 'accumulation="plain" gives other bits on fewer instances'
 NewReducer: TypeAlias = Callable[[podrun.Job, list[Shape], str, _native.Schedule], Reducer]
 
 
@@ -57,12 +58,20 @@ class Steps:
         self._form: object = None
         self._max_micro_batches = self._checksum = 0
         self._loss_names: list[str | None] = []
+        self._group = _recovery.state.number
+        if not self._is_exact:
+            _recovery.forbid_in_place(_IS_PLAIN)
 
     @contextmanager
     def begin(
         self, batch: Batch, shapes: list[Shape], dtype: str, details: str = ""
     ) -> Iterator["Step"]:
         """`details` are further things on which all instances must agree."""
+        if self._group != _recovery.state.number:
+            if not self._is_exact and shapes:
+                _recovery.end(_IS_PLAIN)
+            self._group, self._form = _recovery.state.number, None
+            self._max_micro_batches, self._loss_names = 0, []
         job, most = self._job, max(self._max_micro_batches, batch._max_micro_batches)
         if (form := (shapes, dtype, most)) != self._form:
             self._reducer, self._form, self._max_micro_batches = None, form, most
@@ -75,7 +84,7 @@ class Steps:
             self._reducer = NoReducer()
         elif self._reducer is None:
             longest = _native.Schedule(job, most, self._is_exact)
-            if not self._are_dealt and (cost := longest.cost_note()):
+            if not (self._are_dealt or self._group) and (cost := longest.cost_note()):
                 messages.note(cost)
             self._reducer = self._new_reducer(job, shapes, dtype, longest)
         losses = LossSums(self._fetch, self._loss_names)

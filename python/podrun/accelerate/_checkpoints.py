@@ -20,6 +20,7 @@ class Checkpoints:
     def __init__(self, script: Script) -> None:
         self._script, self._accelerator = script, script.accelerator
         self._last: str | None = None
+        script.stop_if_asked = self.stop_if_asked
         for name in ("save", "save_model", "save_state", "load_state"):
             setattr(script.accelerator, name, with_whole_state(getattr(script.accelerator, name)))
         wrap(script.accelerator, "save_state", self._save)
@@ -73,9 +74,13 @@ class Checkpoints:
     def stop_if_asked(self) -> None:
         """Saves beside the script's own checkpoints, named as in Transformers' examples."""
         script, accelerator = self._script, self._accelerator
-        if script.training.stop_signal:
+
+        def save() -> str:
             parent = Path(self._last).parent if self._last else Path(accelerator.project_dir or ".")
-            folder = accelerator.save_state(parent / f"step_{script.step}")
-            if accelerator.is_main_process:
-                print(f"podrun: to go on, give `load_state` {folder}", file=sys.stderr)
-            script.training.stop()
+            with patches.as_member():
+                folder = accelerator.save_state(parent / f"step_{script.step}")
+                if accelerator.is_main_process:
+                    print(f"podrun: to go on, give `load_state` {folder}", file=sys.stderr)
+            return os.fspath(folder)
+
+        script.training.between_steps(save, False)

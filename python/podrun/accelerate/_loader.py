@@ -9,7 +9,7 @@ from typing import Any, Self
 from accelerate.utils import send_to_device
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._exact import loader as loaders
 from podrun._patches import cpython
 from podrun._patches import torch as patches
@@ -106,6 +106,9 @@ class PreparedLoader(loaders.StandIn):
                             data.is_loop_checked = counts is not None
                             counts = _counters.check(cpython.loop_frame(), counts or {})
                 _check_stepped(script)
+                # The code below the loop may need all instances.
+                if _recovery.state.purpose == "save":
+                    self._checkpoints.stop_if_asked()
         data.epoch = epoch + 1
 
     def _count_step(self, next_epoch: int) -> None:

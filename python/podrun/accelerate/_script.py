@@ -4,6 +4,7 @@ import atexit
 import gc
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
 from types import FrameType
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-import podrun
+from podrun import _native
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactModel
 from podrun._exact.sizes import Request, Sizes
@@ -46,12 +47,13 @@ class Data:
 
 class Script:
     def __init__(self, accelerator: Any) -> None:
-        self.accelerator, self.request, self.job = accelerator, Request(), podrun.init()
+        self.accelerator, self.request, self.job = accelerator, Request(), _native.members()
         self.data: list[Data] = []
         self.turn: TrainingTurn | None = None
         self.evaluated: list[EvaluationTurn] = []
         """The present turns of evaluation loops, with the innermost last."""
-        self.training, self.step = Training(), 0
+        self.stop_if_asked: Callable[[], None] = lambda: None
+        self.training, self.step = Training(lambda: self.stop_if_asked()), 0
         self.has_stepped = False
         """Whether an optimizer has stepped on the last sum of gradients."""
         self.saved_global_batch: int | None = None

@@ -13,12 +13,15 @@ import torch
 from torch import Tensor
 
 import podrun
+from podrun import _native, _recovery
 from podrun._exact.model import ExactModel, of_first
 from podrun._patches.torch import tree_map
 from podrun._training.batch import Batch, MicroBatch
 from podrun.torch import _randomness
 from podrun.torch._input_copies import copied
 from podrun.torch._packing import packed, unpacked
+
+_OWN_LOOP = "the script's own loop runs the backward passes"
 
 
 @dataclass(eq=False)
@@ -62,8 +65,9 @@ class TrainingStep:
 
     def turns(self, least: int) -> list[TrainingTurn]:
         own = self._step.micro_batches
-        counts = podrun.init().all_gather(np.array(len(own))).tolist()
-        count, filler = max(*counts, least), _filler(self._batch, counts, self._model.device)
+        with _recovery.once(_OWN_LOOP):
+            counts = _native.members().all_gather(np.array(len(own))).tolist()
+            count, filler = max(*counts, least), _filler(self._batch, counts, self._model.device)
         dummies = [replace(filler, data=copied(filler.data)) for _ in range(count - len(own))]
         pairs = [(one, True) for one in own] + [(one, False) for one in dummies]
         return [
@@ -83,7 +87,8 @@ class TrainingStep:
                 self._statistics.restore()
             if is_last:
                 self._is_open = False
-                self._scope.close()
+                with _recovery.once(_OWN_LOOP):
+                    self._scope.close()
                 self._model.reporter.step(self._step.sums["loss"] / self._step.sums["count"])
                 self._on_sum()
 
@@ -122,7 +127,7 @@ class EvaluationTurn:
         return rows[: self.size] if is_trimmed and self.is_short else rows
 
     def _of_all(self, own: object) -> list[Any]:
-        parts = podrun.init().all_gather_object([packed(own)] if self.size else [])
+        parts = _native.members().all_gather_object([packed(own)] if self.size else [])
         return [unpacked(one, self.device) for part in parts for one in part]
 
     def gather(self, tensors: Any, is_trimmed: bool = False) -> Any:
@@ -136,7 +141,7 @@ class EvaluationTurn:
 def evaluation_turns(
     batch: Batch, full_size: int, device: torch.device
 ) -> Iterator[EvaluationTurn]:
-    job, own = podrun.init(), iter(batch._micro_batches.values())
+    job, own = _native.members(), iter(batch._micro_batches.values())
     counts = job.all_gather(np.array(len(batch._micro_batches))).tolist()
     rounds: list[set[int]] = [set()]
     for instance in (instance for instance, count in enumerate(counts) for _ in range(count)):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-import podrun
+from podrun import _native
 from podrun._checks import check_int
 from podrun._data.indexed import Arrays, IndexedSource, Order, Stacked
 from podrun._data.items import Batching, ItemStream, IterableItems
@@ -52,7 +52,7 @@ class Loader(BaseLoader):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        job, size = podrun.init(), check_int("micro_batch_size", micro_batch_size)
+        job, size = _native.members(), check_int("micro_batch_size", micro_batch_size)
         is_arrays = isinstance(dataset, tuple | Mapping) or hasattr(dataset, "__array__")
         is_indexed = is_arrays or (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
         if not (is_indexed or isinstance(dataset, Iterable)):

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-import podrun
-from podrun._training import consistency, process, xla, xla_reducer
+from podrun import _native, _recovery
+from podrun._training import consistency, evaluation, process, xla, xla_reducer
 from podrun._training.batch import Batch, for_evaluation, inside_micro_batch
-from podrun._training.loss_sums import LossOutput, LossSums, parse
+from podrun._training.loss_sums import LossOutput, parse
 from podrun._training.replica_pool import Bind, ReplicaPool, seed_words
 from podrun._training.reporter import Reporter
 from podrun._training.step import sum_type
@@ -59,7 +59,7 @@ class _OverMicroBatches:
                 f"the first argument is a {type(function).__name__}; give a function from the "
                 "parameters, a micro-batch and a key to a sum and a count"
             )
-        self._function, self._job = function, podrun.init()
+        self._function, self._job = function, _native.members()
         self._pool = ReplicaPool(self._job)
         self._calls, self._reporter = 0, Reporter(self._job)
         self._may_be_mean = True
@@ -87,11 +87,7 @@ class _OverMicroBatches:
         output = self._output(model, (data, seed_words(0)))[0]
         return output.sums.get(None, output.sums.get("loss", 0)), output.weight
 
-    def _bind(self, model: Any, batch: object) -> Bind:
-        if not isinstance(batch, Batch):
-            raise TypeError(
-                f"the batch is a {type(batch).__name__}; take batches from a podrun.jax.Loader"
-            )
+    def _bind(self, model: Any, batch: Batch) -> Bind:
         if self._may_be_mean and (own := next(iter(batch._micro_batches.values()), None)):
             _mean_check.check(self._loss_and_count, model, own.data)
             self._may_be_mean = False
@@ -122,6 +118,7 @@ class _ValueAndGrad(_OverMicroBatches):
     def __init__(self, function: Callable[..., Any], accumulation: str) -> None:
         process.refuse_sharding("JAX")
         super().__init__(function)
+        _recovery.forbid_in_place("the program trains with JAX")
         self._steps = xla_reducer.steps(self._job, accumulation)
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
@@ -129,9 +126,11 @@ class _ValueAndGrad(_OverMicroBatches):
         self._check(model)
         if self._calls == 1:
             _state.check(model)
-        batch = arguments[-1]
-        if isinstance(batch, Batch):
-            batch._begin_use(is_training=True, weight=next(iter(jax.tree.leaves(model[0])), None))
+        batch = _check_batch(arguments[-1])
+        batch._begin_use(is_training=True, weight=next(iter(jax.tree.leaves(model[0])), None))
+        return _recovery.on_batch(batch, lambda: self._step(model, batch), is_training=True)
+
+    def _step(self, model: tuple[Any, ...], batch: Batch) -> tuple[Any, ...]:
         bind, num_parameters = self._bind(model, batch), len(jax.tree.leaves(model[0]))
         leaves = jax.tree.leaves(model)
         templates = [leaf if isinstance(leaf, jax.Array) else jax.typeof(leaf) for leaf in leaves]
@@ -167,6 +166,14 @@ class _ValueAndGrad(_OverMicroBatches):
         return output, [one.astype(dtype) for one in jax.tree.leaves(gradients)] + changes
 
 
+def _check_batch(batch: object) -> Batch:
+    if not isinstance(batch, Batch):
+        raise TypeError(
+            f"the batch is a {type(batch).__name__}; take batches from a podrun.jax.Loader"
+        )
+    return batch
+
+
 @jax.jit
 def _without_nans_if_empty(values: list[Any], count: Any) -> list[Any]:
     """A mean of nothing, times its count of 0, is NaN."""
@@ -187,12 +194,14 @@ class _Mean(_OverMicroBatches):
         model = arguments[:-1]
         self._check(model)
         batches: Iterable[Batch] = arguments[-1]
-        loss_sums, num_samples = LossSums(jax.device_get), 0
-        for batch in for_evaluation(batches):
-            self._pool.run(batch, self._bind(model, batch), lambda _, one: loss_sums.add(one))
-            loss_sums.flush()
-            num_samples += batch.num_samples
-        means = loss_sums.totals(self._job, ("their evaluation", f"{num_samples} samples")).means
+
+        def compute(batch: Batch) -> list[LossOutput]:
+            found: list[LossOutput] = []
+            self._pool.run(batch, self._bind(model, batch), lambda _, one: found.append(one))
+            return found
+
+        checked = map(_check_batch, for_evaluation(batches))
+        means = evaluation.means(self._job, checked, compute, jax.device_get)
         self._reporter.result(means, "eval_")
         return means
 

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import jax
 
-import podrun
+from podrun import _native
 from podrun._training import consistency
 from podrun._values import kinds
 
@@ -13,7 +13,7 @@ _Tree = TypeVar("_Tree")
 
 def broadcast(tree: _Tree) -> _Tree:
     """Returns the pytree of instance 0. Weights that come from one seed do not need it."""
-    job = podrun.init()
+    job = _native.members()
     consistency.check_models(job, describe(tree))
 
     def of_first(leaf: Any) -> Any:

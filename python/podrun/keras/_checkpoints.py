@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 import podrun
+from podrun import _native
 from podrun._saving import global_generators
 from podrun._saving.parts import Fingerprints, Part
 from podrun._values.decoding import Decoder
@@ -103,7 +104,9 @@ class FitCheckpoints(Part):
         metrics = self._progress.metrics if self._progress else None
         self._metrics = metrics.so_far() if metrics else None
         if self._loggers:
-            self._log_sizes = podrun.init().broadcast_object([*map(_csv_logs.size, self._loggers)])
+            self._log_sizes = _native.members().broadcast_object(
+                [*map(_csv_logs.size, self._loggers)]
+            )
 
     def content(self) -> Any:
         if not self._progress:

@@ -57,7 +57,7 @@ def distribute(
     given = {name: check_int(name, size) for name, size in sizes.items() if size is not None}
     steps = Batching(given.get("micro_batch_size"), given.get("micro_batches_per_step"))
 
-    job = podrun.init()
+    job = _native.members()
     _set_up(job)
     options = {**given, "reduce_metrics": reduce_metrics, "accumulation": accumulation}
     settings = messages.format_settings(options)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 from podrun.keras import _variables
 from podrun.keras._computation import Computation
 
@@ -26,6 +26,10 @@ class MetricSums:
         self._start = _variables.flat(self._variables) if start is None else start
         self._sums = _native.Metrics(len(self._start))
         self._own: list[Any] = []
+
+    def check_complete(self) -> None:
+        if not self._is_in_step and _recovery.state.purpose != "whole":
+            _recovery.end("each instance had its own part of the epoch's metrics")
 
     def add(self, values: Any) -> None:
         self._sums.add(values.tolist())
@@ -48,6 +52,7 @@ class MetricSums:
         """The variables' values over all instances. A collective call."""
         if self._is_in_step:
             return _variables.flat(self._variables)
+        self.check_complete()
         return self._start + _native.Metrics.totals(self._job, [self._sums])[0][0]
 
     def finish(self) -> None:

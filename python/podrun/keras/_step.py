@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import podrun
+from podrun import _recovery
 from podrun._training.batch import Batch
 from podrun._training.loss_sums import LossOutput
 from podrun._training.replica_pool import Bind, ReplicaPool, seed_words
@@ -41,6 +42,13 @@ class Step:
         self, batch: Batch, prepare: Callable[[Any], Any], metrics: MetricSums
     ) -> dict[str, Any]:
         """Returns the logs. `prepare` turns a micro-batch's data into x, y and sample weights."""
+        _recovery.forbid_in_place("the program trains with Keras")
+        return _recovery.on_batch(batch, lambda: self._run(batch, prepare, metrics))
+
+    def _run(
+        self, batch: Batch, prepare: Callable[[Any], Any], metrics: MetricSums
+    ) -> dict[str, Any]:
+        metrics.check_complete()
         if batch._num_micro_batches > 1 and not self._are_losses_checked:
             _batch_loss_check.check(self._computation.model, self._computation.output_shapes)
             self._are_losses_checked = True

@@ -4,7 +4,6 @@ import random
 from typing import Any
 
 import keras
-import numpy as np
 
 import podrun
 from podrun._data.items import Batching
@@ -62,7 +61,7 @@ class Trainer:
         """Whether any instance has set `flag`: a callback may go by what only its instance sees."""
         is_set = bool(getattr(self.model, flag))
         if self.job.num_instances > 1:
-            is_set = bool(self.job.all_reduce(np.array(is_set), "max"))
+            is_set = consistency.any_true(self.job, is_set)
             setattr(self.model, flag, is_set)
         return is_set
 

@@ -4,17 +4,19 @@ The loop goes through all batches on every instance, and computes only its own. 
 collect is then applied everywhere in the data's order, as on one process.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+from podrun import _recovery
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactEvaluation
 from podrun._patches import wrap
 from podrun._patches.lightning import Placeholder
-from podrun._training.batch import Batch
+from podrun._training.batch import Batch, MicroBatch
 from podrun.lightning import _logs
 from podrun.lightning._context import Context
 
@@ -22,6 +24,7 @@ from podrun.lightning._context import Context
 class _Turn(Placeholder):
     def __init__(self, batch: Batch, index: int, is_last: bool) -> None:
         self.batch, self.micro_batch, self.is_last = batch, batch._micro_batches.get(index), is_last
+        self.index = index
 
 
 @dataclass(eq=False)
@@ -50,6 +53,8 @@ class Loop:
         self._evaluation: ExactEvaluation | None = None
         self._open: tuple[Batch, int] | None = None
         """The batch that has not been shared yet, and the number of its loader."""
+        self._turns: dict[int, Callable[[MicroBatch], None]] = {}
+        """What computes each of that batch's micro-batches so far."""
         self._is_predicting = hasattr(loop, "_predict_step")
         wrap(loop, "on_run_start", self._start)
         wrap(loop, "_predict_step" if self._is_predicting else "_evaluation_step", self._turn)
@@ -67,22 +72,27 @@ class Loop:
         if self._open and self._open[0] is not turn.batch:
             self._share()
         self._open, progress = (turn.batch, loader), self._loop.batch_progress
+        self._turns[turn.index] = functools.partial(self._compute, original, number, loader)
         if turn.micro_batch:
-            step = functools.partial(
-                original, batch_idx=number, dataloader_idx=loader, dataloader_iter=None
-            )
-            if self._is_predicting:
-                compute = functools.partial(
-                    self._predict, step, loader, number, turn.micro_batch.samples
-                )
-            else:
-                compute = functools.partial(self._evaluate, step)
-            self._evaluation.compute(turn.micro_batch, compute)
+            self._turns[turn.index](turn.micro_batch)
         else:
             for stage in ("ready", "started", "processed", "completed"):
                 getattr(progress, f"increment_{stage}")()
         if turn.is_last:
             self._share()
+
+    def _compute(
+        self, original: Callable[..., None], number: int, loader: int, micro_batch: MicroBatch
+    ) -> None:
+        assert self._evaluation
+        step = functools.partial(
+            original, batch_idx=number, dataloader_idx=loader, dataloader_iter=None
+        )
+        if self._is_predicting:
+            compute = functools.partial(self._predict, step, loader, number, micro_batch.samples)
+        else:
+            compute = functools.partial(self._evaluate, step)
+        self._evaluation.compute(micro_batch, compute)
 
     def _evaluate(self, step: Callable[[Any], None], data: Any) -> object:
         loop, logged = self._loop, list[_logs.Logged]()
@@ -118,7 +128,18 @@ class Loop:
         if not (self._open and self._evaluation):
             return
         (batch, loader), self._open, loop = self._open, None, self._loop
-        for result in self._evaluation.share(batch):
+        turns, self._turns, group = self._turns, {}, batch._group
+
+        def results() -> list[Any]:
+            if group != batch._group:
+                self._evaluation, counted = self._context.model().evaluation(), loop.batch_progress
+                with patch.object(loop, "batch_progress", copy.deepcopy(counted)):
+                    for index in sorted(turns.keys() & batch._micro_batches.keys()):
+                        turns[index](batch._micro_batches[index])
+            assert self._evaluation
+            return self._evaluation.share(batch)
+
+        for result in _recovery.on_batch(batch, results):
             if self._is_predicting:
                 loop._predictions[loader] += result[0]
                 loop.epoch_batch_indices[loader] += result[1]

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 import podrun
+from podrun import _recovery
 from podrun._exact import loader as loaders
-from podrun._exact.model import of_first
+from podrun._exact.model import ExactStep, of_first
 from podrun._exact.sizes import Sizes
 from podrun._exact.training import Training
 from podrun._patches.lightning import Placeholder, package_of
@@ -49,7 +50,12 @@ class Steps(loaders.StandIn):
 
 class Fit:
     def __init__(self, context: Context) -> None:
-        self._context, self._trainer, self._training = context, context.trainer, Training()
+        self._context, self._trainer = context, context.trainer
+        self._training = Training(self._save_before_step)
+        # A replacement's logger would give it a new folder.
+        folders = self._training.handed_over or ()
+        for callback, folder in zip(self._trainer.checkpoint_callbacks, folders, strict=False):
+            callback.dirpath = folder
         self.checkpoint = self._training.newest_checkpoint
         self.accumulation: int = self._trainer.accumulate_grad_batches
         self.steps: Steps | None = None
@@ -86,8 +92,8 @@ class Fit:
             self._undo = undo.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._undo.close()
+    def __exit__(self, *error: Any) -> None:
+        self._undo.__exit__(*error)
 
     def _in_steps(self, name: str, count: int) -> int:
         if count % self.accumulation:
@@ -146,6 +152,7 @@ class Fit:
         """Returns the batch that the hooks around the step get: its first micro-batch."""
         self._batch, model = step.batch, self._context.model()
         self._early_saves.clear()
+        self._training.begin_step()
         if not self._is_watched:
             return step
         sample = of_first(step.batch, lambda one: one.data, model.device)
@@ -187,9 +194,8 @@ class Fit:
         epochs, count = trainer.fit_loop.epoch_loop, self._sizes.num_micro_batches
         assert self._batch
         zero_grad()
-        step = model.step(self._batch, count, getattr(trainer.precision_plugin, "scaler", None))
 
-        def train(micro_batch: MicroBatch) -> None:
+        def train(step: ExactStep, micro_batch: MicroBatch) -> None:
             logged = list[_logs.Logged]()
             data = module._on_before_batch_transfer(
                 trainer.precision_plugin.convert_input(micro_batch.data)
@@ -204,7 +210,9 @@ class Fit:
             if logged or extra:
                 step.tell((logged, extra))
 
-        step.run(train)
+        step = model.run(
+            self._batch, count, getattr(trainer.precision_plugin, "scaler", None), train
+        )
         _logs.replay(
             epochs._results, module, _logs.combined(one for own, _ in step.results for one in own)
         )
@@ -231,7 +239,7 @@ class Fit:
             self._trainer.fit_loop._restarting = False
         original()
         self._save_again()
-        self._stop_if_asked()
+        self._stop_if_asked(self._trainer.fit_loop.done)
 
     def _validated(self) -> int:
         return int(self._trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.ready)
@@ -249,16 +257,27 @@ class Fit:
         self._early_saves.pop(path, None)
         original(path)
 
-    def _stop_if_asked(self) -> None:
-        if self._training.stop_signal:
-            trainer = self._trainer
-            folder = (
-                getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-            )
-            trainer.save_checkpoint(path := os.path.join(folder, "last.ckpt"))
-            if trainer.is_global_zero:
-                print(f"podrun: to go on, give `fit` ckpt_path={path!r}", file=sys.stderr)
-            self._training.stop()
+    def _stop_if_asked(self, is_over: bool = False) -> None:
+        folders = [getattr(one, "dirpath", None) for one in self._trainer.checkpoint_callbacks]
+        self._training.between_steps(self._save_last, is_over, folders)
+
+    def _save_last(self) -> str:
+        trainer = self._trainer
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+        trainer.save_checkpoint(path := os.path.join(folder, "last.ckpt"))
+        if trainer.is_global_zero and self._training.must_stop:
+            print(f"podrun: to go on, give `fit` ckpt_path={path!r}", file=sys.stderr)
+        return path
+
+    def _save_before_step(self) -> None:
+        """Takes back what the loop has counted of the open step."""
+        epochs = self._trainer.fit_loop.epoch_loop
+        steps = epochs.automatic_optimization.optim_progress.optimizer.step
+        for progress in (epochs.batch_progress, steps):
+            for counts in (progress.current, progress.total):
+                vars(counts).update(dict.fromkeys(vars(counts), counts.completed))
+        epochs.batch_progress.is_last_batch = False
+        self._stop_if_asked()
 
     def _save(
         self, original: Callable[..., None], checkpoint: dict[str, Any], path: Any, **options: Any
@@ -274,7 +293,13 @@ class Fit:
             progress = self._trainer.fit_loop.epoch_loop.batch_progress.current
             if self._batch is not None and progress.processed == progress.ready:
                 self._early_saves[path] = self._validated()
-        original(checkpoint, path, **options)
+
+        def save() -> None:
+            original(checkpoint, path, **options)
+            self._trainer.strategy.barrier()
+
+        # Another instance writes it, if the first has died.
+        _recovery.repeat(save)
         if is_whole:
             self._training.note_checkpoint(path)
 

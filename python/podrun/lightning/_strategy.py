@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._exact import training
 from podrun._exact.model import shard_to
 from podrun._patches.lightning import Placeholder
@@ -63,16 +63,20 @@ class _Exact:
 
     @property
     def is_global_zero(self) -> bool:
-        return self.global_rank == 0
+        """While instances are missing, the first survivor writes."""
+        is_joining = _recovery.state.purpose == "join"
+        return (self.global_rank if is_joining else _native.members().instance) == 0
 
     def barrier(self, *arguments: Any, **options: Any) -> None:
-        podrun.init().barrier()
+        _recovery.repeat(_native.members().barrier)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return podrun.init().broadcast_object(obj, src)
+        if src:
+            return podrun.init().broadcast_object(obj, src)
+        return _recovery.repeat(lambda: _native.members().broadcast_object(obj))
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        return consistency.any_true(podrun.init(), bool(decision) != all) != all
+        return consistency.any_true(_native.members(), bool(decision) != all) != all
 
     def model_to_device(self: Any) -> None:
         shard_to(self.model, self.root_device)

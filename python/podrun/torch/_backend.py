@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import podrun
-from podrun import _background, _native
+from podrun import _background, _native, _recovery
 from podrun._patches import torch as patches
 from podrun.torch import _devices
 from podrun.torch._backend_work import CollectiveWork, TransferWork, messenger
@@ -54,6 +54,7 @@ def _collective(on_cpu: Callable[..., object]) -> Callable[..., Any]:
         is_on_gpu = bool(tensors) and _devices.is_gpu(tensors[0].device)
         if is_on_gpu and not _devices.are_shared():
             _native.check_may_call()
+            _recovery.forbid_in_place(_recovery.OWN_CALLS)
             return _call_nccl(self.transport(tensors[0].device), on_cpu.__name__, args)
         if is_on_gpu:
             # The copies may be made on another thread, which does not share this one's stream.
@@ -136,13 +137,20 @@ class ProcessGroup(dist.ProcessGroup):
             raise ValueError(f"the ranks {self.members} are out of order; sort them")
         if backend_options is not None:
             raise ValueError('the back end "podrun" has no pg_options; leave them out')
-        group = _native.subset(job, self.members, options.timeout)
-        assert group is not None
-        self.group = group
+        self._is_of_all = len(self.members) == job.num_instances
+        is_absent = self._is_of_all and _recovery.state.purpose != "whole"
+        self._group = None if is_absent else _native.subset(job, self.members, options.timeout)
         self._name: str = options.group_id
         self._description: str = getattr(options, "group_desc", "undefined")
         self._store, self._timeout = options.store, options.timeout
         self._transports: dict[str, Any] = {}
+
+    @property
+    def group(self) -> _native.Group:
+        """After a recovery, only the job itself has all instances."""
+        if self._group is None or (self._is_of_all and _recovery.state.number):
+            return _native.with_timeout(podrun.init(), self._timeout)
+        return self._group
 
     def getBackendName(self) -> str:
         return NAME

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import podrun
+from podrun import _native
 from podrun._data import comparison
 from podrun._patches.torch import tree_leaves, tree_map_only
 from podrun._training import generators
@@ -43,7 +43,7 @@ class BatchLoss:
         device, model = info.original.device, info.original.model
         others = [*unmanaged(Reachable(info, function)).values()]
         if is_first:
-            _model_sync.broadcast(podrun.init(), others)
+            _model_sync.broadcast(_native.members(), others)
         self._parameters = [*info.original.parameters, *others]
         self._outputs = tree_map_only(Tensor, lambda one: _leaf(one, device), outputs)
         with generators.lock, _randomness.preserved([device]), inside_micro_batch():

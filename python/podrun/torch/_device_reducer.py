@@ -54,6 +54,7 @@ class DeviceReducer:
         self._buckets = [slice(at, min(at + width, self._len)) for at in range(0, self._len, width)]
         self._slots: dict[tuple[int, int], _Slot] = {}
         self._received = torch.empty(0)
+        self._nccl: Any = None
         self._streams: Any = torch.get_device_module(devices[0])
         self._side_streams = {device: self._streams.Stream(device) for device in devices}
         self._lock = threading.Lock()
@@ -74,9 +75,7 @@ class DeviceReducer:
         self._missing = [len(self._additions)] * len(self._shapes)
         self._num_complete = self._num_sent = 0
         self._computing = {one: self._streams.current_stream(one) for one in self._devices}
-        self._nccl: Any = (
-            _transport.get(job, self._devices[0]) if _transport.is_needed(job) else None
-        )
+        self._nccl = _transport.get(job, self._devices[0]) if _transport.is_needed(job) else None
         needed = len(self._parts) * self._buckets[0].stop // job.num_instances
         if self._nccl and len(self._received) < needed:
             self._received = self._result.flat.new_empty(needed)
@@ -119,6 +118,8 @@ class DeviceReducer:
         if not is_finished:
             _transport.abort()
         self._join()
+        if is_finished and self._nccl:
+            _transport.last_sum[:] = [self._side_streams[self._devices[0]].record_event()]
 
     def _slot(self, replica: int, slot: int) -> _Slot:
         if (replica, slot) not in self._slots:

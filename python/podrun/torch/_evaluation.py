@@ -1,15 +1,18 @@
 """Runs a function over batches without gradients, and leaves the model as it was."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
 import torch
 
 import podrun
-from podrun._training import consistency, messages
+from podrun import _recovery
+from podrun._training import consistency, evaluation, messages
 from podrun._training.batch import Batch, MicroBatch
-from podrun._training.loss_sums import LossOutput, LossSums
+from podrun._training.loss_sums import LossOutput
 from podrun.torch import _devices, _kernels, _micro_steps, _outputs, _randomness
 from podrun.torch._chunking import Chunker
 from podrun.torch._guard import FunctionHistory, StateGuard
@@ -38,19 +41,23 @@ class Evaluation:
         self._has_metrics = consistency.any_true(job, bool(self._reachable.metrics))
 
     def means(self, batches: Iterable[Batch]) -> Any:
-        losses, num_samples = LossSums(_devices.fetch), 0
-        for batch in batches:
-            for outputs in self._run(batch, batch._seeded_micro_batches()).values():
-                for output in outputs:
-                    losses.add(output)
-            losses.flush()
-            num_samples += batch.num_samples
-        return losses.totals(self._job, ("their evaluation", f"{num_samples} samples")).means
+        def compute(batch: Batch) -> list[LossOutput]:
+            found = self._run(batch, batch._seeded_micro_batches())
+            return [*chain.from_iterable(found.values())]
+
+        share = self._share if self._has_metrics else None
+        return evaluation.means(self._job, batches, compute, _devices.fetch, share)
+
+    def _share(self, batch: Batch, own: Any, updates_metrics: bool = True) -> list[Any]:
+        """Returns each instance's `own`. The metrics change only once nothing can fail."""
+        parts = evaluation.share(self._job, batch, (own, self._metrics.states))
+        self._metrics.merge(states for _, states in parts if updates_metrics)
+        return [one for one, _ in parts]
 
     def predictions(self, batches: Iterable[Batch]) -> Any:
         parts, samples, num_samples = [], [], 0
         for batch in batches:
-            found = self.gather(batch, batch._seeded_micro_batches())
+            found = _recovery.on_batch(batch, functools.partial(self._gather_seeded, batch))
             parts += [part for of_one, _ in found.values() for part in of_one]
             samples += [sample for _, of_one in found.values() for sample in of_one]
             num_samples += batch.num_samples
@@ -61,20 +68,21 @@ class Evaluation:
             order = sorted(range(len(samples)), key=samples.__getitem__)
         return _outputs.join(parts, num_samples, order)
 
+    def _gather_seeded(self, batch: Batch) -> dict[int, tuple[list[Any], Sequence[Any]]]:
+        return self.gather(batch, batch._seeded_micro_batches())
+
     def gather(
         self, batch: Batch, own: dict[int, MicroBatch], updates_metrics: bool = True
     ) -> dict[int, tuple[list[Any], Sequence[Any]]]:
         """Returns, for all micro-batches in order, their chunks' outputs and their samples."""
         found = {
             index: ([one.outputs for one in outputs], own[index].samples)
-            for index, outputs in self._run(batch, own, updates_metrics).items()
+            for index, outputs in self._run(batch, own).items()
         }
-        parts = consistency.check_equal(self._job, "their batch", repr(batch), payload=found)
+        parts = self._share(batch, found, updates_metrics)
         return dict(sorted((one for part in parts for one in part.items()), key=lambda one: one[0]))
 
-    def _run(
-        self, batch: Batch, own: dict[int, MicroBatch], updates_metrics: bool = True
-    ) -> dict[int, list[LossOutput]]:
+    def _run(self, batch: Batch, own: dict[int, MicroBatch]) -> dict[int, list[LossOutput]]:
         info, function, results = self._info, self._function, {}
         rerun = _micro_steps.rerun_of(function, info.original)
         guard = StateGuard(info, self._reachable, self._history, rerun, is_training=False)
@@ -102,6 +110,5 @@ class Evaluation:
             messages.not_repeatable(
                 f"{cause} only in some micro-batches, so one batch of an evaluation may not repeat"
             )
-        if self._has_metrics and updates_metrics:
-            guard.metrics.merge(self._job.all_gather_object(guard.metrics.states))
+        self._metrics = guard.metrics
         return results

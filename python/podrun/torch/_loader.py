@@ -15,7 +15,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._checks import check_int
 from podrun._data import comparison
 from podrun._data.batch_sampler import BatchSampledSource
@@ -23,7 +23,7 @@ from podrun._data.indexed import IndexedSource, Order, Samples
 from podrun._data.loader import BaseLoader
 from podrun._data.source import Source
 from podrun._values import checksums, kinds
-from podrun.torch._setup import init
+from podrun.torch._setup import members
 from podrun.torch._shards import Shards
 from podrun.torch._snapshot import is_dense
 from podrun.torch._workers import DataLoaderWorkers
@@ -75,7 +75,7 @@ class Loader(BaseLoader):
         worker_init_fn: Callable[[int], None] | None = None,
         multiprocessing_context: Any = None,
     ) -> None:
-        job = init()
+        job = members()
         settings: dict[str, object]
         if batch_sampler is not None:
             given = (global_batch_size, micro_batch_size, sampler, shuffle or None)
@@ -102,7 +102,8 @@ class Loader(BaseLoader):
         # This constructor checks the sizes.
         _native.DataOrder(sizes[0], *sizes, None)
         if seed is None:
-            seed = job.broadcast_object(int(torch.randint(2**63 - 1, ())))
+            drawn = int(torch.randint(2**63 - 1, ()))
+            seed = _recovery.repeat(lambda: job.broadcast_object(drawn))
         order, collate = Order(*sizes, shuffle, drop_last, sampler), collate_fn or default_collate
         workers = DataLoaderWorkers(
             num_workers=check_int("num_workers", num_workers, least=0),

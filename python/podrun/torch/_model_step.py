@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import podrun
+from podrun import _recovery
 from podrun._training.batch import Batch
 from podrun._training.loss_sums import Totals
 from podrun._training.step import NewReducer, Step, Steps, is_exact
@@ -43,6 +44,7 @@ class ModelSteps:
         Estimate(job, [*model.parameters()]).advise(level, devices[0])
         self._model, self._has_begun = model, False
         if level:
+            _recovery.state.is_sharded = True
             check_no_overlap(model)
             optimizers.models.add(model)
         has_nccl = _devices.uses_nccl(devices[0])

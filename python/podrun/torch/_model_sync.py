@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import podrun
+from podrun import _recovery
 from podrun._bytes import as_bytes
 from podrun._training import consistency
 from podrun._values import checksums
@@ -77,6 +78,7 @@ class WeightCheck:
 
     def __init__(self, job: podrun.Job, parameters: list[Tensor]) -> None:
         self._job, self._steps, self._writes = job, 0, _writes(parameters)
+        self._group = _recovery.state.number
 
     def count_writes(self, parameters: list[Tensor]) -> int:
         """Returns the writes since the last call."""
@@ -84,6 +86,8 @@ class WeightCheck:
         return self._writes - before
 
     def check(self, parameters: list[Tensor], are_writes_equal: bool) -> None:
+        if self._group != _recovery.state.number:
+            self._group, self._steps = _recovery.state.number, consistency.MAX_CHECK_INTERVAL - 1
         self._steps += 1
         if not are_writes_equal or consistency.is_due(self._steps):
             dense = (as_bytes(one) for one in parameters if _is_whole(one))
@@ -91,7 +95,8 @@ class WeightCheck:
             consistency.check_weights(self._job, dense, fix)
 
     def before_evaluation(self, parameters: list[Tensor]) -> None:
-        self.check(parameters, consistency.all_equal(self._job, self.count_writes(parameters)))
+        writes = self.count_writes(parameters)
+        _recovery.repeat(lambda: self.check(parameters, consistency.all_equal(self._job, writes)))
 
 
 def _is_whole(tensor: Tensor) -> bool:

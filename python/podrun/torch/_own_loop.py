@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import podrun
+from podrun import _recovery
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._training import generators
@@ -67,6 +68,7 @@ class LoopStep:
     ) -> None:
         self._loop, self._batch, self._metrics = loop, batch, metrics
         batch._begin_use(is_training=True)
+        batch._fit()
         loop.steps.deal(batch)
         patches.compile_static_shapes()
         self.micro_batches = [one for _, one in sorted(batch._seeded_micro_batches().items())]
@@ -173,7 +175,7 @@ class MicroBatches:
 
     def __iter__(self) -> Iterator[Any]:
         self._step = step = self._new_step()
-        with step.open():
+        with _recovery.once("the program's own loop runs the backward passes"), step.open():
             for micro_batch in step.micro_batches:
                 with step.running(micro_batch):
                     yield _micro_steps.moved(micro_batch.data, self._loop.device)

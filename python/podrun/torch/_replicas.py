@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, SupportsFloat, TypeAlias, TypeVar, ove
 import torch
 from torch import Tensor, nn
 
+from podrun import _recovery
 from podrun._debug import debug
 from podrun._patches import torch as patches
 from podrun._training import consistency, messages, process
@@ -28,7 +29,7 @@ from podrun.torch._own_loop import MicroBatches, OwnLoop
 from podrun.torch._pipeline import Pipeline
 from podrun.torch._reachable import Reachable
 from podrun.torch._runner import Adapted, Runner, identity
-from podrun.torch._setup import init
+from podrun.torch._setup import members
 from podrun.torch._sharding import materializing
 from podrun.torch._sharding import model as sharding
 from podrun.torch._sharding.model import Level, LevelName
@@ -74,7 +75,7 @@ class Replicas(Generic[_Model]):
         is_exact(accumulation)
         patches.require_core()
         _model_sync.check_usable(model)
-        self._job, self._model = init(), model
+        self._job, self._model = members(), model
         check_proportion(proportion := available_memory_proportion)
         pipeline = Pipeline(model, cut_after or (), self._job.devices_per_replica)
         if cut_after and not concurrent:
@@ -113,6 +114,7 @@ class Replicas(Generic[_Model]):
         self._runner = Runner(self._job, devices, pipeline, concurrent)
         self._own_loop = OwnLoop(self._job, model, self._devices[0], self._steps, self._reporter)
         self._batch_losses: set[object] = set()
+        self._group = _recovery.state.number
 
     @overload
     def backward(
@@ -156,17 +158,28 @@ class Replicas(Generic[_Model]):
         self._steps.deal(batch)
         scale = torch.ones((), device=self._devices[0])
         scaled = scaler.scale(scale) if scaler else scale
-        own = batch._seeded_micro_batches()
-        if batch_loss is None:
-            result = self._step(function, Attempt(batch, own, scaled, None)).means
-        else:
+
+        def compute() -> Any:
+            self._follow_group()
+            own = batch._seeded_micro_batches()
+            if batch_loss is None:
+                return self._step(function, Attempt(batch, own, scaled, None)).means
             whole = self._first_pass(function, batch_loss, batch, own, scaled)
             own = {index: whole.with_gradients(one) for index, one in own.items()}
             second = Adapted(_batch_loss.propagate, function)
             whole.finish(self._step(second, Attempt(batch, own, scale, 1)).sums)
-            result = whole.result
+            return whole.result
+
+        result = _recovery.on_batch(batch, compute, is_training=True)
         self._reporter.step(result)
         return result
+
+    def _follow_group(self) -> None:
+        """A replacement has not seen the functions yet, so all make their first checks again."""
+        if self._group != _recovery.state.number:
+            self._group, self._batch_losses = _recovery.state.number, set()
+            for state in self._function_states.values():
+                state.start_again()
 
     def micro_batches(
         self,
@@ -196,7 +209,8 @@ class Replicas(Generic[_Model]):
 
     def _step(self, function: Callable[..., Any], attempt: Attempt) -> Totals:
         state = self._function_states[identity(function), self._model.training]
-        input_copies = InputCopies(attempt.micro_batches, is_likely=not state.history.is_checked)
+        is_likely = not (state.history.is_checked and state.is_started)
+        input_copies = InputCopies(attempt.micro_batches, is_likely=is_likely)
         is_first = not state.history.num_steps
         while True:
             step = TrainingStep(

@@ -5,6 +5,7 @@ import functools
 import torch
 
 import podrun
+from podrun import _native
 from podrun._debug import debug
 from podrun._training import process
 from podrun.torch import _devices, _kernels
@@ -20,6 +21,12 @@ def init(num_replicas: int | None = None) -> podrun.Job:
     _pin_kernels(job)
     process.keep_freed_memory()
     return job
+
+
+def members() -> podrun.Job:
+    """`init`, for podrun's own calls."""
+    init()
+    return _native.members()
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 from podrun._data import comparison
 from podrun._data.indexed import Order
 from podrun._data.source import SourcePass, position_key
@@ -137,6 +137,8 @@ class Shards(Stream):
             own = tuple(f"dataset[{at}]" for reader in self._readers for at in reader.shards)
             states = self._job.all_gather_object(self._objects.own_state(own))
             self._own_state = {key: value for one in reversed(states) for key, value in one.items()}
+            if self._own_state and _recovery.state.purpose != "whole":
+                _recovery.end("the dead instance's shards had a state of their own")
 
     def state(self) -> dict[str, Any]:
         state = self._objects.state(is_replayed=True)

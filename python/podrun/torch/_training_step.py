@@ -37,6 +37,9 @@ class FunctionState:
     has_empty: bool = False
     """Whether a count on a GPU has been 0. Until then, no micro-batch waits to read its count."""
 
+    def start_again(self) -> None:
+        self.is_started, self.unmanaged = False, UnmanagedParameters()
+
 
 class _Report(NamedTuple):
     """What one instance has to tell after the step."""
@@ -107,7 +110,11 @@ class TrainingStep:
                 self._state.is_sum = False
                 _mean_check.confirm(self._suspect, guard.dry_run)
                 self._state.is_sum = True
-            return self._finish(step, guard, late_change, attempt.divisor)
+            try:
+                return self._finish(step, guard, late_change, attempt.divisor)
+            except podrun.PeerLostError:
+                guard.roll_back()
+                raise
 
     def _gradients(
         self,

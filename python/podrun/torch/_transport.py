@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import tempfile
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -12,14 +13,18 @@ import torch
 from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
 import podrun
-from podrun import _native
+from podrun import _native, _recovery
 from podrun.torch import _devices
 
 _CONNECT_TIMEOUT = timedelta(minutes=10)
 # A transfer waits for the slowest instance, which may be compiling. podrun reports a real stall.
 _TRANSFER_TIMEOUT = timedelta(days=1)
-_open: list[tuple[Any, object]] = []
-"""The communicator, if there is one, with the folder that its store needs."""
+_open: list[tuple[Any, object, int]] = []
+"""The communicator, if there is one, with the folder that its store needs, and its group."""
+# A transfer that all instances have queued takes less than this, unless one of them has died.
+_COMPLETION_SECS = 10
+last_sum: list[Any] = []
+"""An event that follows the transfers of the last finished step."""
 
 
 def is_needed(job: podrun.Job) -> bool:
@@ -28,17 +33,29 @@ def is_needed(job: podrun.Job) -> bool:
 
 def get(job: podrun.Job, device: torch.device) -> Any:
     """The first call is collective."""
+    if _open and _open[0][2] != _recovery.state.number:
+        abort()
     if not _open:
         store, folder = _rendezvous(job)
         place = job.instance, job.num_instances
-        _open.append((_devices.connect(store, *place, _TRANSFER_TIMEOUT, device), folder))
+        communicator = _devices.connect(store, *place, _TRANSFER_TIMEOUT, device)
+        _open.append((communicator, folder, _recovery.state.number))
     return _open[0][0]
 
 
 def abort() -> None:
     """Cancels the transfers that are queued, which would wait for ever for a peer that failed."""
+    # Work that is queued behind a transfer would go on with whatever has arrived by now.
+    end = time.monotonic() + _COMPLETION_SECS
+    while (is_open := not all(one.query() for one in last_sum)) and time.monotonic() < end:
+        time.sleep(0.001)
+    _recovery.state.is_spoiled |= is_open
+    last_sum.clear()
     while _open:
         _open.pop()[0].abort()
+
+
+_recovery.on_loss.append(abort)
 
 
 @atexit.register
@@ -58,7 +75,10 @@ def _rendezvous(job: podrun.Job) -> tuple[Any, object]:
     if _native.local_place(job)[1] == job.num_instances:
         folder = tempfile.TemporaryDirectory(prefix="podrun-") if job.instance == 0 else None
         return FileStore(job.broadcast_object(f"{folder.name}/store" if folder else "")), folder
-    host, timeout = os.environ.get("MASTER_ADDR") or socket.gethostname(), _CONNECT_TIMEOUT
+    # `MASTER_ADDR` is the first host of the whole job, which may have no member now.
+    is_on_first = _recovery.state.purpose == "whole" or os.environ["GROUP_RANK"] == "0"
+    host = (is_on_first and os.environ.get("MASTER_ADDR")) or socket.gethostname()
+    timeout = _CONNECT_TIMEOUT
     server = TCPStore(host, 0, is_master=True, timeout=timeout) if job.instance == 0 else None
     host, port = job.broadcast_object((host, server.port if server else 0))
     return server or TCPStore(host, port, timeout=timeout), None

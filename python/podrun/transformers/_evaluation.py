@@ -3,6 +3,7 @@
 So every instance adds up the same numbers in the same order, as one process would.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from unittest.mock import patch
 import torch
 import transformers
 
+from podrun import _recovery
 from podrun._exact import loader as loaders
 from podrun._exact.model import with_last
 from podrun._patches import accelerate as patches
@@ -65,7 +67,8 @@ class _Results(loaders.StandIn):
         patches.add_loader(state, self)
         try:
             for batch, is_last in with_last(self._loader.read(0)):
-                self._batch, found = batch, self._inputs_of(batch)
+                self._batch = batch
+                found = _recovery.on_batch(batch, functools.partial(self._inputs_of, batch))
                 for left, (size, inputs) in zip(reversed(range(len(found))), found, strict=True):
                     self.end_of_dataloader = is_last and not left
                     self.remainder = size if self.original.batch_size else -1
@@ -86,10 +89,13 @@ class _Results(loaders.StandIn):
                 logits = self._preprocess(logits, labels)
             return loss, logits, labels
 
-        if batch := self._batch:
-            self._batch = None
+        def results(batch: Batch) -> list[Any]:
             for micro_batch in batch._micro_batches.values():
                 self._evaluation.compute(micro_batch, predict)
-            self._results = deque(self._evaluation.share(batch))
+            return self._evaluation.share(batch)
+
+        if batch := self._batch:
+            self._batch = None
+            self._results = deque(_recovery.on_batch(batch, functools.partial(results, batch)))
             self._context.after_micro_batches()
         return self._results.popleft()

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any, Self
 from unittest.mock import patch
 
+import transformers
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState, TrainerControl
 
 import podrun
+from podrun import _native, _recovery
 from podrun._exact.loader import StandIn, StockLoader
 from podrun._exact.training import Training
-from podrun._patches.accelerate import one_process
+from podrun._patches.accelerate import as_member, one_process
 from podrun._training import messages
 from podrun._training.batch import Batch
 
@@ -60,7 +62,11 @@ class Steps(StandIn):
 
 class Run(TrainerCallback):
     def __init__(self, trainer: Any, given: Any) -> None:
-        self._trainer, self._job, self._training = trainer, podrun.init(), Training()
+        self._trainer, self._job = trainer, _native.members()
+        self._training = Training(self._save_before_step)
+        self.begin_step = self._training.begin_step
+        self._arguments: tuple[Any, Any] = None, None
+        """The model and the trial of the last step."""
         self.checkpoint = self._job.broadcast_object(self._choose(given))
         state = _state_of(self.checkpoint) if self.checkpoint else None
         self._callbacks: dict[str, Any] = (state or {}).get("stateful_callbacks") or {}
@@ -104,8 +110,8 @@ class Run(TrainerCallback):
             undo.enter_context(patch.object(trainer, name, around))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._undo.close()
+    def __exit__(self, *error: Any) -> None:
+        self._undo.__exit__(*error)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self.steps is not None
@@ -164,17 +170,31 @@ class Run(TrainerCallback):
         *arguments: Any,
         **options: Any,
     ) -> None:
-        # The trainer takes the mean of all instances' equal losses, which in float32 would round.
-        self._loss = loss.double()
-        original(self._loss, norm, model, trial, *arguments, **options)
+        self._loss, self._arguments = loss.double(), (model, trial)
+        # The trainer would gather the instances' equal losses.
+        with patch.object(transformers.trainer, "nested_gather", lambda own, *_: own, create=True):
+            original(self._loss, norm, model, trial, *arguments, **options)
         loss.copy_(self._loss)
+        if not self._awaits_epoch_end:
+            is_over = self._trainer.control.should_training_stop
+            self._training.between_steps(self._save_whole, is_over)
+
+    def _save_before_step(self) -> None:
+        assert self.steps is not None
+        self.steps.next = self.steps.next[0], self.steps.next[1] - 1
+        self._training.between_steps(self._save_whole, False)
+
+    def _save_whole(self) -> str:
         trainer = self._trainer
-        if self._training.stop_signal and not self._awaits_epoch_end:
-            if self._saved_step != trainer.state.global_step:
-                with patch.object(trainer.args, "save_only_model", False):
-                    trainer._save_checkpoint(model, trial)
-                trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
-            self._training.stop()
+        if self._saved_step != trainer.state.global_step:
+            with patch.object(trainer.args, "save_only_model", False):
+                trainer._save_checkpoint(*self._arguments)
+            trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        return str(self._folder(self._arguments[1]))
+
+    def _folder(self, trial: Any) -> Path:
+        trainer = self._trainer
+        return Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
 
     def _save(self, original: Callable[..., None], model: Any, trial: Any) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -188,12 +208,17 @@ class Run(TrainerCallback):
             "has_stopped": trainer.control.should_training_stop,
             "max_steps": state.max_steps,
         }
-        folder = Path(trainer._get_output_dir(trial), f"checkpoint-{state.global_step}")
-        if trainer.args.should_save:
-            # This file comes last, and so marks a whole checkpoint.
-            (folder / _STATE_FILE).unlink(missing_ok=True)
-        original(model, trial)
-        self._job.barrier()
+        folder = self._folder(trial)
+
+        def save() -> None:
+            with as_member():
+                if trainer.args.should_save:
+                    # This file comes last, and so marks a whole checkpoint.
+                    (folder / _STATE_FILE).unlink(missing_ok=True)
+                original(model, trial)
+            self._job.barrier()
+
+        _recovery.repeat(save)
         if not trainer.args.save_only_model:
             self._saved_step = state.global_step
             self._training.note_checkpoint(folder)

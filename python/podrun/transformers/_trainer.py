@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 import podrun
+from podrun import _native, _recovery
 from podrun._exact import loader as loaders
 from podrun._exact import training
-from podrun._exact.model import shard_to
+from podrun._exact.model import ExactStep, shard_to
 from podrun._exact.sizes import Request
 from podrun._patches import accelerate as accelerate_patches
 from podrun._patches import transformers as patches
@@ -126,14 +127,26 @@ class Adapter(Context):
         assert self.run
         if self.run.is_over() or (batch := next(batches, None)) is None:
             return [], None
-        # On the CPU, so that no count waits for the GPU.
-        with one_process():
-            own = [original(iter([one.data]), 1, "cpu") for one in batch._micro_batches.values()]
-        pairs = zip(batch._micro_batches.items(), own, strict=True)
-        batch._micro_batches = {at: replace(one, data=data) for (at, one), ((data,), _) in pairs}
-        items = [one for _, one in own if one is not None]
-        counts = np.array([len(own), len(items), sum(map(float, items))], float)
-        self._num_micro_batches, has_items, total = podrun.init().all_reduce(counts).tolist()
+        self.run.begin_step()
+        items: list[Any] = []
+
+        def sampled(loaded: dict[int, MicroBatch]) -> dict[int, MicroBatch]:
+            # On the CPU, so that no count waits for the GPU.
+            with one_process():
+                own = {at: original(iter([one.data]), 1, "cpu") for at, one in loaded.items()}
+            items[:] = [one for _, one in own.values() if one is not None]
+            return {at: replace(loaded[at], data=data) for at, ((data,), _) in own.items()}
+
+        def totals() -> Any:
+            counts = [len(batch._micro_batches), len(items), sum(map(float, items))]
+            return _native.members().all_reduce(np.array(counts, float)).tolist()
+
+        batch._micro_batches = sampled(batch._micro_batches)
+        if reload := batch._reload:
+            batch._reload = lambda: sampled(reload())
+        self._num_micro_batches, has_items, total = _recovery.on_batch(
+            batch, totals, is_training=True
+        )
         kind = getattr(next(iter(items), None), "dtype", None)
         in_batch = torch.tensor(total, dtype=kind, device=device) if has_items else None
         return [None] * (self.sizes().accumulation - 1) + [batch], in_batch
@@ -150,10 +163,9 @@ class Adapter(Context):
                 "podrun cannot make exact; use the loop of Transformers' Trainer"
             )
         trainer.current_gradient_accumulation_steps = int(self._num_micro_batches)
-        state, step = trainer.state, self.model.step(batch, 1, trainer.accelerator.scaler)
-        seen = state.num_input_tokens_seen
+        state, seen = trainer.state, trainer.state.num_input_tokens_seen
 
-        def train(micro_batch: MicroBatch) -> None:
+        def train(step: ExactStep, micro_batch: MicroBatch) -> None:
             inputs, state.num_input_tokens_seen = micro_batch.data, 0
             trainer._track_num_input_tokens(inputs)
             tokens, state.num_input_tokens_seen = state.num_input_tokens_seen, seen
@@ -164,8 +176,7 @@ class Adapter(Context):
         # An instance that has no micro-batch must be in the same mode as the others.
         model.train()
         getattr(trainer.optimizer, "train", lambda: None)()
-        with self.as_one_process():
-            step.run(train)
+        step = self.model.run(batch, 1, trainer.accelerator.scaler, train, self.as_one_process)
         state.num_input_tokens_seen += int(step.sums["tokens"])
         trainer.current_flos += step.sums["flos"]
         self.after_micro_batches()

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{Read, Seek};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,13 +16,13 @@ const TIMEOUT: Duration = Duration::from_millis(300);
 const POLL: Duration = Duration::from_millis(5);
 
 pub struct Faulthandler {
-    hooks: PythonHooks,
+    hooks: Arc<PythonHooks>,
     /// What each process has written for us, which must not count as progress.
     pub answered_bytes: HashMap<i32, u64>,
 }
 
 impl Faulthandler {
-    pub fn new(hooks: PythonHooks) -> Self {
+    pub fn new(hooks: Arc<PythonHooks>) -> Self {
         Self { hooks, answered_bytes: HashMap::new() }
     }
 
@@ -32,7 +33,7 @@ impl Faulthandler {
         if status.sigcgt >> (STACKS_SIGNAL - 1) & 0b11 != 0b01 || status.state.starts_with('T') {
             return None;
         }
-        let answers = &mut self.hooks.stacks;
+        let answers = &mut &self.hooks.stacks;
         answers.set_len(0).ok()?;
         signals::send_raw(process.pid, STACKS_SIGNAL);
         let (start, mut len) = (Instant::now(), 0);

@@ -4,6 +4,7 @@ mod faulthandler;
 mod processes;
 mod stacks;
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -26,21 +27,20 @@ const LOOKS_FOR_MPI: usize = 120;
 enum Task {
     /// Complete these samples, with stacks or without.
     Sample(SamplePurpose, bool, Vec<Sample>),
+    /// The instance has started as this process.
+    Watch(Instance, i32),
     /// The instance has ended, and its id may pass to another process.
     Forget(Instance),
 }
 
 pub(crate) struct Sampler(Sender<Task>);
 
-/// A limit that no cgroup enforces, and the instances' processes.
-pub(crate) type MemoryLimit = (u64, Vec<(Instance, i32)>);
-
 impl Sampler {
-    /// Call it after the last fork, which must not happen while another thread holds a lock.
+    /// `limit` is one on memory that no cgroup enforces.
     pub fn start(
         link: Link,
-        hooks: Option<PythonHooks>,
-        limit: Option<MemoryLimit>,
+        hooks: Option<Arc<PythonHooks>>,
+        limit: Option<u64>,
         detects_mpi: bool,
     ) -> io::Result<Self> {
         let faulthandler = hooks.map(Faulthandler::new);
@@ -55,6 +55,10 @@ impl Sampler {
         let _ = self.0.send(Task::Sample(purpose, with_stacks, begun));
     }
 
+    pub fn watch(&self, instance: Instance, pid: i32) {
+        let _ = self.0.send(Task::Watch(instance, pid));
+    }
+
     pub fn forget(&self, instance: Instance) {
         let _ = self.0.send(Task::Forget(instance));
     }
@@ -64,10 +68,10 @@ fn run(
     tasks: &Receiver<Task>,
     link: &Link,
     mut stacks: StackReader,
-    limit: Option<MemoryLimit>,
+    limit: Option<u64>,
     detects_mpi: bool,
 ) -> io::Result<()> {
-    let (limit, mut limited) = limit.unwrap_or_default();
+    let mut limited = Vec::new();
     let (mut next_check, mut looks_for_mpi) =
         (Instant::now(), if detects_mpi { LOOKS_FOR_MPI } else { 0 });
     loop {
@@ -91,10 +95,11 @@ fn run(
                 }
                 link.send(&AgentEvent::Samples(purpose, samples))?;
             }
-            Ok(Task::Forget(ended)) => limited.retain(|&(instance, _)| instance != ended),
+            Ok(Task::Watch(instance, pid)) => limited.extend(limit.map(|it| (instance, pid, it))),
+            Ok(Task::Forget(ended)) => limited.retain(|&(instance, ..)| instance != ended),
             Err(RecvTimeoutError::Timeout) => {
                 let start = Instant::now();
-                for &(instance, pid) in &limited {
+                for &(instance, pid, limit) in &limited {
                     if let Some(bytes) = processes::memory_over(&processes::tree(pid), limit) {
                         link.send(&AgentEvent::OverLimit { instance, bytes, limit })?;
                     }

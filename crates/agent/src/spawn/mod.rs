@@ -4,6 +4,7 @@
 pub(crate) mod cgroups;
 pub(crate) mod environment;
 mod fork;
+pub(crate) mod starter;
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString, c_ulong};
@@ -66,6 +67,11 @@ impl Spawner {
     /// Returns whether all instances run their program within `timeout`.
     pub fn have_all_execed(&mut self, timeout: Duration) -> io::Result<bool> {
         self.forks.have_all_execed(timeout)
+    }
+
+    /// Lets more instances be started after that wait.
+    pub fn renew(&mut self) -> io::Result<()> {
+        Forks::new().map(|forks| self.forks = forks)
     }
 
     /// Returns the process, and the pipes from its stdout and stderr.

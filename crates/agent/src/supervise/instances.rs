@@ -1,6 +1,6 @@
 //! The running instances, and the ways to end them: by a signal, after a save, or at once.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::time::Duration;
 
@@ -8,12 +8,12 @@ use podrun_layout::Instance;
 use podrun_log::debug;
 use podrun_process::{signals, subreaper};
 use podrun_protocol::{AgentEvent, Link, Sample};
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Signal, getpgid};
 
 use super::orphans::Orphans;
 
 /// How often we look whether a checkpoint that delays the end is written.
-const WRITER_POLL: Duration = Duration::from_millis(10);
+pub(super) const WRITER_POLL: Duration = Duration::from_millis(10);
 
 pub(crate) struct Instances<'a> {
     link: &'a Link,
@@ -24,12 +24,52 @@ pub(crate) struct Instances<'a> {
     deferred_signal: Option<i32>,
     /// Instances that are writing a checkpoint. Each is ended once it has finished this many saves.
     writers: HashMap<Pid, u32>,
+    /// Whether the launcher may still have an instance replaced.
+    may_replace: bool,
+    /// The instances that it may yet replace, each with the process group that it has led.
+    dead: HashMap<Instance, Pid>,
+    /// The running instances that it has had killed.
+    killed: HashSet<Instance>,
 }
 
 impl<'a> Instances<'a> {
-    pub fn new(link: &'a Link, rendezvous: podrun_rendezvous::Server) -> Self {
-        let (running, orphans, deferred_signal, writers) = Default::default();
-        Self { link, running, rendezvous, orphans, deferred_signal, writers }
+    pub fn new(link: &'a Link, rendezvous: podrun_rendezvous::Server, may_replace: bool) -> Self {
+        let (running, orphans, deferred_signal, writers, dead, killed) = Default::default();
+        Self {
+            link,
+            running,
+            rendezvous,
+            orphans,
+            deferred_signal,
+            writers,
+            may_replace,
+            dead,
+            killed,
+        }
+    }
+
+    /// Whether any is running, or may be replaced.
+    pub fn are_left(&self) -> bool {
+        !self.running.is_empty() || (self.may_replace && !self.dead.is_empty())
+    }
+
+    /// After a failure that is no saved stop, the launcher's next word is awaited.
+    pub fn remove(&mut self, pid: Pid, has_failed: bool) {
+        let Some(instance) = self.running.remove(&pid) else { return };
+        self.killed.remove(&instance);
+        if has_failed && self.rendezvous.status(instance).is_none_or(|it| it.stopped_by.is_none()) {
+            self.dead.insert(instance, pid);
+        }
+    }
+
+    /// Kills what `instance` has left behind, such as its loader's workers, and frees its place.
+    pub fn clear_place(&mut self, instance: Instance) {
+        if let Some(group) = self.dead.remove(&instance) {
+            let is_in_group = |child: &Pid| getpgid(Some(*child)) == Ok(group);
+            let left = subreaper::children().into_iter().filter(is_in_group);
+            left.for_each(|child| subreaper::signal(child, Signal::KILL));
+        }
+        self.rendezvous.reset(instance);
     }
 
     /// Answers the instances' requests to the rendezvous, and passes their reports on.
@@ -53,27 +93,45 @@ impl<'a> Instances<'a> {
         debug!("sending {} to the instances", signals::describe(signal));
         let signal = Signal::from_named_raw(signal);
         let signal = signal.ok_or_else(|| io::Error::other("the launcher sent no known signal"))?;
+        self.may_replace &= signal != Signal::KILL;
         self.orphans.note_signal(signal, self.running.keys().copied());
         self.running.keys().for_each(|&pid| subreaper::signal(pid, signal));
         Ok(())
     }
 
-    pub fn kill(&self, instance: Instance) {
+    pub fn kill(&mut self, instance: Instance) {
+        self.killed.insert(instance);
         let pids = self.running.iter().filter(|&(_, &one)| one == instance);
         pids.for_each(|(&pid, _)| subreaper::signal(pid, Signal::KILL));
     }
 
     /// Asks for a last step and a save if all instances can do that. Otherwise sends `signal`.
     pub fn stop(&mut self, signal: i32) -> io::Result<()> {
-        if self.running.is_empty() {
+        self.may_replace = false;
+        if self.running.values().all(|one| self.killed.contains(one)) {
             return Ok(());
-        } else if self.able_to_save().count() < self.running.len() {
+        } else if !self.request_stop(signal) {
             return self.signal_all(signal);
         }
-        debug!("asking the instances to save and stop");
-        self.able_to_save().for_each(|one| self.rendezvous.request_stop(one, signal));
         self.deferred_signal = Some(signal);
         self.link.send(&AgentEvent::Saving).and_then(|()| self.signal_all(libc::SIGCONT))
+    }
+
+    /// Asks for a last step and a save, and returns true, if all instances can do that.
+    pub fn request_stop(&self, signal: i32) -> bool {
+        let able: HashSet<_> = self.able_to_save().collect();
+        let can_all = self.running.values().all(|it| able.contains(it) || self.killed.contains(it));
+        if can_all {
+            debug!("asking the instances to save and stop");
+            able.iter().for_each(|&one| self.rendezvous.request_stop(one, signal));
+        }
+        can_all
+    }
+
+    /// Whether any instance has yet to finish its last step and its save.
+    pub fn are_saving(&self) -> bool {
+        let is_saving = |one| self.rendezvous.status(one).is_some_and(|it| it.stopped_by.is_none());
+        self.able_to_save().any(is_saving)
     }
 
     fn able_to_save(&self) -> impl Iterator<Item = Instance> {
@@ -99,6 +157,7 @@ impl<'a> Instances<'a> {
 
     /// Ends the instances of a failed job. Writing a checkpoint needs no peer, so that may finish.
     pub fn terminate(&mut self) -> io::Result<()> {
+        self.may_replace = false;
         self.orphans.note_signal(Signal::TERM, self.running.keys().copied());
         let was_waiting = !self.writers.is_empty();
         for pid in self.running.keys().copied().collect::<Vec<_>>() {

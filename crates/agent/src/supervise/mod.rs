@@ -9,16 +9,21 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
+use std::thread;
 use std::time::{Duration, Instant};
 
+use podrun_layout::Instance;
 use podrun_log::debug;
 use podrun_net::message;
 use podrun_process::signals::Signals;
 use podrun_process::{ExitReason, readable};
-use podrun_protocol::{AgentCommand, AgentEvent, Exit, Link, OomKill, OutputSource, SamplePurpose};
+use podrun_protocol::{
+    AgentCommand, AgentEvent, Exit, Link, OomKill, OutputSource, SamplePurpose, TIME_TO_SAVE,
+};
+use podrun_rendezvous::AttemptInfo;
 use rustix::process::Pid;
 
-use self::instances::Instances;
+use self::instances::{Instances, WRITER_POLL};
 use self::pipes::Pipes;
 use self::reap::Reaped;
 use crate::mpi::OpenMpi;
@@ -26,6 +31,7 @@ use crate::mpi::detection::MpiDetector;
 use crate::sampler::Sampler;
 use crate::setup::reachability::Peers;
 use crate::spawn::cgroups::{MemoryCgroups, OomCounter};
+use crate::spawn::starter::Starter;
 
 pub(crate) struct Agent<'a> {
     pub commands: &'a UnixStream,
@@ -42,13 +48,14 @@ pub(crate) struct Agent<'a> {
     /// `None` once it has seen MPI.
     pub mpi_detector: Option<MpiDetector>,
     pub peers: Peers,
+    pub starter: Starter,
 }
 
 impl Agent<'_> {
     /// Returns when the instances and their orphans have ended.
     pub fn supervise(&mut self) -> io::Result<()> {
         // Other hosts' ranks would not survive the end of our part of Open MPI.
-        while !self.instances.running.is_empty() || self.mpi.is_some() {
+        while self.instances.are_left() || self.mpi.is_some() {
             self.handle_events(self.instances.poll_interval())?;
             self.instances.end_finished_writers()?;
         }
@@ -57,6 +64,39 @@ impl Agent<'_> {
             self.handle_events(Some(timeout))?;
         }
         self.pipes.sources().into_iter().try_for_each(|source| self.drain(source))
+    }
+
+    /// Lets the instances make a last step and save it, once the launcher is gone.
+    pub fn save_without_launcher(&mut self) {
+        let start = Instant::now();
+        if !self.instances.request_stop(libc::SIGHUP) {
+            return;
+        }
+        let _ = self.instances.signal_all(libc::SIGCONT);
+        while self.instances.are_saving() && start.elapsed() < TIME_TO_SAVE {
+            thread::sleep(WRITER_POLL);
+            let _ = self.instances.rendezvous.serve();
+            self.instances.rendezvous.refuse_wishes();
+            // A full pipe would block its instance.
+            self.pipes.sources().into_iter().for_each(|source| drop(self.pipes.read_all(source)));
+            for Reaped { pid, status, .. } in std::iter::from_fn(|| reap::next(None)) {
+                let has_ended = status.stopped_signal().is_none();
+                if let Some(&instance) = self.instances.running.get(&pid).filter(|_| has_ended) {
+                    self.instances.rendezvous.ended(instance);
+                    self.instances.remove(pid, false);
+                }
+            }
+        }
+    }
+
+    fn replace(&mut self, instance: Instance, attempt: AttemptInfo) -> io::Result<()> {
+        self.instances.clear_place(instance);
+        let assignment = &mut self.starter.assignment;
+        assignment.attempt = attempt;
+        let planned = assignment.host.instances.iter().find(|one| one.instance == instance);
+        let planned = planned.cloned().ok_or(io::ErrorKind::NotFound)?;
+        let started = self.start_instance(&planned)?.and(self.await_execs()?);
+        started.map_err(|error| io::Error::other(error.cause))
     }
 
     fn handle_events(&mut self, timeout: Option<Duration>) -> io::Result<()> {
@@ -99,6 +139,16 @@ impl Agent<'_> {
                 self.instances.kill(instance);
                 Ok(())
             }
+            AgentCommand::Regroup(group) => self.instances.rendezvous.form(*group),
+            AgentCommand::RefuseWishes => {
+                self.instances.rendezvous.refuse_wishes();
+                Ok(())
+            }
+            AgentCommand::Tell(news) => {
+                self.instances.rendezvous.tell(news);
+                Ok(())
+            }
+            AgentCommand::Replace(instance, attempt) => self.replace(instance, attempt),
             AgentCommand::Ping => {
                 self.detect_mpi()?;
                 self.instances.send_deferred_signal()?;
@@ -146,7 +196,7 @@ impl Agent<'_> {
         debug!("instance {instance}, process {pid}, {reason}");
         self.mpi.iter_mut().filter(|_| status.success()).for_each(|mpi| mpi.release(instance));
         self.detect_mpi()?;
-        self.instances.running.remove(&pid);
+        self.instances.remove(pid, !status.success());
         self.sampler.iter().for_each(|sampler| sampler.forget(instance));
         let lost_peer = self.instances.rendezvous.ended(instance).and_then(|failure| {
             Some((failure.culprit.filter(|&peer| peer != instance)?, failure.message))

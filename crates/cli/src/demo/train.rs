@@ -43,12 +43,14 @@ pub fn train(options: &TrainOptions) -> Result<()> {
     let mut loss = Metric::new();
     for step in first..epochs * steps {
         let rate = PEAK_RATE * (1.0 - step as f32 / (epochs * steps) as f32);
-        trainer.step(&order.batch(step), rate, &loss)?;
+        let stepped = trainer.step(&order.batch(step), rate, &loss);
+        trainer.or_save(&mut checkpoints, stepped)?;
         if let Some(checkpoints) = &mut checkpoints {
             checkpoints.after_step(|| trainer.state())?;
         }
         if (step + 1).is_multiple_of(steps) {
-            let loss = std::mem::take(&mut loss).total(&job)?.mean();
+            let total = std::mem::take(&mut loss).total(&job);
+            let loss = trainer.or_save(&mut checkpoints, total)?.mean();
             job.report(&[("loss", loss)])?;
             if is_first {
                 progress.show((step + 1) / steps, loss);
@@ -99,6 +101,18 @@ impl Trainer<'_> {
             }
         }
         Ok(Some(checkpoints))
+    }
+
+    /// If another instance has died, saves the last step before it returns that error.
+    fn or_save<T>(
+        &self,
+        checkpoints: &mut Option<Checkpoints>,
+        result: podrun::Result<T>,
+    ) -> podrun::Result<T> {
+        result.map_err(|error| match checkpoints {
+            Some(checkpoints) => checkpoints.save_after(error, || self.state()),
+            None => error,
+        })
     }
 
     fn state(&self) -> podrun::Result<State> {

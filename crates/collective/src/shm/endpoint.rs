@@ -2,19 +2,21 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::panic::Location;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
-use std::{hint, io, process};
+use std::{hint, io};
 
 use podrun_layout::{Instance, ranges};
 use podrun_log::debug;
 use podrun_rendezvous::mapping::{Mapping, create_segment};
-use podrun_rendezvous::{Address, Client, Counters, Network, Report, StatusTable};
+use podrun_rendezvous::{Address, Client, Counters, GroupNews, Network, Report, StatusTable};
 
+use super::home::Home;
 use super::yielding::Yielding;
 use crate::call::{self, Call};
 use crate::error::{Error, Result};
@@ -33,6 +35,7 @@ const SITE_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) struct Endpoint {
     pub instance: Instance,
     table: Arc<StatusTable>,
+    pub home: Arc<Home>,
     /// `None` where shared memory carries everything.
     pub network: Option<Arc<Network>>,
     net: Option<Mutex<NetState>>,
@@ -40,7 +43,6 @@ pub(crate) struct Endpoint {
     next_for_net: Mutex<()>,
     /// `None` in a job of one without a launcher.
     client: Option<Client>,
-    process_id: u32,
     is_busy: AtomicBool,
     has_messenger: AtomicBool,
     /// The thread whose wait is published. One may wait for a message while another is in a call.
@@ -67,12 +69,30 @@ impl Endpoint {
         instance: Instance,
         instances: usize,
     ) -> io::Result<Self> {
-        let (client, segment) = match address {
+        let joined = match address {
             Some(address) => {
                 Client::join(address, instance).map(|(client, fd)| (Some(client), fd))?
             }
             None => (None, create_segment(StatusTable::bytes(instances))?),
         };
+        Self::open(joined, instance, instances, None)
+    }
+
+    /// A job of its own, whose counters and reports are those of `instance` at `address`.
+    pub fn of_replacement(address: &Address, instance: Instance) -> io::Result<Self> {
+        let (client, segment) = Client::join(address, instance)?;
+        let table = Arc::new(StatusTable::map(&segment, client.instances.clone())?);
+        let home = Home::new(instance, table, Some(client));
+        Self::open((None, create_segment(StatusTable::bytes(1))?), Instance(0), 1, Some(home))
+    }
+
+    /// Without a `home`, this is the instance's first group.
+    pub fn open(
+        (client, segment): (Option<Client>, OwnedFd),
+        instance: Instance,
+        instances: usize,
+        home: Option<Arc<Home>>,
+    ) -> io::Result<Self> {
         let here = client.as_ref().map_or(0..instances, |client| client.instances.clone());
         let network = client.as_ref().map(Client::network).transpose()?.flatten().map(Arc::new);
         let last = network.as_ref().and_then(|network| network.hosts.last());
@@ -84,13 +104,13 @@ impl Endpoint {
             |(network, client)| NetState::open(network, client, &table, instance).map(Mutex::new);
         let net = network.as_ref().zip(client.as_ref()).map(open).transpose()?;
         Ok(Self {
+            home: home.unwrap_or_else(|| Home::new(instance, table.clone(), client.clone())),
             instance,
             table,
             net,
             next_for_net: Mutex::default(),
             network,
             client,
-            process_id: process::id(),
             is_busy: AtomicBool::new(false),
             has_messenger: AtomicBool::new(false),
             published_waiter: Mutex::default(),
@@ -149,12 +169,12 @@ impl Endpoint {
     }
 
     pub fn counters(&self) -> &Counters {
-        self.table.counters(self.instance)
+        self.home.counters()
     }
 
     /// Sends `report` to the agent. Without a launcher there is no record, so it is dropped.
     pub fn report(&self, report: Report) {
-        self.client.iter().for_each(|client| client.report(report.clone()));
+        self.home.client.iter().for_each(|client| client.report(report.clone()));
     }
 
     /// A new group id, on which the instances with `digest` agree without communicating.
@@ -323,7 +343,7 @@ impl Endpoint {
     /// Fails because `calls` differ. All their callers see that, and each publishes its call site.
     #[cold]
     pub fn fail_to_match(&self, calls: &[(Instance, Call)], caller: &Location<'_>) -> Error {
-        self.counters().site.set(&hooks::site(caller));
+        self.table.counters(self.instance).site.set(&hooks::site(caller));
         let site = |instance| self.table.counters(instance).site.get();
         let is_silent = |&(instance, _): &(Instance, Call)| {
             site(instance).is_none() && !self.table.is_gone(instance)
@@ -340,6 +360,10 @@ impl Endpoint {
     }
 
     fn check_interruption(&self, call: Call, peer: Instance) -> Result<()> {
+        if self.counters().was_told(GroupNews::HostLost) {
+            let message = format!("a host was lost during {call}");
+            return Err(Error::PeerLost { instance: peer, message });
+        }
         let Some(what) = hooks::interruption() else { return Ok(()) };
         let instance = self.instance;
         let message =
@@ -392,13 +416,9 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        // A forked child has a copy of this, but its exit is not the instance's.
-        if process::id() == self.process_id {
-            debug!("leaving the job");
+        if self.home.is_in_own_process() && self.failure.get().is_none() {
             self.table.mark_gone(self.instance);
-            if self.failure.get().is_none() {
-                self.close(None);
-            }
+            self.close(None);
         }
     }
 }

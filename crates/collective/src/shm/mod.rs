@@ -3,6 +3,7 @@
 mod buffer;
 mod channel;
 mod endpoint;
+mod home;
 mod rings;
 mod store;
 mod yielding;

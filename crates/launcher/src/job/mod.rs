@@ -2,6 +2,7 @@
 
 mod attempt;
 mod record;
+mod recoveries;
 mod state;
 
 use std::collections::HashSet;
@@ -18,6 +19,7 @@ use podrun_rendezvous::{AttemptInfo, Report};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use self::record::RecordWriter;
+use self::recoveries::Recoveries;
 use self::state::JobState;
 use crate::inbox::{Inbox, Message, cannot_start};
 use crate::output::stdin::StdinForwarder;
@@ -65,6 +67,7 @@ fn open(spec: JobSpec) -> Result<(JobState, Prepared), Error> {
     let mut job = JobState {
         record: RecordWriter::default(),
         restarts: Restarts::new(limits.restarts),
+        recoveries: Recoveries::default(),
         attempt: AttemptInfo::first().map_err(cannot_start)?,
         deadline: time_limit.and_then(|time| Instant::now().checked_add(time)),
         lost: vec![false; hosts.list.len()],
@@ -139,7 +142,8 @@ fn run_attempts(job: &mut JobState, mut prepared: Prepared) -> Result<(), Error>
             job.record.report(Report::not_repeatable(reason));
         }
         let (failure, may_restart) = attempt::run(job, prepared).map_err(cannot_start)?;
-        let Some(Failure { mut error, at }) = failure else { return check_options_taken(job) };
+        let Some(failure) = failure else { return check_options_taken(job) };
+        let Failure { mut error, at } = failure.clone();
         if let (FailureKind::OutOfMemory, Some(advice)) = (error.kind, &job.memory_advice) {
             error.cause += &format!("; {advice}");
         }
@@ -150,6 +154,7 @@ fn run_attempts(job: &mut JobState, mut prepared: Prepared) -> Result<(), Error>
                 return Err(error);
             }
         };
+        job.recoveries.begin(&job.record, &failure, false);
         let Restarts { made, allowed, .. } = job.restarts;
         let (cause, shown) = (std::mem::take(&mut error.cause), humantime::format_duration(pause));
         error

@@ -8,7 +8,7 @@ use std::time::Instant;
 use podrun_layout::Layout;
 use podrun_protocol::handshake::VERSION;
 use podrun_protocol::{Exit, JobResult, Program};
-use podrun_record::{InstanceUsage, Log, Record, RecordedLayout, Recorder};
+use podrun_record::{InstanceUsage, Log, Record, RecordedLayout, Recorder, Recovery};
 use podrun_rendezvous::Report;
 
 use crate::inbox::{Inbox, Message};
@@ -122,11 +122,26 @@ impl RecordWriter {
     pub fn restart(&self, layout: &Layout) {
         let (shape, hosts) = (shape(layout), hosts(layout));
         self.change(move |Recorder { record, .. }| {
-            (record.layout, record.hosts, record.restarts) = (shape, hosts, record.restarts + 1);
+            (record.layout, record.hosts) = (shape, hosts);
             record.instances.clear();
             Ok(())
         });
         self.save();
+    }
+
+    pub fn add_recovery(&self, recovery: Recovery) {
+        self.change(move |Recorder { record, .. }| {
+            record.restarts += 1;
+            record.recoveries.push(recovery);
+            Ok(())
+        });
+    }
+
+    pub fn change_recoveries(&self, change: impl FnOnce(&mut [Recovery]) + Send + 'static) {
+        self.change(move |Recorder { record, .. }| {
+            change(&mut record.recoveries);
+            Ok(())
+        });
     }
 
     /// Writes what has come in, for those who look at a live job.
@@ -146,12 +161,7 @@ impl RecordWriter {
                 recorder.add_not_repeatable(&reason);
                 Ok(())
             }
-            Report::Saved { .. }
-            | Report::SavedByFramework { .. }
-            | Report::Exact
-            | Report::Sharded
-            | Report::MemoryAdvice(_)
-            | Report::Failure(_) => Ok(()),
+            _ => Ok(()),
         });
     }
 
@@ -170,6 +180,7 @@ impl RecordWriter {
             waiting_secs: status.map(|one| secs(one.waiting)),
         };
         self.change(move |Recorder { record, .. }| {
+            record.instances.retain(|replaced| replaced.instance != used.instance);
             let place = record.instances.partition_point(|other| other.instance < used.instance);
             record.instances.insert(place, used);
             Ok(())

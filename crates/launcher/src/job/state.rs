@@ -7,6 +7,7 @@ use podrun_console as console;
 use podrun_rendezvous::AttemptInfo;
 
 use super::record::RecordWriter;
+use super::recoveries::Recoveries;
 use crate::inbox::Inbox;
 use crate::output::stdin::StdinForwarder;
 use crate::spec::JobSpec;
@@ -16,6 +17,7 @@ pub(super) struct JobState {
     pub spec: JobSpec,
     pub record: RecordWriter,
     pub restarts: Restarts,
+    pub recoveries: Recoveries,
     pub attempt: AttemptInfo,
     pub inbox: Inbox,
     pub stdin: StdinForwarder,

@@ -19,6 +19,19 @@ pub(crate) struct FailurePoint {
     pub symptom: Option<String>,
 }
 
+impl Failure {
+    /// Whether a signal from outside killed an instance, which says nothing of the program.
+    pub fn is_from_outside(&self) -> bool {
+        is_kill_from_outside(self.error.kind, self.error.code)
+    }
+}
+
+pub(crate) fn is_kill_from_outside(kind: FailureKind, code: u8) -> bool {
+    let signals = [libc::SIGKILL, libc::SIGTERM, libc::SIGHUP, libc::SIGINT];
+    kind == FailureKind::Other
+        && signals.iter().any(|&one| ExitReason::Signal(one).exit_code() == code)
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self { error, at: None }

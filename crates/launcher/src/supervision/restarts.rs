@@ -20,6 +20,11 @@ impl Restarts {
         Self { allowed, made: 0, failures: Vec::new(), pause: Duration::ZERO }
     }
 
+    /// Undoes the count of the last restart.
+    pub fn take_back(&mut self) {
+        self.made -= 1;
+    }
+
     /// Returns the pause before the next attempt. Otherwise why there is none, if that needs
     /// saying.
     pub fn after(&mut self, at: Option<FailurePoint>) -> Result<Duration, Option<String>> {

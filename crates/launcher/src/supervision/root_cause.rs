@@ -11,7 +11,7 @@ use podrun_layout::{Instance, ranges};
 use podrun_process::{ExitReason, signals};
 use podrun_protocol::{Exit, OomKill};
 
-use super::failure::{Failure, FailurePoint, stopped_by};
+use super::failure::{Failure, FailurePoint, is_kill_from_outside, stopped_by};
 
 /// How Gloo, NCCL, PyTorch's store and plain sockets say that the other side went away.
 const CONNECTION_ERRORS: [&str; 6] = [
@@ -153,10 +153,7 @@ impl ExitReport {
         let cause = format!("instance {instance} on host {} {what}{more}", self.host);
         // Only the error's type is compared, since its message may have an address or a time in it.
         let error = self.last_error().and_then(|line| line.split(": ").next()).unwrap_or_default();
-        let is_from_outside = kind == FailureKind::Other
-            && [libc::SIGKILL, libc::SIGTERM, libc::SIGHUP, libc::SIGINT]
-                .iter()
-                .any(|&signal| ExitReason::Signal(signal).exit_code() == reason.exit_code());
+        let is_from_outside = is_kill_from_outside(kind, reason.exit_code());
         let symptom = (!is_from_outside).then(|| format!("{what} {error}"));
         let at =
             self.exit.status.as_ref().map(|status| FailurePoint { step: status.step, symptom });

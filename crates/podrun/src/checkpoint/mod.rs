@@ -21,6 +21,7 @@ mod signals;
 mod sites;
 mod snapshot;
 mod state;
+mod survivors;
 mod values;
 mod verification;
 mod writer;
@@ -36,7 +37,6 @@ use podrun_rendezvous::{AttemptInfo, Report};
 
 use self::agreement::broadcast;
 pub use self::export::export;
-use self::folder::Folder;
 use self::format::Lineage;
 pub use self::options::{CheckpointOptions, Every};
 pub use self::saved::Saved;
@@ -55,7 +55,6 @@ use crate::Job;
 /// instances.
 pub struct Checkpoints {
     job: Job,
-    every: Every,
     step: u64,
     first_step: u64,
     /// The serial number of the last save.
@@ -65,13 +64,18 @@ pub struct Checkpoints {
     is_due: bool,
     /// The signal for which all have agreed to stop, or 0.
     stop_signal: i32,
-    writer: Writer,
-    /// Whether it writes a copy of a state that is not sharded.
-    is_writer: bool,
+    directory: PathBuf,
+    options: CheckpointOptions,
+    /// `None` in a replacement, until its first save.
+    writer: Option<Writer>,
+    /// Whether `writer` is of an earlier group than `job`.
+    has_regrouped: bool,
+    /// Whether the launcher has been told of a step since the start, or since a death.
+    has_stepped: bool,
+    /// Whether it has told the launcher that survivors will save.
+    offers_to_regroup: bool,
     is_sharded: bool,
     signals: Option<SignalHandler>,
-    /// Instance 0 keeps the directory locked even when it writes only its copy.
-    _held: Vec<Folder>,
 }
 
 impl Checkpoints {
@@ -81,7 +85,8 @@ impl Checkpoints {
         directory: impl AsRef<Path>,
         options: CheckpointOptions,
     ) -> Result<(Self, Option<State>)> {
-        let (checkpoints, saved) = Self::open_saved(job, directory.as_ref(), &options)?;
+        let (mut checkpoints, saved) = Self::open_saved(job, directory.as_ref(), &options)?;
+        checkpoints.offer_to_regroup();
         Ok((checkpoints, saved.map(|saved| saved.into_state(directory.as_ref())).transpose()?))
     }
 
@@ -101,8 +106,7 @@ impl Checkpoints {
             |other: &&Path| !resolve_directory(other).is_ok_and(|other| other == directory);
         let start_from = options.start_from.as_deref().filter(is_another);
         let attempt = AttemptInfo::of_this_process().map_err(Error::Setup)?;
-        let own_key = (job.instance() == Instance(0)).then(|| key(&directory));
-        let key = broadcast(job, own_key, Instance(0))?;
+        let key = key(job, &directory)?;
 
         let known_step = attempt.saved_steps.get(&key).copied();
         let (mut sites, mut held) = Sites::open(job, attempt, &directory, options)?;
@@ -118,25 +122,34 @@ impl Checkpoints {
             }
         }
         let step = saved.as_ref().map_or(0, Saved::step);
-        let checkpoints = Self {
-            job: job.share(),
-            every: options.every,
-            step,
-            first_step: step,
-            serial: saved.as_ref().map_or(0, |saved| saved.manifest.role.serial),
-            last_save: Instant::now(),
-            is_due,
-            stop_signal: 0,
-            is_sharded: false,
-            is_writer: folder.is_some(),
-            writer: Writer::new(job, sites, folder, fingerprint, key),
-            signals: options.catches_signals.then(SignalHandler::new).flatten(),
-            _held: held,
-        };
+        let mut checkpoints = Self::at(step, job, directory, options);
+        checkpoints.serial = saved.as_ref().map_or(0, |saved| saved.manifest.role.serial);
+        checkpoints.is_due = is_due;
+        checkpoints.writer = Some(Writer::new(job, sites, (held, folder), fingerprint, key));
+        Ok((checkpoints, saved))
+    }
+
+    fn at(step: u64, job: &Job, directory: PathBuf, options: &CheckpointOptions) -> Self {
         counters(job).set_step(step, 0);
         counters(job).set_stopped_by(0);
         counters(job).set_can_stop(true);
-        Ok((checkpoints, saved))
+        Self {
+            job: job.share(),
+            step,
+            first_step: step,
+            serial: 0,
+            last_save: Instant::now(),
+            is_due: false,
+            stop_signal: 0,
+            directory,
+            options: options.clone(),
+            writer: None,
+            has_regrouped: false,
+            has_stepped: false,
+            offers_to_regroup: false,
+            is_sharded: false,
+            signals: options.catches_signals.then(SignalHandler::new).flatten(),
+        }
     }
 
     /// The steps that have been made, those before a resume included.
@@ -146,12 +159,21 @@ impl Checkpoints {
 
     /// Counts a step. If a save is due, the instances that write call `state`, and go on while it
     /// is written. A save that has failed is an error here, on all instances.
+    ///
+    /// If another instance has died, this step is saved before that error is returned.
     #[track_caller]
     pub fn after_step<E: From<Error>>(
         &mut self,
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
-        if self.count_step()? { self.write(false, state) } else { Ok(()) }
+        match self.count_step() {
+            Ok(true) => self.write(false, state),
+            Ok(false) => Ok(()),
+            Err(error) => {
+                self.step += 1;
+                Err(self.save_after(error, state))
+            }
+        }
     }
 
     /// For adapters: the first half of [`after_step`](Self::after_step). Returns whether a save is
@@ -159,16 +181,20 @@ impl Checkpoints {
     #[doc(hidden)]
     #[track_caller]
     pub fn count_step(&mut self) -> Result<bool> {
-        self.step += 1;
-        counters(&self.job).set_step(self.step, self.step - self.first_step);
-        self.vote(self.every.is_due(self.step, self.last_save.elapsed()))?;
+        let step = self.step + 1;
+        counters(&self.job).set_step(step, step - self.first_step);
+        self.vote(self.options.every.is_due(step, self.last_save.elapsed()))?;
+        self.step = step;
+        if !std::mem::replace(&mut self.has_stepped, true) {
+            self.report_once(Report::FirstStep(step));
+        }
         Ok(self.is_due || self.is_stopping())
     }
 
     /// For adapters: whether the count of steps, and not the time, makes the next step save.
     #[doc(hidden)]
     pub fn is_due_next(&self) -> bool {
-        self.every.is_due(self.step + 1, std::time::Duration::ZERO)
+        self.options.every.is_due(self.step + 1, std::time::Duration::ZERO)
     }
 
     /// For adapters: whether all have agreed to stop after the next write. No collective call.
@@ -194,11 +220,24 @@ impl Checkpoints {
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
         let is_sharded = self.is_sharded;
+        let mut writer = self.take_writer()?;
+        let written = self.write_by(&mut writer, (is_temporary, is_sharded), state);
+        self.writer = Some(writer);
+        written
+    }
+
+    #[track_caller]
+    fn write_by<E: From<Error>>(
+        &mut self,
+        writer: &mut Writer,
+        (is_temporary, is_sharded): (bool, bool),
+        state: impl FnOnce() -> Result<State, E>,
+    ) -> Result<(), E> {
         // This comes before the collective. Otherwise a peer could pass that and die before the
         // agent knows that this instance is saving.
-        let guard = (self.is_writer || is_sharded).then(|| SaveGuard::begin(&self.job));
+        let guard = (writer.has_copy || is_sharded).then(|| SaveGuard::begin(&self.job));
         // The state is complete, so it is written even if a peer has died since the vote.
-        let flushed = match self.writer.flush() {
+        let flushed = match writer.flush() {
             Err(error) if is_sharded || matches!(error, Error::Checkpoint(_)) => {
                 return Err(error.into());
             }
@@ -210,10 +249,8 @@ impl Checkpoints {
         }
         let role = Lineage { serial: self.serial, is_temporary, ..Lineage::default() };
         match guard {
-            Some(guard) if is_sharded => {
-                self.writer.start_sharded(guard, self.step, role, state()?)?
-            }
-            Some(guard) => self.writer.start(guard, self.step, role, state()?),
+            Some(guard) if is_sharded => writer.start_sharded(guard, self.step, role, state()?)?,
+            Some(guard) => writer.start(guard, self.step, role, state()?),
             None => {}
         }
         flushed?;
@@ -222,7 +259,7 @@ impl Checkpoints {
         }
         let signal = std::mem::take(&mut self.stop_signal);
         debug!("stopping after step {} for signal {signal}", self.step);
-        self.writer.flush()?;
+        writer.flush()?;
         counters(&self.job).request_stop(0);
         counters(&self.job).set_stopped_by(signal);
         // The barrier ensures that the agent finds every instance marked, whichever exits first.
@@ -238,18 +275,24 @@ impl Checkpoints {
     ) -> Result<(), E> {
         self.vote(true)?;
         self.write(false, state)?;
-        Ok(self.writer.flush()?)
+        Ok(self.flush()?)
+    }
+
+    /// For adapters: waits for all instances' last writes.
+    #[doc(hidden)]
+    pub fn flush(&mut self) -> Result<()> {
+        let writer = self.take_writer()?;
+        self.writer.insert(writer).flush()
     }
 
     /// Waits for this instance's last write, and says whether it failed. No collective call.
     pub fn wait(&mut self) -> Result<()> {
-        self.writer.wait().map_err(Error::Checkpoint)
+        self.writer.as_mut().map_or(Ok(()), Writer::wait).map_err(Error::Checkpoint)
     }
 
     #[track_caller]
     fn vote(&mut self, is_due: bool) -> Result<()> {
-        self.writer.join_if_finished();
-        let has_failed = self.writer.failure.is_some();
+        let has_failed = self.writer.as_mut().is_some_and(Writer::has_failed);
         let caught = self.signals.as_ref().map_or(0, SignalHandler::take);
         let signal = caught.max(counters(&self.job).stop_request());
         let mut votes = [signal, is_due.into(), has_failed.into()];
@@ -257,7 +300,13 @@ impl Checkpoints {
         let [signal, is_due, has_failed] = votes;
         self.is_due |= is_due != 0;
         self.stop_signal = self.stop_signal.max(signal);
-        if has_failed == 0 { Ok(()) } else { self.writer.flush() }
+        if has_failed == 0 { Ok(()) } else { self.flush() }
+    }
+
+    fn report_once(&self, report: Report) {
+        if self.job.instance() == Instance(0) {
+            podrun_collective::report(&self.job, report);
+        }
     }
 }
 
@@ -286,12 +335,17 @@ impl Drop for Checkpoints {
             podrun_collective::report(&self.job, Report::failure(&error.to_string()));
         }
         counters(&self.job).set_can_stop(false);
+        if self.offers_to_regroup && !podrun_collective::has_failed(&self.job) {
+            self.report_once(Report::CanRegroup(false));
+        }
     }
 }
 
-fn key(directory: &Path) -> u64 {
+/// The hash by which the launcher knows the directory. A collective call.
+fn key(job: &Job, directory: &Path) -> Result<u64> {
     let digest = blake3::hash(directory.as_os_str().as_encoded_bytes());
-    bytemuck::pod_read_unaligned(&digest.as_bytes()[..size_of::<u64>()])
+    let own: u64 = bytemuck::pod_read_unaligned(&digest.as_bytes()[..size_of::<u64>()]);
+    broadcast(job, (job.instance() == Instance(0)).then_some(own), Instance(0))
 }
 
 /// Makes `directory` absolute, since the program may change its working directory. Under `podrun

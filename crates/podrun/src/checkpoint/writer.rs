@@ -44,6 +44,10 @@ pub struct Writer {
     sites: Sites,
     /// `None` unless this instance leads a site, or keeps a copy of its own.
     folder: Option<Folder>,
+    /// Whether it writes a copy of a state that is not sharded.
+    pub has_copy: bool,
+    /// Instance 0 keeps the directory locked even when it writes only its copy.
+    _held: Vec<Folder>,
     fingerprint: Fingerprint,
     /// The hash by which the launcher knows the directory.
     directory_key: u64,
@@ -52,19 +56,31 @@ pub struct Writer {
     /// If the last save is sharded, the flag that makes a leader stop waiting for the others.
     is_abandoned: Option<Arc<AtomicBool>>,
     /// The error of a finished write, until it is reported.
-    pub failure: Option<String>,
+    failure: Option<String>,
 }
 
 impl Writer {
     pub fn new(
         job: &Job,
         sites: Sites,
-        folder: Option<Folder>,
+        (held, folder): (Vec<Folder>, Option<Folder>),
         fingerprint: Fingerprint,
         directory_key: u64,
     ) -> Self {
         let (job, (thread, step, is_abandoned, failure)) = (job.share(), Default::default());
-        Self { job, sites, folder, fingerprint, directory_key, thread, step, is_abandoned, failure }
+        Self {
+            job,
+            sites,
+            has_copy: folder.is_some(),
+            _held: held,
+            folder,
+            fingerprint,
+            directory_key,
+            thread,
+            step,
+            is_abandoned,
+            failure,
+        }
     }
 
     /// Saves a state that this instance holds whole.
@@ -149,10 +165,12 @@ impl Writer {
         }
     }
 
-    pub fn join_if_finished(&mut self) {
+    /// Whether a write has failed that has not been reported yet. It does not wait.
+    pub fn has_failed(&mut self) -> bool {
         if self.thread.as_ref().is_some_and(JoinHandle::is_finished) {
             self.join();
         }
+        self.failure.is_some()
     }
 
     /// Waits for this instance's last write, and says whether it failed.

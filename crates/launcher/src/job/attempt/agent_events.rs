@@ -76,6 +76,15 @@ impl Attempt<'_> {
             AgentEvent::Report(Report::Failure(cause)) => {
                 self.reported_failure.get_or_insert(Error::new(cause));
             }
+            AgentEvent::Report(Report::CanRegroup(can)) => {
+                self.recovery.can_regroup = can && !self.job.spec.resources.hosts.uses_mpi;
+            }
+            AgentEvent::Report(Report::Wish(instance, wish)) => self.on_wish(instance, wish),
+            AgentEvent::Report(Report::Obstacle(why)) => self.recovery.obstacle = Some(why),
+            AgentEvent::Report(Report::LastSave(outcome)) => self.on_last_save(outcome),
+            AgentEvent::Report(Report::FirstStep(step)) => {
+                self.job.recoveries.note_first_step(&self.job.record, step);
+            }
             AgentEvent::Report(report) => self.job.record.report(report),
             AgentEvent::StdinWritten => self.forward_stdin(),
             AgentEvent::MpiDaemonWanted(index, line) => {

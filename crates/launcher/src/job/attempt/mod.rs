@@ -2,6 +2,7 @@
 //! timers into the supervisor's events, and carries out the supervisor's decisions.
 
 mod agent_events;
+mod recovery;
 mod silence;
 mod state;
 
@@ -32,7 +33,7 @@ pub(super) fn run(job: &mut JobState, prepared: Prepared) -> io::Result<(Option<
     let mut attempt = Attempt::start(job, prepared)?;
     while attempt.agents.all.iter().any(|agent| !agent.is_closed) {
         if let Some(event) = attempt.next_event() {
-            attempt.decide(event);
+            attempt.on_event(event);
         }
     }
     Ok(attempt.finish())
@@ -43,6 +44,9 @@ impl Attempt<'_> {
         let (now, heartbeat) = (Instant::now(), self.agents.next_heartbeat);
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
             Some(if self.awaits_suspect() { Event::SlowExit } else { Event::Deadline })
+        } else if self.recovery.deadline.take_if(|deadline| *deadline <= now).is_some() {
+            self.on_recovery_deadline();
+            None
         } else if self.job.deadline.take_if(|end| *end <= now).is_some() {
             Some(Event::TimeLimit)
         } else if heartbeat <= now {
@@ -52,8 +56,10 @@ impl Attempt<'_> {
             let finding = self.monitor.tick(&self.agents);
             self.on_stall_finding(finding?)
         } else {
-            let timers = self.deadline.into_iter().chain(self.job.deadline).chain([heartbeat]);
-            let timeout = timers.fold(self.monitor.next_tick(), Instant::min) - now;
+            let timers =
+                [self.deadline, self.recovery.deadline, self.job.deadline, Some(heartbeat)];
+            let timeout =
+                timers.into_iter().flatten().fold(self.monitor.next_tick(), Instant::min) - now;
             match self.agents.filter(self.job.inbox.messages.recv_timeout(timeout).ok()?) {
                 Ok(event) => event.and_then(|(host, event)| self.on_link_event(host, event)),
                 Err(message) => self.on_message(message),
@@ -65,6 +71,7 @@ impl Attempt<'_> {
         let (before, kind) = (self.supervisor.state, event.kind());
         let decision = self.supervisor.handle(event);
         if decision != Decision::Continue {
+            self.job.recoveries.note_failure();
             debug!("from {before:?} to {:?} on {kind}: {decision:?}", self.supervisor.state);
         }
         let (command, timeout) = match decision {
@@ -150,6 +157,7 @@ impl Attempt<'_> {
         // The user's own arguments may have asked `mpirun` for a report.
         let is_asked = self.job.spec.resources.hosts.mpi.arguments().next().is_some();
         if let Some(Failure { error, .. }) = &mut failure {
+            self.add_outcome_of_recovery(error);
             let is_new =
                 self.mpi_output.first().is_some_and(|first| !error.details.contains(first));
             if is_new && (is_asked || (!error.cause.is_empty() && error.kind == FailureKind::Other))

@@ -9,6 +9,7 @@ use podrun_layout::HostPlan;
 use podrun_log::debug;
 use podrun_protocol::{AgentCommand, Assignment, OutputSource};
 
+use super::recovery::Recovery;
 use super::silence::Silences;
 use crate::agents::Agents;
 use crate::inbox::Message;
@@ -35,6 +36,7 @@ pub(super) struct Attempt<'a> {
     pub printer: Printer,
     pub tails: HashMap<OutputSource, Tail>,
     pub supervisor: Supervisor,
+    pub recovery: Recovery,
     pub monitor: Monitor,
     pub terminal: Terminal,
     /// When the supervisor's last decision runs out.
@@ -84,10 +86,12 @@ impl<'a> Attempt<'a> {
             shape.threads()
         );
         send_assignments(job, &prepared);
-        let Prepared { agents, layout, hosts, .. } = prepared;
+        let Prepared { agents, layout, hosts, network, .. } = prepared;
         let host_ids: Vec<_> = hosts.into_iter().map(|(host, _)| host).collect();
         let (mut running, mut links) = (vec![0; agents.all.len()], Vec::new());
+        let mut hosts_of_instances = Vec::new();
         for (plan, &host) in layout.hosts.iter().zip(&host_ids) {
+            hosts_of_instances.resize(plan.instance_numbers().end, host);
             running[host] = plan.instances.len();
             links.push((plan.instance_numbers().end, agents.all[host].link.clone()));
         }
@@ -113,6 +117,7 @@ impl<'a> Attempt<'a> {
             has_named_suspect: false,
             tails: HashMap::new(),
             supervisor: Supervisor::new(limits.grace),
+            recovery: Recovery::new(layout.shape, network, hosts_of_instances),
             monitor: Monitor::new(&limits),
             terminal: Terminal::default(),
             deadline: None,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use podrun_console::Error;
 use podrun_process::subreaper;
+use podrun_protocol::TIME_TO_SAVE;
 
 use super::failure::{Failure, out_of_time, stopped_by};
 use super::root_cause;
@@ -17,8 +18,6 @@ const CAUSE_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_EXTENSIONS: usize = 10;
 /// The time that a program has for its own saving, after a signal from outside.
 const GRACE_AFTER_SIGNAL: Duration = Duration::from_secs(10);
-/// The time to finish a step and save it, for programs that use our checkpoints.
-const GRACE_TO_SAVE: Duration = Duration::from_secs(60);
 /// After a failure the grace is short, since the others cannot finish their step.
 const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
@@ -32,6 +31,8 @@ pub(crate) enum Event {
     OutputLost(Error),
     /// The launcher has found a failure itself, such as a stall.
     Fault(Failure),
+    /// The attempt has failed, but the instances can still make a step and save it.
+    SaveAndFail(Failure),
     /// A host or its agent is lost, so the instances' connection errors are not the root cause.
     HostLost(Error),
     /// Open MPI has failed. An instance's exit may yet turn out to be the root cause.
@@ -58,6 +59,7 @@ impl Event {
             Self::AgentSignal(_) => "a signal to an agent",
             Self::OutputLost(_) => "lost output",
             Self::Fault(_) => "a fault that the launcher has found",
+            Self::SaveAndFail(_) => "a failure that leaves time to save",
             Self::HostLost(_) => "a lost host",
             Self::MpiFailed(_) => "a failure of MPI",
             Self::TimeLimit => "the time limit",
@@ -136,6 +138,9 @@ impl Supervisor {
             }
             (Running, Event::TimeLimit) => self.stop(libc::SIGTERM, out_of_time()),
             (Running, Event::Fault(failure)) => self.blame(failure).terminate(),
+            (Running, Event::SaveAndFail(failure)) => {
+                self.blame(failure.clone()).stop(libc::SIGTERM, failure.error)
+            }
             (Running, Event::OutputLost(error))
             | (Running | AwaitingCause, Event::HostLost(error)) => {
                 self.blame(error.into()).terminate()
@@ -152,7 +157,7 @@ impl Supervisor {
             (AwaitingCause, Event::Deadline) => self.terminate(),
             (Stopping, Event::AwaitingWrites) => {
                 self.awaited_writes += 1;
-                Decision::Wait(self.grace.unwrap_or(GRACE_TO_SAVE))
+                Decision::Wait(self.grace.unwrap_or(TIME_TO_SAVE))
             }
             (Stopping, Event::WritesEnded) => {
                 self.awaited_writes = self.awaited_writes.saturating_sub(1);
@@ -163,7 +168,7 @@ impl Supervisor {
             }
             (Stopping, Event::Saving) => {
                 self.state = Saving;
-                Decision::Wait(self.grace.unwrap_or(GRACE_TO_SAVE))
+                Decision::Wait(self.grace.unwrap_or(TIME_TO_SAVE))
             }
             (Saving, Event::Exited(exit)) => self.on_exit_while_saving(&exit),
             (Saving | Stopping, Event::Deadline | Event::Signal(libc::SIGINT)) => self.kill(),

@@ -117,7 +117,7 @@ fn the_wait_for_a_slow_exit_has_an_end() {
 #[test]
 fn the_grace_is_long_until_the_last_host_has_written_its_checkpoint() {
     let (begin, end) = (|| Event::AwaitingWrites, || Event::WritesEnded);
-    let (long, short) = (|| Decision::Wait(GRACE_TO_SAVE), Decision::Wait(GRACE_AFTER_FAILURE));
+    let (long, short) = (|| Decision::Wait(TIME_TO_SAVE), Decision::Wait(GRACE_AFTER_FAILURE));
     assert_eq!(
         play([exit(0, 7, ""), begin(), begin(), end(), end()]).0,
         [TERMINATE, long(), long(), Decision::Continue, short]

@@ -1,5 +1,7 @@
 //! The server: hands out shared memory segments, and marks exited instances in the status table.
 
+mod groups;
+
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, btree_map};
 use std::fs::File;
@@ -26,6 +28,7 @@ use crate::mapping::create_segment;
 use crate::members::{Member, Members};
 use crate::messages::{self, ClientRequest, Preamble, Reply, Report, Welcome};
 use crate::network::Network;
+use crate::regrouping::LocalGroup;
 use crate::router::Router;
 use crate::status_table::{InstanceFailure, StatusTable};
 
@@ -41,8 +44,8 @@ pub struct Server {
     events: OwnedFd,
     is_crowded: bool,
     members: Members,
-    /// A segment that holds the job's encoded [`Network`].
-    network: Option<OwnedFd>,
+    /// By run, or 0 for all of the first group: a segment that holds the encoded [`Network`].
+    networks: HashMap<u64, OwnedFd>,
     router: Option<Router>,
     /// The instance in whose process the server runs, or `None` in an agent.
     pub server: Option<Instance>,
@@ -51,6 +54,8 @@ pub struct Server {
     /// Segments by run and id, with the number of holders that have yet to ask.
     unclaimed: HashMap<(u64, u64), (OwnedFd, usize)>,
     reports: Vec<Report>,
+    /// The last two groups that were formed after a death, the newer one last.
+    groups: Vec<LocalGroup>,
 }
 
 impl Server {
@@ -65,28 +70,34 @@ impl Server {
         let token = epoll::EventData::new_u64(SOCKET_TOKEN);
         epoll::add(&events, &socket, token, epoll::EventFlags::IN)?;
         let members = Members::new(instances);
-        let (network, router, server, tables, unclaimed, reports) = Default::default();
+        let (networks, router, server, tables, unclaimed, reports, groups) = Default::default();
         Ok(Self {
             address,
             socket,
             events,
             is_crowded,
             members,
-            network,
+            networks,
             router,
             server,
             tables,
             unclaimed,
             reports,
+            groups,
         })
     }
 
     /// Sets how the instances reach other hosts. The TCP transport needs the `router`.
     pub fn connect(&mut self, network: &Network, router: Option<Router>) -> io::Result<()> {
+        self.router = router;
+        self.add_network(0, network)
+    }
+
+    fn add_network(&mut self, run: u64, network: &Network) -> io::Result<()> {
         let bytes = postcard::to_stdvec(network).map_err(io::Error::other)?;
         let mut file = File::from(create_segment(bytes.len())?);
         file.write_all(&bytes)?;
-        (self.network, self.router) = (Some(file.into()), router);
+        self.networks.insert(run, file.into());
         Ok(())
     }
 
@@ -106,8 +117,12 @@ impl Server {
         debug!("instance {instance} has exited");
         self.members[instance].has_ended = true;
         self.tables.values().for_each(|(table, _)| table.mark_gone(instance));
-        self.close_connections(u64::MAX, instance);
-        self.table_of(instance)?.failure(instance)
+        self.close_connections(u32::MAX.into(), instance);
+        self.leave_groups(instance);
+        match self.groups.iter().rev().find_map(|group| Some((group, group.seat(instance)?))) {
+            Some((group, seat)) => group.failure(seat),
+            None => self.table_of(instance)?.failure(instance),
+        }
     }
 
     /// The status of the last program that joined as `instance`.
@@ -171,9 +186,15 @@ impl Server {
             Some(ClientRequest::Segment { run, id, bytes, holders }) => {
                 self.segment((run, id), bytes, holders)
             }
-            Some(ClientRequest::Network) => self
-                .network
-                .as_ref()
+            Some(ClientRequest::Regroup(instance, wish)) if self.may_regroup(instance) => {
+                self.members[instance].awaits_group = reply_to;
+                return self.reports.push(Report::Wish(instance, wish));
+            }
+            Some(ClientRequest::Regroup(..)) => Err(io::Error::other("it forms no new group")),
+            Some(ClientRequest::Network { run }) => self
+                .networks
+                .get(&run)
+                .or(self.networks.get(&0))
                 .ok_or_else(no_network)
                 .and_then(|file| Ok((0, file.try_clone()?))),
             Some(ClientRequest::AcceptQueue { run, owner }) => {
@@ -199,8 +220,9 @@ impl Server {
     }
 
     fn welcome(&self, run: u64) -> Welcome {
-        let (instances, has_network) = (self.members.instances(), self.network.is_some());
-        Welcome { run, is_crowded: self.is_crowded, instances, has_network, server: self.server }
+        let (instances, has_network) = (self.members.instances(), self.networks.contains_key(&0));
+        let Self { is_crowded, server, .. } = *self;
+        Welcome { run, is_crowded, instances, has_network, server, seat: None }
     }
 
     fn close_connections(&self, run: u64, instance: Instance) {
@@ -293,6 +315,7 @@ impl Server {
             debug!("the process that joined as instance {instance} has exited");
             table.mark_gone(instance);
             self.close_connections(self.members[instance].run, instance);
+            self.leave_groups(instance);
         }
     }
 
