@@ -50,17 +50,28 @@ struct Outgoing {
 
 impl Outgoing {
     fn write(&mut self) {
+        self.write_by(|stream, bytes| {
+            net::send(stream, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)
+        });
+    }
+
+    fn write_by(&mut self, mut send: impl FnMut(&TcpStream, &[u8]) -> Result<usize, Errno>) {
         while let (Some(stream), Some(frame)) = (&self.stream, self.unsent.front()) {
             let rest = &frame.bytes()[self.bytes_sent..];
-            match net::send(stream, rest, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
+            match send(stream, rest) {
                 Ok(len) if len < rest.len() => return self.bytes_sent += len,
-                Err(Errno::AGAIN | Errno::INTR) => return,
-                // If the peer is gone, the incoming connection reports that.
-                Ok(_) | Err(_) => {
-                    self.unsent.pop_front();
-                    self.bytes_sent = 0;
+                Ok(_) => {}
+                // A lack of memory in the kernel passes, and leaves the connection whole.
+                Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => return,
+                // No frame may follow a gap. The peer sees the stream end, and if it is gone
+                // itself, the incoming connection reports that.
+                Err(error) => {
+                    debug!("cannot send: {error}");
+                    let _ = net::shutdown(stream, Shutdown::Write);
                 }
             }
+            self.unsent.pop_front();
+            self.bytes_sent = 0;
         }
     }
 
@@ -262,5 +273,42 @@ fn disconnect(error: io::Error) -> Disconnect {
     match is_closed_by_peer(&error) {
         true => Disconnect::Left,
         false => Disconnect::Unreachable(error.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+    use crate::transport::FrameKind;
+
+    /// Sends two frames, and fails once after three bytes. Returns their bytes, and what arrives.
+    fn sent_and_received(error: Errno) -> (Vec<u8>, Vec<u8>) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).ok();
+        let frames = [b"one", b"two"].map(|bytes| Frame::of(FrameKind::Message, &[bytes]));
+        let sent = frames.iter().flat_map(|frame| frame.bytes()).copied().collect();
+        let mut outgoing = Outgoing { stream, unsent: frames.into(), bytes_sent: 0 };
+        outgoing.write_by(|stream, bytes| net::send(stream, &bytes[..3], SendFlags::empty()));
+        let mut fault = Some(error);
+        outgoing.write_by(|stream, bytes| {
+            fault.take().map_or_else(|| net::send(stream, bytes, SendFlags::NOSIGNAL), Err)
+        });
+        outgoing.write();
+        drop(outgoing);
+        let mut received = Vec::new();
+        listener.accept().unwrap().0.read_to_end(&mut received).unwrap();
+        (sent, received)
+    }
+
+    #[test]
+    fn a_passing_error_loses_nothing_and_any_other_ends_the_stream() {
+        for error in [Errno::NOBUFS, Errno::NOMEM] {
+            let (sent, received) = sent_and_received(error);
+            assert_eq!(received, sent);
+        }
+        let (sent, received) = sent_and_received(Errno::PERM);
+        assert_eq!(received, sent[..3]);
     }
 }
