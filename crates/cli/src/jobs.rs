@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use clap::Args;
 use podrun_console::{self as console, Error};
+use podrun_process::Handle;
 use podrun_record::{Record, RecordDir, RecordStore};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, Signal};
 
 use crate::stdout::print;
 
@@ -90,15 +91,14 @@ pub fn logs(options: &LogsOptions) -> Result<(), Error> {
 pub fn stop(options: &StopOptions) -> Result<(), Error> {
     let entry = find(&options.job)?;
     let record = read(&entry)?;
-    // Open the pidfd before checking the lock: while that is held, the pid cannot have been reused.
+    // Open it before checking the lock: while that is held, the pid cannot have been reused.
     let pid = Pid::from_raw(record.pid.cast_signed().max(0)).ok_or(rustix::io::Errno::SRCH);
-    let launcher = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()));
+    let launcher = pid.map_err(io::Error::from).and_then(Handle::open);
     if entry.is_live() {
         check_is_here(&record).map_err(Error::usage)?;
         // SIGCONT wakes a suspended launcher. It may fail, since the launcher may already be gone.
         let sent = launcher.and_then(|launcher| {
-            pidfd_send_signal(&launcher, Signal::TERM)
-                .map(|()| _ = pidfd_send_signal(&launcher, Signal::CONT))
+            launcher.signal(Signal::TERM).map(|()| _ = launcher.signal(Signal::CONT))
         });
         sent.map_err(|error| Error::new(format!("cannot signal its launcher: {error}")))?;
         while entry.is_live() {

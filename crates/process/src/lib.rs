@@ -2,6 +2,7 @@
 
 pub mod child;
 mod exit;
+mod handle;
 pub mod launchers;
 pub mod memory_file;
 mod poll;
@@ -10,4 +11,5 @@ pub mod subreaper;
 pub mod user_socket;
 
 pub use exit::ExitReason;
+pub use handle::Handle;
 pub use poll::readable;

@@ -1,10 +1,10 @@
 //! What the rendezvous knows of each instance of its host.
 
 use std::ops::{Index, IndexMut, Range};
-use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use podrun_layout::Instance;
+use podrun_process::Handle;
 use rustix::process::Pid;
 
 #[derive(Default)]
@@ -15,7 +15,7 @@ pub(crate) struct Member {
     /// The process whose exit the server's owner will report.
     pub supervised: Option<Pid>,
     /// The process that joined, if it is not the supervised one: a script may have started it.
-    pub pidfd: Option<OwnedFd>,
+    pub joined: Option<Handle>,
     pub has_ended: bool,
 }
 

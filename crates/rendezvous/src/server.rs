@@ -11,13 +11,12 @@ use std::time::Instant;
 
 use podrun_layout::Instance;
 use podrun_log::debug;
+use podrun_process::Handle;
 use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rustix::event::{Timespec, epoll};
 use rustix::io::retry_on_intr;
 use rustix::net::{SendFlags, bind, sockopt};
-use rustix::process::{
-    Pid, PidfdFlags, Signal, getuid, kill_process, pidfd_open, pidfd_send_signal,
-};
+use rustix::process::{Pid, Signal, getuid, kill_process};
 
 use crate::address::Address;
 use crate::counters::InstanceStatus;
@@ -95,7 +94,7 @@ impl Server {
         self.address
     }
 
-    /// The caller promises to call [`ended`](Self::ended) when `pid` exits, which saves a pidfd.
+    /// The caller promises to call [`ended`](Self::ended) when `pid` exits, which saves a handle.
     pub fn supervise(&mut self, instance: Instance, pid: Pid) {
         self.members[instance].supervised = Some(pid);
     }
@@ -128,13 +127,13 @@ impl Server {
 
     /// Kills the process that joined as `instance`, unless its end has been reported.
     pub fn kill(&self, instance: Instance) {
-        let _ = match &self.members[instance] {
-            Member { pidfd: Some(pidfd), .. } => pidfd_send_signal(pidfd, Signal::KILL),
+        match &self.members[instance] {
+            Member { joined: Some(process), .. } => _ = process.signal(Signal::KILL),
             Member { supervised: Some(pid), has_ended: false, .. } => {
-                kill_process(*pid, Signal::KILL)
+                _ = kill_process(*pid, Signal::KILL)
             }
-            _ => Ok(()),
-        };
+            _ => {}
+        }
     }
 
     /// Handles pending requests and exits, without waiting. Returns what programs have reported.
@@ -268,26 +267,19 @@ impl Server {
 
     fn watch(&mut self, instance: Instance, pid: Pid) -> io::Result<()> {
         let member = &mut self.members[instance];
-        member.pidfd = None;
+        member.joined = None;
         if member.supervised == Some(pid) {
             return Ok(());
         }
-        let pidfd = match pidfd_open(pid, PidfdFlags::empty()) {
-            // Linux before 5.3 has no pidfd, so the exit is noticed only when the script ends.
-            Err(rustix::io::Errno::NOSYS) => return Ok(()),
-            other => other?,
-        };
+        let mut process = Handle::open(pid)?;
         let token = epoll::EventData::new_u64(instance.0 as u64);
-        epoll::add(&self.events, &pidfd, token, epoll::EventFlags::IN)?;
-        member.pidfd = Some(pidfd);
+        epoll::add(&self.events, process.watch()?, token, epoll::EventFlags::IN)?;
+        member.joined = Some(process);
         Ok(())
     }
 
     fn notice_exit(&mut self, instance: Instance) {
-        let has_exited = |pidfd: &mut OwnedFd| {
-            poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&NO_WAIT)) == Ok(1)
-        };
-        if self.members[instance].pidfd.take_if(has_exited).is_some()
+        if self.members[instance].joined.take_if(|process| process.has_exited()).is_some()
             && let Some(table) = self.table_of(instance)
         {
             debug!("the process that joined as instance {instance} has exited");

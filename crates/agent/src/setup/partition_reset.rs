@@ -2,8 +2,9 @@
 
 use std::iter::successors;
 
+use podrun_process::Handle;
 use procfs::process::{Process, all_processes};
-use rustix::process::{Pid, PidfdFlags, Signal, geteuid, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, Signal, geteuid};
 
 /// This variable holds the partition's id, in every process of a job on it.
 pub(crate) const VARIABLE: &str = "PODRUN_PARTITION_ID";
@@ -17,11 +18,11 @@ pub(super) fn kill_orphans(partition: &str) -> usize {
         let is_candidate =
             !ours.contains(&process.pid) && process.uid().ok()? == geteuid().as_raw();
         is_candidate.then_some(())?;
-        // The pidfd is opened first, so that the signal cannot reach a later process with this id.
-        let handle = pidfd_open(Pid::from_raw(process.pid)?, PidfdFlags::empty()).ok()?;
+        // The handle is opened first, so that the signal cannot reach a later process with this id.
+        let handle = Handle::open(Pid::from_raw(process.pid)?).ok()?;
         let mut variables = process.environ().ok()?;
         variables.remove(std::ffi::OsStr::new(VARIABLE)).filter(|id| id == partition)?;
-        pidfd_send_signal(handle, Signal::KILL).ok()
+        handle.signal(Signal::KILL).ok()
     };
     all_processes().into_iter().flatten().flatten().filter_map(kill_if_marked).count()
 }
