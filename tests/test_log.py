@@ -3,7 +3,7 @@
 import json
 import struct
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
 
 import pexpect
 import pytest
@@ -111,6 +111,69 @@ def test_a_server_that_refuses_the_run_does_not_end_the_job(shell, script, monke
         server.shutdown()
     assert "runs offline, since its server did not take the run" in done.stderr
     assert any(record.history.item for record in offline_records(tmp_path))
+
+
+@pytest.fixture
+def runs_on_server(monkeypatch):
+    """Serves as little of W&B's API as its client needs. Has the runs made, and those resumed."""
+    made, resumed = [], []
+
+    class Accepts(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            query, name = request.get("query", ""), (request.get("variables") or {}).get("name")
+            if "upsertBucket" in query and name:
+                made.append(name)
+            elif "RunResumeStatus" in query:
+                resumed.append(name)
+            run = {"id": "1", "name": name, "project": {"name": "p", "entity": {"name": "e"}}}
+            data = {"viewer": {"id": "1", "entity": "e"}, "upsertBucket": {"bucket": run}}
+            data["createRunFiles"] = {"runID": "1", "uploadHeaders": [], "files": []}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"data": data}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Accepts) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", 40 * "a")
+        yield made, resumed
+        server.shutdown()
+
+
+def test_a_restart_goes_on_with_each_of_its_runs(runs_on_server, shell, script):
+    program = script("""
+        import os, podrun
+        is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        for fold in [0, 1] if is_first else [1]:
+            with podrun.Log(wandb=True, settings={"fold": fold}) as log:
+                log.metrics(1, loss=1)
+        exit(is_first)
+    """)
+    assert "runs offline" not in shell(f"podrun run --restarts 1 python {program}").stderr
+    made, resumed = runs_on_server
+    _, second = dict.fromkeys(made)
+    assert resumed == [second]
+
+
+@pytest.mark.long
+def test_equal_runs_of_a_program_a_script_and_two_jobs_stay_apart(runs_on_server, shell, script):
+    program = script("import podrun; [podrun.Log(wandb=True).close() for _ in range(2)]")
+    shell(f"podrun run sh -c 'python {program}; python {program}'; podrun run python {program}")
+    assert len(set(runs_on_server[0])) == 6
+
+
+def test_a_run_that_is_open_is_used_and_left_open(runs_on_server, shell, script):
+    program = script("""
+        import podrun, wandb
+        with wandb.init() as run:
+            with podrun.Log(wandb=True, settings={"rate": 2}) as log:
+                log.metrics(1, loss=3)
+            run.log({"later": 4}, step=2)
+            print(run.config["rate"], run.summary["loss"])
+    """)
+    done = shell(f"python {program}")
+    assert (done.stdout, "runs offline" in done.stderr) == ("2 3\n", False)
 
 
 def test_a_step_that_goes_down_is_refused(shell, script):

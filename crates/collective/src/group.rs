@@ -83,6 +83,11 @@ pub fn counters(group: &Group) -> &Counters {
     group.channel.endpoint.counters()
 }
 
+/// This program's place, from 1, among those that a launch script runs in turn.
+pub fn program_number(group: &Group) -> u64 {
+    group.channel.endpoint.run()
+}
+
 /// Adds `report` to the job's record.
 pub fn report(group: &Group, report: Report) {
     group.channel.endpoint.report(report);

@@ -27,8 +27,8 @@ pub use element::{Element, Float, Op};
 pub use error::{Error, Result, stopped};
 pub use external::{Bootstrap, join_external};
 pub use group::{
-    Group, allows_threads, alone, counters, has_failed, has_left, join, local_instances, report,
-    subset,
+    Group, allows_threads, alone, counters, has_failed, has_left, join, local_instances,
+    program_number, report, subset,
 };
 pub use half::{bf16, f16};
 pub use hooks::{Hooks, set_hooks};

@@ -1,6 +1,6 @@
 //! What the adapters of other frameworks' trainers tell the launcher, and learn from it.
 
-use podrun_collective::{counters, report};
+use podrun_collective::{counters, program_number, report};
 use podrun_rendezvous::{AttemptInfo, Report};
 use pyo3::prelude::*;
 
@@ -15,6 +15,13 @@ fn attempt() -> PyResult<AttemptInfo> {
 #[pyfunction]
 pub fn first_instances() -> PyResult<usize> {
     Ok(attempt()?.first_instances)
+}
+
+/// A name that this program has in all attempts of its job, and whether this one is a restart.
+#[pyfunction]
+pub fn program_identity(job: &Job) -> PyResult<(String, bool)> {
+    let AttemptInfo { job: id, generation, .. } = attempt()?;
+    Ok((format!("{id}-{}", program_number(&job.0)), generation > 0))
 }
 
 /// The newest checkpoint that earlier attempts saved in that training.

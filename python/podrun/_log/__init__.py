@@ -47,7 +47,7 @@ class Log:
             self._dashboards.append(TensorBoard(tensorboard, plain))
         if isinstance(wandb, Mapping) or wandb:
             arguments = wandb if isinstance(wandb, Mapping) else {}
-            self._dashboards.append(WeightsAndBiases(dict(arguments), plain))
+            self._dashboards.append(WeightsAndBiases(self._job, dict(arguments), plain))
 
     def metrics(self, step: int, /, **metrics: SupportsFloat) -> None:
         """Adds named numbers to the run record and the dashboards. Steps must not go down."""

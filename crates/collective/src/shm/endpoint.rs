@@ -148,6 +148,11 @@ impl Endpoint {
         self.client.as_ref().is_some_and(|client| client.is_crowded)
     }
 
+    /// How many programs have joined as this instance, this one included.
+    pub fn run(&self) -> u64 {
+        self.client.as_ref().map_or(1, |client| client.run)
+    }
+
     pub fn counters(&self) -> &Counters {
         self.table.counters(self.instance)
     }
