@@ -9,6 +9,8 @@ use podrun_layout::Instance;
 use podrun_process::subreaper;
 use procfs::process::Process;
 
+use super::delegation;
+
 const PREFIX: &str = "podrun-";
 
 fn kills_in(file: &Path) -> Option<u64> {
@@ -52,26 +54,28 @@ impl OomCounter {
 /// A cgroup for each instance, below our own.
 pub(crate) struct MemoryCgroups {
     pub limit_bytes: u64,
+    parent: PathBuf,
     folders: Vec<(Instance, PathBuf)>,
 }
 
 impl MemoryCgroups {
     /// Returns `None` where we may not make cgroups.
     pub fn new(instances: impl Iterator<Item = Instance>, bytes: u64) -> Option<Self> {
-        let (parent, is_v2) = own_cgroup()?;
+        let (own, is_v2) = own_cgroup()?;
+        let parent = delegation::parent(own);
+        let mut limits = Self { limit_bytes: bytes, parent: parent.clone(), folders: Vec::new() };
+        // After a failure this is dropped before `limits`, whose drop takes the lock again.
+        let _lock = delegation::lock(&parent)?;
         remove_those_of_dead_agents(&parent);
+        delegation::enable_memory(&parent);
         let [limit, swap] = match is_v2 {
             true => [("memory.max", bytes), ("memory.swap.max", 0)],
             false => [("memory.limit_in_bytes", bytes), ("memory.memsw.limit_in_bytes", bytes)],
         };
-        let mut limits = Self { limit_bytes: bytes, folders: Vec::new() };
         for instance in instances {
             let folder = parent.join(format!("{PREFIX}{}-{instance}", process::id()));
-            // The file is not created: if it is missing, this is no cgroup file system.
-            let set = |(name, value): (&str, u64)| {
-                let mut file = File::options().write(true).open(folder.join(name))?;
-                io::Write::write_all(&mut file, value.to_string().as_bytes())
-            };
+            let set =
+                |(name, value): (&str, u64)| delegation::write(&folder, name, &value.to_string());
             fs::create_dir(&folder).ok()?;
             limits.folders.push((instance, folder.clone()));
             set(limit).ok()?;
@@ -101,6 +105,7 @@ impl Drop for MemoryCgroups {
         // Only an empty cgroup can be removed.
         subreaper::kill_all(&[]);
         self.folders.iter().for_each(|(_, folder)| _ = fs::remove_dir(folder));
+        let _ = delegation::lock(&self.parent).map(|_lock| delegation::restore(&self.parent));
     }
 }
 

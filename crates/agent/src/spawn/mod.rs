@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "runs a few system calls between fork and exec")]
 
 pub(crate) mod cgroups;
+mod delegation;
 pub(crate) mod environment;
 mod fork;
 
