@@ -18,6 +18,8 @@ use crate::setup::session::Setup;
 /// Below these hard limits on open files and processes, even a small job with loaders may fail.
 const LEAST_LIMITS: [(u64, &str, &str); 2] =
     [(1024, "open files", "nofile"), (256, "processes", "nproc")];
+/// PyTorch's loader workers and NCCL die of a bus error when `/dev/shm` is full.
+const LEAST_SHM: ByteSize = ByteSize::mib(512);
 /// A link that is this many times slower than the fastest holds up every step.
 const SLOW_FACTOR: f64 = 4.0;
 /// Bytes per second. Above it, one stream measures the processor rather than the link.
@@ -71,9 +73,18 @@ impl Checks {
         let low = limits.filter(|(limit, (least, ..))| limit.is_some_and(|limit| limit < *least));
         let raises: Vec<_> =
             low.map(|(_, (least, _, name))| format!("`{name}` to at least {least}")).collect();
-        let fix = (!raises.is_empty())
+        let raise = (!raises.is_empty())
             .then(|| format!("raise {} in /etc/security/limits.conf", raises.join(" and ")));
-        self.add(host, "limits", shown.collect::<Vec<_>>().join(", "), fix);
+        let shm = info.shm_bytes.map(ByteSize);
+        let enlarge = shm.filter(|&size| size < LEAST_SHM).map(|_| {
+            format!(
+                "give /dev/shm at least {LEAST_SHM}, for loader workers and NCCL: in Docker by \
+                 `--shm-size`, and in Kubernetes by an `emptyDir` with `medium: Memory`"
+            )
+        });
+        let shm = format!("/dev/shm: {}", shm.map_or("unlimited".into(), |size| size.to_string()));
+        let fix = raise.into_iter().chain(enlarge).reduce(|a, b| format!("{a}; {b}"));
+        self.add(host, "limits", shown.chain([shm]).collect::<Vec<_>>().join(", "), fix);
     }
 
     fn add_routes(&mut self, agents: &Agents, infos: &[(usize, HostInfo)], routes: &Routes) {

@@ -158,6 +158,8 @@ pub struct HostInfo {
     pub facts: Facts,
     /// The hard limits on open files and on processes.
     pub limits: [Option<u64>; 2],
+    /// The size of `/dev/shm`, which is 0 if there is none, and `None` if it has no limit.
+    pub shm_bytes: Option<u64>,
 }
 
 /// A host's id, and the addresses at which its agent may be listening.

@@ -55,6 +55,7 @@ pub(super) fn collect(query: &HostQuery, resources: &mut JobResources) -> Result
         port: 0,
         facts: Facts::default(),
         limits: [Resource::Nofile, Resource::Nproc].map(|resource| getrlimit(resource).maximum),
+        shm_bytes: shm_bytes(),
     };
     if let Some(cache) = program.and_then(|program| program.cache.as_ref()) {
         resources.cache_lock = Some(cache.open().map_err(|error| {
@@ -80,6 +81,12 @@ pub(super) fn collect(query: &HostQuery, resources: &mut JobResources) -> Result
         info.facts.extend(python.map(|version| (facts::PYTHON.into(), version)));
     }
     Ok(info)
+}
+
+fn shm_bytes() -> Option<u64> {
+    let Ok(found) = rustix::fs::statvfs("/dev/shm") else { return Some(0) };
+    // A tmpfs without a limit has no blocks.
+    (found.f_blocks > 0).then(|| found.f_blocks.saturating_mul(found.f_frsize))
 }
 
 /// Returns the version of `file` if that is a Python, or else of the first Python in `PATH`.

@@ -91,6 +91,17 @@ fn a_small_dev_shm_does_not_matter() {
 }
 
 #[test]
+fn doctor_finds_a_dev_shm_as_small_as_dockers() {
+    let doctor = |size| {
+        in_namespace(&format!("mount -t tmpfs -o size={size} none /dev/shm"), "podrun doctor")
+    };
+    let small = doctor("64m");
+    let is_named = ["/dev/shm: 64.0 MiB", "`--shm-size`"].map(|words| small.stdout.contains(words));
+    assert_eq!((small.code, is_named), (1, [true; 2]), "{small:?}");
+    assert_eq!([doctor("1g").code, doctor("0").code], [0; 2]);
+}
+
+#[test]
 fn a_job_that_the_hard_limit_on_open_files_cannot_hold_is_refused() {
     run("ulimit -n 1024; podrun run -n 600 true")
         .assert_refused(2, &["hard limit is 1024", "raise it"]);
