@@ -2,13 +2,14 @@
 //!
 //! That host thus has two subreapers too, each of which kills all below it if the other dies. The
 //! watchdog also ends the job's part there when the link drops, or the heartbeats stop.
+//! Under a scheduler, a dropped link first leads to a save.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use podrun_console::{self as console, Error};
@@ -16,7 +17,7 @@ use podrun_net::message;
 use podrun_process::signals::Signals;
 use podrun_process::{child, subreaper};
 use podrun_protocol::handshake::{Callback, Login, VERSION, greeting};
-use podrun_protocol::{AgentCommand, AgentEvent, Link};
+use podrun_protocol::{AgentCommand, AgentEvent, HEARTBEAT, Link};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// The time that the agent has to clean up by itself.
@@ -62,7 +63,7 @@ fn run(commands: impl Read + Send + 'static, launcher: &Link, signals: Signals) 
     subreaper::adopt_orphans()?;
     let (login, mut commands) = read_in_time(commands, |commands| message::receive(commands))?;
     let login: Login = login?;
-    let timeout = login.host_timeout;
+    let Login { host_timeout: timeout, grace_alone, .. } = login;
     let command = match agent_command(login) {
         Ok(command) => command,
         Err(error) => {
@@ -78,12 +79,15 @@ fn run(commands: impl Read + Send + 'static, launcher: &Link, signals: Signals) 
     thread::Builder::new()
         .spawn(move || relay_commands(&mut commands, &to_agent, &input, &for_commands, timeout))?;
     thread::Builder::new()
-        .spawn(move || for_agent.send(relay_events(BufReader::new(stream), &to_launcher)))?;
+        .spawn(move || relay_events(BufReader::new(stream), &to_launcher, &for_agent))?;
     thread::Builder::new().spawn(move || {
         while signals.next().is_ok_and(|(signal, _)| sender.send(Event::Signal(signal)).is_ok()) {}
     })?;
 
     let ending = watch(&events, &process, timeout);
+    if let (Event::LauncherGone, Some(grace)) = (&ending, grace_alone) {
+        stop_alone(&events, &process, &agent, grace);
+    }
     agent.close();
     child::wait(&mut process, AGENT_GRACE);
     let status = child::kill(&mut process);
@@ -128,6 +132,19 @@ fn watch(events: &Receiver<Event>, agent: &Child, mut lease: Duration) -> Event 
             }
             Event::Signal(number) => Signal::from_named_raw(number).into_iter().for_each(signal),
             ending => return ending,
+        }
+    }
+}
+
+/// Has the instances save and stop with no launcher. Returns when they have, or after `grace`.
+fn stop_alone(events: &Receiver<Event>, process: &Child, agent: &Link, grace: Duration) {
+    let start = Instant::now();
+    let _ = kill_process(Pid::from_child(process), Signal::CONT);
+    let _ = agent.send(&AgentCommand::StopAlone);
+    while let Some(left) = grace.checked_sub(start.elapsed()) {
+        match events.recv_timeout(left.min(HEARTBEAT)) {
+            Ok(Event::AgentFinished | Event::AgentGone) => return,
+            _ => _ = agent.send(&AgentCommand::Ping),
         }
     }
 }
@@ -181,15 +198,20 @@ fn relay_commands(
 }
 
 /// Relays whole messages, so that the launcher never gets half of one from a dying agent.
-fn relay_events(mut agent: impl Read, launcher: &Link) -> Event {
+/// It reads on when the launcher is gone, or the agent would block.
+fn relay_events(mut agent: impl Read, launcher: &Link, events: &Sender<Event>) {
+    let mut is_heard = true;
     while let Ok(event) = message::receive::<AgentEvent>(&mut agent) {
-        if launcher.send(&event).is_err() {
-            return Event::LauncherGone;
-        } else if matches!(event, AgentEvent::Finished { .. }) {
-            return Event::AgentFinished;
+        if is_heard && launcher.send(&event).is_err() {
+            is_heard = false;
+            let _ = events.send(Event::LauncherGone);
+        }
+        if matches!(event, AgentEvent::Finished { .. }) {
+            let _ = events.send(Event::AgentFinished);
+            return;
         }
     }
-    Event::AgentGone
+    let _ = events.send(Event::AgentGone);
 }
 
 /// Writes the launcher's stdin to the agent's, which instance 0 inherits. An empty chunk ends it.

@@ -40,12 +40,16 @@ impl CapturedOutput {
         let _ = self.0.set_len(0);
     }
 
+    fn tail(&self, most_bytes: u64) -> String {
+        let len = self.0.metadata().map_or(0, |file| file.len());
+        let mut bytes = vec![0; len.min(most_bytes) as usize];
+        let _ = self.0.read_exact_at(&mut bytes, len.saturating_sub(most_bytes));
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
     /// Returns the last lines that have words in them, as plain text.
     pub fn lines(&self) -> Vec<String> {
-        let len = self.0.metadata().map_or(0, |file| file.len());
-        let mut bytes = vec![0; len.min(TAIL_BYTES) as usize];
-        let _ = self.0.read_exact_at(&mut bytes, len.saturating_sub(TAIL_BYTES));
-        let text = String::from_utf8_lossy(&bytes);
+        let text = self.tail(TAIL_BYTES);
         let lines = text.lines().filter(|line| line.contains(char::is_alphanumeric));
         let mut lines: Vec<_> =
             lines.map(|line| line.trim().replace(char::is_control, " ")).collect();
@@ -107,11 +111,20 @@ pub fn kill(child: &mut Child) -> ExitReason {
     child.wait().map_or(ExitReason::Code(1), ExitReason::from)
 }
 
-/// Returns the stdout of a quick command, if it succeeds within `timeout`.
-pub fn output(mut command: Command, timeout: Duration) -> Option<String> {
+/// Returns the last lines of a quick command's stdout, if it succeeds within `timeout`.
+pub fn output(command: Command, timeout: Duration) -> Option<String> {
+    Some(capture(command, timeout)?.lines().join("\n"))
+}
+
+/// Like [`output`], but returns all of it, as it was written.
+pub fn whole_output(command: Command, timeout: Duration) -> Option<String> {
+    Some(capture(command, timeout)?.tail(u64::MAX))
+}
+
+fn capture(mut command: Command, timeout: Duration) -> Option<CapturedOutput> {
     let answer = CapturedOutput::new().ok()?;
     command.stdin(Stdio::null()).stdout(answer.writer().ok()?).stderr(Stdio::null());
     let mut child = spawn(command, Some(Signal::KILL)).ok()?;
     wait(&mut child, timeout);
-    (kill(&mut child) == ExitReason::Code(0)).then(|| answer.lines().join("\n"))
+    (kill(&mut child) == ExitReason::Code(0)).then_some(answer)
 }

@@ -56,6 +56,8 @@ pub struct Login {
     pub defaults: Vec<(OsString, OsString)>,
     /// The host ends its instances if it gets no heartbeat for this long.
     pub host_timeout: Duration,
+    /// The instances' time to save and stop if the link ends. `None` kills them at once.
+    pub grace_alone: Option<Duration>,
 }
 
 /// Returns it as the user's shell names it, since its symbolic links may differ on other hosts.

@@ -53,6 +53,8 @@ pub enum AgentCommand {
     Signal(i32),
     /// Ask the instances to save and stop. If some cannot, send this signal to all.
     Stop(i32),
+    /// From the watchdog: the launcher is gone. Stop as for SIGTERM, and hold no output back.
+    StopAlone,
     /// Send SIGTERM. An instance that would take that for a request to save is killed, but not
     /// before the checkpoint that it is writing is whole.
     Terminate,

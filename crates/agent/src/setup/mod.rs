@@ -27,6 +27,7 @@ pub(crate) fn await_assignment(
     loop {
         let answer = match (message::receive(commands)?, listener) {
             (AgentCommand::Start(assignment), _) => return Ok(Ok((*assignment, resources))),
+            (AgentCommand::StopAlone, _) => return Err(io::ErrorKind::UnexpectedEof.into()),
             (AgentCommand::Describe(query), _) => {
                 listener = query.listener;
                 match host_info::collect(&query, &mut resources) {

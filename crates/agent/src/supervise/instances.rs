@@ -22,14 +22,15 @@ pub(crate) struct Instances<'a> {
     pub(super) orphans: Orphans,
     /// The signal that was not sent, because the instances were asked to save and stop.
     deferred_signal: Option<i32>,
+    was_stopped: bool,
     /// Instances that are writing a checkpoint. Each is ended once it has finished this many saves.
     writers: HashMap<Pid, u32>,
 }
 
 impl<'a> Instances<'a> {
     pub fn new(link: &'a Link, rendezvous: podrun_rendezvous::Server) -> Self {
-        let (running, orphans, deferred_signal, writers) = Default::default();
-        Self { link, running, rendezvous, orphans, deferred_signal, writers }
+        let (running, orphans, deferred_signal, was_stopped, writers) = Default::default();
+        Self { link, running, rendezvous, orphans, deferred_signal, was_stopped, writers }
     }
 
     /// Answers the instances' requests to the rendezvous, and passes their reports on.
@@ -65,7 +66,8 @@ impl<'a> Instances<'a> {
 
     /// Asks for a last step and a save if all instances can do that. Otherwise sends `signal`.
     pub fn stop(&mut self, signal: i32) -> io::Result<()> {
-        if self.running.is_empty() {
+        // A second signal might cut a program's own saving short.
+        if std::mem::replace(&mut self.was_stopped, true) || self.running.is_empty() {
             return Ok(());
         } else if self.able_to_save().count() < self.running.len() {
             return self.signal_all(signal);

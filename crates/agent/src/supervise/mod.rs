@@ -93,6 +93,10 @@ impl Agent<'_> {
             }
             AgentCommand::CheckReachability => self.peers.check(self.link.clone()),
             AgentCommand::Stop(signal) => self.instances.stop(signal),
+            AgentCommand::StopAlone => {
+                self.pipes.stop_pausing()?;
+                self.instances.stop(libc::SIGTERM)
+            }
             AgentCommand::Signal(signal) => self.instances.signal_all(signal),
             AgentCommand::Terminate => self.instances.terminate(),
             AgentCommand::Kill(instance) => {

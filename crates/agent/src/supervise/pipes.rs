@@ -17,11 +17,14 @@ const ONCE: EventFlags = EventFlags::IN.union(EventFlags::ONESHOT);
 pub(crate) struct Pipes {
     events: OwnedFd,
     open: BTreeMap<OutputSource, OwnedFd>,
+    /// Whether a pipe is paused after each chunk.
+    pauses: bool,
 }
 
 impl Pipes {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { events: epoll::create(epoll::CreateFlags::CLOEXEC)?, open: BTreeMap::new() })
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        Ok(Self { events, open: BTreeMap::new(), pauses: true })
     }
 
     pub fn add(&mut self, source: OutputSource, pipe: OwnedFd) -> io::Result<()> {
@@ -40,6 +43,12 @@ impl Pipes {
         Ok(epoll::modify(&self.events, pipe, token(source), ONCE)?)
     }
 
+    /// Resumes all pipes for good, since nobody is left to ask for more.
+    pub fn stop_pausing(&mut self) -> io::Result<()> {
+        self.pauses = false;
+        self.open.keys().try_for_each(|&source| self.resume(source))
+    }
+
     /// Reads one chunk from each pipe that has one. Those pipes are then paused.
     pub fn read_ready(&mut self) -> io::Result<Vec<(OutputSource, Vec<u8>)>> {
         let mut ready = Vec::with_capacity(64);
@@ -48,10 +57,11 @@ impl Pipes {
         let mut chunks = Vec::new();
         for token in ready.iter().map(|event| event.data.u64() as usize) {
             let source = OutputSource::both(Instance(token / 2))[token % 2];
-            match self.read_chunk(source) {
-                Some(chunk) => chunks.push((source, chunk)),
-                None => self.resume(source)?,
+            let chunk = self.read_chunk(source);
+            if chunk.is_none() || !self.pauses {
+                self.resume(source)?;
             }
+            chunks.extend(chunk.map(|chunk| (source, chunk)));
         }
         Ok(chunks)
     }

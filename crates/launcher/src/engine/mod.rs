@@ -7,6 +7,7 @@ pub(crate) mod interface;
 pub(crate) mod local;
 mod slurm;
 mod slurm_allocation;
+mod slurm_job;
 mod ssh;
 
 use self::interface::Engine;

@@ -3,7 +3,7 @@
 //! `srun` merges its tasks' output, and does not encrypt it. So the watchdogs connect back. Slurm
 //! carries their key in the environment, as it does the user's own secrets.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsString;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -11,12 +11,14 @@ use std::{env, io};
 
 use podrun_console::Error;
 use podrun_layout::hosts::ListedHost;
+use podrun_layout::variables::text;
 use podrun_process::child::{self, CapturedOutput};
 use podrun_protocol::handshake::{Callback, Login};
 
 use super::callback::CallbackListener;
 use super::interface::{AgentTarget, Allocation, Engine, KnownHosts, LostHost};
 use super::slurm_allocation::{self, SCHEDULER};
+use super::slurm_job::{self, Grant};
 
 /// `srun` ends by itself once its tasks have, and marks its step as cancelled if it is killed.
 const SRUN_EXIT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -80,22 +82,35 @@ impl Engine for Slurm {
         login.defaults.extend(withheld_variables());
     }
 
-    /// A node that was lost gets a step of its own, since a dead node fails its whole step.
+    /// A step asks for the same GPUs on all its nodes, so there is one for each kind of grant. A
+    /// node that was lost gets a step of its own, since a dead node fails its whole step.
     fn start(&mut self, targets: Vec<AgentTarget>) -> io::Result<()> {
-        let node = |target: &AgentTarget| (target.events.host, target.name.clone());
-        let mut steps = vec![targets.iter().filter(|one| !one.was_lost).map(node).collect()];
-        steps.extend(targets.iter().filter(|one| one.was_lost).map(|one| vec![node(one)]));
+        let job_id = text("SLURM_JOB_ID").unwrap_or_default();
+        let grants = slurm_job::grants(&job_id).ok_or_else(|| {
+            let fix = "if that job has ended, unset SLURM_JOB_ID, or give `--engine local`";
+            io::Error::other(format!("`scontrol show job {job_id}` gives no answer; {fix}"))
+        })?;
+        let mut steps = BTreeMap::<_, Vec<_>>::new();
+        for AgentTarget { name, was_lost, events } in &targets {
+            let step = (was_lost.then_some(events.host), grants.get(name));
+            steps.entry(step).or_default().push((events.host, name.clone()));
+        }
         let fix = "run podrun inside sbatch";
         let listener =
             self.listener.insert(CallbackListener::open(targets, "SLURMD_NODENAME", fix)?);
-        for nodes in steps.into_iter().filter(|nodes| !nodes.is_empty()) {
-            self.steps.push(JobStep::start(nodes, &listener.value)?);
+        for nodes in steps.into_values() {
+            self.steps.push(JobStep::start(nodes, &grants, &listener.value)?);
         }
         Ok(())
     }
 
+    /// Slurm may warn a job by SIGTERM to all processes of its steps. If we are in one, our `srun`
+    /// would pass that on as SIGKILL. It cannot ignore it, and its step runs on without it.
     fn on_all_connected(&mut self) {
         self.listener = None;
+        if text("SLURM_STEP_NUM_TASKS").is_some() {
+            self.steps.iter_mut().for_each(|step| _ = child::kill(&mut step.srun));
+        }
     }
 
     fn has_failed_to_start(&mut self, host: usize) -> bool {
@@ -130,12 +145,19 @@ impl Drop for Slurm {
 }
 
 impl JobStep {
-    fn start(nodes: Vec<(usize, String)>, callback: &str) -> io::Result<Self> {
+    fn start(
+        nodes: Vec<(usize, String)>,
+        grants: &HashMap<String, Grant>,
+        callback: &str,
+    ) -> io::Result<Self> {
         let (hosts, names): (HashSet<_>, Vec<_>) = nodes.into_iter().unzip();
         let (count, output) = (names.len().to_string(), CapturedOutput::new()?);
         let mut command = Command::new("srun");
         command.args(SRUN_OPTIONS.split(' '));
         command.args(["--nodes", &count, "--ntasks", &count, "--nodelist", &names.join(",")]);
+        if let Some(grant) = grants.get(&names[0]) {
+            ask_for(&mut command, grant, &names, grants);
+        }
         command.arg(env::current_exe()?).args(["internal", "watchdog-callback"]);
         withheld_variables().for_each(|(name, _)| _ = command.env_remove(name));
         command.env(Callback::VARIABLE, callback);
@@ -144,6 +166,22 @@ impl JobStep {
         let srun = child::spawn(command, None)
             .map_err(|error| io::Error::other(format!("cannot run srun: {error}")))?;
         Ok(Self { hosts, srun, output })
+    }
+}
+
+/// Makes `srun` ask for `grant`, which each of `nodes` has.
+fn ask_for(srun: &mut Command, grant: &Grant, nodes: &[String], all: &HashMap<String, Grant>) {
+    if let Some((job_id, number)) = &grant.component {
+        srun.env("SLURM_JOB_ID", job_id).arg(format!("--het-group={number}"));
+    }
+    if !grant.resources.is_empty() {
+        srun.arg(format!("--gres={}", grant.resources));
+        // Slurm 22.05 refuses the step if other nodes have less, even if it does not name them.
+        let others = all
+            .iter()
+            .filter(|(name, its)| its.component == grant.component && !nodes.contains(name));
+        let others: Vec<_> = others.map(|(name, _)| name.as_str()).collect();
+        srun.args((!others.is_empty()).then(|| format!("--exclude={}", others.join(","))));
     }
 }
 

@@ -107,6 +107,7 @@ fn prepare_attempt(job: &mut JobState) -> Result<Prepared, Error> {
         was_lost: (job.restarts.made > 0).then_some(&job.lost[..]),
         deadline: job.deadline,
         host_timeout: limits.host_timeout(),
+        grace: limits.grace,
     };
     let mut prepared = prepare(&setup, resources, true)?;
     job.lost = prepared.agents.all.iter().map(|agent| agent.is_closed).collect();

@@ -13,6 +13,7 @@ use super::routes::Routes;
 use crate::agents::Agents;
 use crate::hosts::Hosts;
 use crate::inbox::{Inbox, cannot_start};
+use crate::supervision::supervisor::GRACE_TO_SAVE;
 
 pub(crate) struct Setup<'a> {
     pub hosts: &'a Hosts,
@@ -25,12 +26,14 @@ pub(crate) struct Setup<'a> {
     /// When the job's time limit is reached.
     pub deadline: Option<Instant>,
     pub host_timeout: Duration,
+    /// The user's `--grace`.
+    pub grace: Option<Duration>,
 }
 
 impl<'a> Setup<'a> {
     /// Returns the setup of a first attempt, with no program.
     pub fn new(hosts: &'a Hosts, inbox: &'a Inbox) -> Self {
-        let (program, is_detached, was_lost, deadline) = Default::default();
+        let (program, is_detached, was_lost, deadline, grace) = Default::default();
         let host_timeout = Network::DEFAULT_TIMEOUT;
         Self {
             hosts,
@@ -41,6 +44,7 @@ impl<'a> Setup<'a> {
             was_lost,
             deadline,
             host_timeout,
+            grace,
         }
     }
 
@@ -89,7 +93,10 @@ impl<'a> Setup<'a> {
     }
 
     fn login(&self, agents: &Agents) -> Result<Login, Error> {
+        // A scheduler that ends a batch job kills the launcher with its script, before any save.
+        let is_at_risk = agents.engine.uses_scheduler();
         let mut login = Login {
+            grace_alone: is_at_risk.then(|| self.grace.unwrap_or(GRACE_TO_SAVE)),
             directory: working_directory()?.into(),
             needs_directory: self.program.is_none_or(Program::needs_directory),
             host_timeout: self.host_timeout,

@@ -18,7 +18,7 @@ const MAX_EXTENSIONS: usize = 10;
 /// The time that a program has for its own saving, after a signal from outside.
 const GRACE_AFTER_SIGNAL: Duration = Duration::from_secs(10);
 /// The time to finish a step and save it, for programs that use our checkpoints.
-const GRACE_TO_SAVE: Duration = Duration::from_secs(60);
+pub(crate) const GRACE_TO_SAVE: Duration = Duration::from_secs(60);
 /// After a failure the grace is short, since the others cannot finish their step.
 const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
