@@ -22,6 +22,7 @@ REFUSALS = {
         "average": "an average of the weights in every turn",
     },
 }
+LONG = pytest.mark.long
 pytestmark = pytest.mark.usefixtures("own_home")
 
 
@@ -94,19 +95,36 @@ def test_without_the_option_the_bits_follow_the_layout(results):
     assert one["causal"] != two["causal"]
 
 
-@pytest.mark.parametrize(
-    ("framework", "message"),
-    [
-        ("trainer", "the training goes on from .*checkpoint-4"),
-        pytest.param("lightning", "goes on from .*step=4.ckpt", marks=pytest.mark.long),
-        pytest.param("accelerate", "let it call `load_state` on .*step_2", marks=pytest.mark.long),
-    ],
-    ids=SCENARIOS,
-)
-def test_a_restart_finds_the_newest_checkpoint(framework, message, results):
-    restarted = results(f"KILL_AT=6 {EXACT} -n 2 --restarts 1", framework, "resumable")
-    assert re.search(message, restarted["stderr"])
-    assert restarted["resumable"] == results("FORM=named", framework, "unbroken")["unbroken"]
+@pytest.mark.parametrize("framework", ["trainer", pytest.param("lightning", marks=LONG)])
+def test_the_survivors_go_on_in_place(framework, results):
+    deaths = "DEATHS=step:3:1,evaluation:0:0"
+    found = results(f"{deaths} {EXACT} -n 2 --restarts 2", framework, "longer")
+    assert re.findall(r"restart . of 2.*", found["stderr"]) == [
+        f"restart {number} of 2, in place" for number in (1, 2)
+    ]
+    alone = results("FORM=named", framework, "longer other_seed")
+    assert found["longer"] == alone["longer"] != alone["other_seed"]
+
+
+@LONG
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_a_restart_goes_on_from_the_step_before_an_exception(framework, results):
+    deaths = "DEATHS=step:4:0:raise,step:6:1:raise"
+    found = results(f"{deaths} {EXACT} -n 3 --restarts 2", framework, "resumable")
+    assert re.findall(r"the other instances have (.*)", found["stderr"]) == [
+        f"saved step {step}" for step in (3, 5)
+    ]
+    assert found["resumable"] == results("FORM=named", framework, "unbroken")["unbroken"]
+
+
+@LONG
+def test_the_survivors_of_an_accelerate_script_save(results):
+    killed = results(f"DEATHS=step:6:0 {EXACT} -n 3", "accelerate", "resumable", code=137)
+    assert "the other instances have saved step 5" in killed["stderr"]
+    alone = results("FORM=named", "accelerate", "resumed unbroken")
+    assert alone["resumed"] == alone["unbroken"]
+    restarted = results(f"DEATHS=step:6:1 {EXACT} -n 2 --restarts 1", "accelerate", "resumable")
+    assert re.search("let it call `load_state` on .*step_5", restarted["stderr"])
 
 
 @pytest.mark.parametrize(

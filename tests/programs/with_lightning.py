@@ -3,6 +3,7 @@
 import importlib
 import os
 
+import deaths
 import torch
 import torchmetrics
 from stock import GLOBAL_BATCH, IS_NAMED, NAMED, Points, Stream, digest, flat, interrupt, main, net
@@ -230,14 +231,26 @@ class Interrupting(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         interrupt(trainer.global_step + 1)
 
+    def on_validation_batch_end(self, trainer, *_):
+        if trainer.current_epoch >= 2:
+            deaths.at("evaluation", 0)
 
-def resumable(name="resumable", checkpoint=None, seed=0):
+
+def resumable(name="resumable", checkpoint=None, seed=0, epochs=3):
     saving = pl.callbacks.ModelCheckpoint(f"output/{name}", every_n_train_steps=2)
-    own = {"callbacks": [Interrupting(), saving], "enable_checkpointing": True, "max_epochs": 3}
+    own = {
+        "callbacks": [Interrupting(), saving],
+        "enable_checkpointing": True,
+        "max_epochs": epochs,
+    }
     module = Classifier()
     torch.manual_seed(seed)
     trainer_for(name, **own).fit(module, *loaders(), ckpt_path=checkpoint)
     return digest(module)
+
+
+def longer():
+    return resumable("longer", epochs=6)
 
 
 def unbroken():

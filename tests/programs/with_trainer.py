@@ -2,6 +2,7 @@
 
 import os
 
+import deaths
 import torch
 import transformers
 from stock import GLOBAL_BATCH, IS_NAMED, NAMED, Stream, digest, flat, interrupt, main
@@ -194,14 +195,27 @@ class Interrupting(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
         interrupt(state.global_step + 1)
 
+    def on_prediction_step(self, args, state, control, **_):
+        if state.epoch >= 3:
+            deaths.at("evaluation", 0)
 
-def resumable(name="resumable", checkpoint=None, seed=42):
-    own = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "num_train_epochs": 3}
+
+def resumable(name="resumable", checkpoint=None, seed=42, epochs=3):
+    own = {
+        "save_strategy": "steps",
+        "save_steps": 2,
+        "save_total_limit": 1,
+        "num_train_epochs": epochs,
+    }
     trainer = language(
         name, callbacks=[Interrupting()], eval_strategy="epoch", logging_steps=3, seed=seed, **own
     )
     trainer.train(resume_from_checkpoint=checkpoint)
     return digest(trainer.model, history(trainer)[:-1])
+
+
+def longer():
+    return resumable("longer", epochs=6)
 
 
 def unbroken():

@@ -62,6 +62,7 @@ pub(crate) fn run(
         cgroups: memory_limit_bytes.and_then(|bytes| MemoryCgroups::new(instances, bytes)),
         oom_counter: OomCounter::new(),
         sampler: None,
+        is_alone: false,
         mpi,
         mpi_detector: detects_mpi.then(|| MpiDetector::new(&spawner.path).ok()).flatten(),
         peers: network.map(|network| Peers::new(&network, *host_index)).unwrap_or_default(),

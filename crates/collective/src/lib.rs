@@ -28,8 +28,8 @@ pub use element::{Element, Float, Op};
 pub use error::{Error, Result, stopped};
 pub use external::{Bootstrap, join_external};
 pub use group::{
-    Group, allows_threads, alone, counters, has_failed, has_left, join, local_instances, report,
-    subset,
+    Group, allows_threads, alone, counters, has_failed, has_left, join, local_instances,
+    program_number, report, subset,
 };
 pub use half::{bf16, f16};
 pub use hooks::{Hooks, set_hooks};
@@ -37,7 +37,7 @@ pub use kernel::instruction_set;
 pub use messages::{Messenger, Transfer};
 pub use micro_batch::{check_outside_micro_batch, set_in_micro_batch};
 pub use reducer::{GradientReducer, Step, Sums, divide, gradient_sums};
-pub use regrouping::{is_first_program, join_as_replacement, leave, regroup};
+pub use regrouping::{join_as_replacement, leave, regroup};
 pub use schedule::{Accumulation, Addition, MAX_MICRO_BATCHES, Part, Schedule};
 pub use shm::SharedBuffer;
 

@@ -31,11 +31,6 @@ pub fn leave(group: &Group) {
     endpoint.fail(Error::PeerLost { instance: endpoint.instance, message });
 }
 
-/// Whether this is the first program that the instance has run. A script may run several.
-pub fn is_first_program(group: &Group) -> bool {
-    group.channel.endpoint.home.client.as_ref().is_none_or(|client| client.run == 1)
-}
-
 fn failed(error: io::Error) -> Error {
     Error::Setup(format!("cannot join the other instances: {error}"))
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::hosts::Hosts;
 use crate::output::options::OutputOptions;
+use crate::supervision::supervisor::GRACE_TO_SAVE;
 
 type LayoutCheck = dyn Fn(&Layout) -> Result<(), Error>;
 type ReadPartitions = dyn Fn() -> Result<Vec<Reservation>, Error>;
@@ -82,6 +83,10 @@ pub struct Limits {
 }
 
 impl Limits {
+    pub(crate) fn time_to_save(&self) -> Duration {
+        self.grace.unwrap_or(GRACE_TO_SAVE)
+    }
+
     pub(crate) fn host_timeout(&self) -> Duration {
         self.host_timeout.unwrap_or(Network::DEFAULT_TIMEOUT)
     }

@@ -56,6 +56,10 @@ pub struct Login {
     pub defaults: Vec<(OsString, OsString)>,
     /// The host ends its instances if it gets no heartbeat for this long.
     pub host_timeout: Duration,
+    /// The time for programs that use our checkpoints to save, if the link ends.
+    pub time_to_save: Duration,
+    /// If the link ends, any other program gets SIGTERM and this time. `None` kills it at once.
+    pub grace_alone: Option<Duration>,
 }
 
 /// Returns it as the user's shell names it, since its symbolic links may differ on other hosts.

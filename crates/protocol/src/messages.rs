@@ -22,8 +22,6 @@ use crate::sample::Sample;
 pub const CHUNK_BYTES: usize = 64 << 10;
 /// The launcher pings each agent this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
-/// The time to finish a step and save it, for programs that use our checkpoints.
-pub const TIME_TO_SAVE: Duration = Duration::from_secs(60);
 
 /// From the launcher to an agent. The end of the stream tells the agent to kill everything.
 #[derive(Serialize, Deserialize)]
@@ -55,6 +53,8 @@ pub enum AgentCommand {
     Signal(i32),
     /// Ask the instances to save and stop. If some cannot, send this signal to all.
     Stop(i32),
+    /// From the watchdog: the launcher is gone. Stop as for SIGTERM, and hold no output back.
+    StopAlone,
     /// Send SIGTERM. An instance that would take that for a request to save is killed, but not
     /// before the checkpoint that it is writing is whole.
     Terminate,
@@ -167,6 +167,8 @@ pub struct HostInfo {
     pub facts: Facts,
     /// The hard limits on open files and on processes.
     pub limits: [Option<u64>; 2],
+    /// The size of `/dev/shm`, which is 0 if there is none, and `None` if it has no limit.
+    pub shm_bytes: Option<u64>,
 }
 
 /// A host's id, and the addresses at which its agent may be listening.
@@ -199,6 +201,8 @@ pub struct Assignment {
     /// The launcher's `PYTHONHASHSEED`, since a login on this host may set another.
     pub hash_seed: String,
     pub restarts_allowed: usize,
+    /// The time for programs that use our checkpoints to save, if the launcher is gone.
+    pub time_to_save: Duration,
     pub endpoint: FrameworkEndpoint,
     pub network: Option<Network>,
     pub mpi: MpiOptions,

@@ -73,7 +73,7 @@ pub fn is_replacement() -> PyResult<bool> {
 
 #[pyfunction]
 pub fn is_first_program(job: &Job) -> bool {
-    podrun_collective::is_first_program(&job.now())
+    podrun_collective::program_number(&job.now()) <= 1
 }
 
 #[pyfunction]

@@ -61,8 +61,8 @@ pub enum GroupNews {
     None,
     /// The replacements are ready for the state.
     Ready,
-    /// A host is lost, for which a call would otherwise wait until its connection times out.
-    HostLost,
+    /// A host is lost or an instance hangs, for which a call would otherwise go on waiting.
+    Interrupt,
 }
 
 /// A snapshot of [`Counters`].

@@ -22,6 +22,7 @@ pub(crate) struct Instances<'a> {
     pub(super) orphans: Orphans,
     /// The signal that was not sent, because the instances were asked to save and stop.
     deferred_signal: Option<i32>,
+    was_stopped: bool,
     /// Instances that are writing a checkpoint. Each is ended once it has finished this many saves.
     writers: HashMap<Pid, u32>,
     /// Whether the launcher may still have an instance replaced.
@@ -41,6 +42,7 @@ impl<'a> Instances<'a> {
             rendezvous,
             orphans,
             deferred_signal,
+            was_stopped: false,
             writers,
             may_replace,
             dead,
@@ -108,7 +110,9 @@ impl<'a> Instances<'a> {
     /// Asks for a last step and a save if all instances can do that. Otherwise sends `signal`.
     pub fn stop(&mut self, signal: i32) -> io::Result<()> {
         self.may_replace = false;
-        if self.running.values().all(|one| self.killed.contains(one)) {
+        let are_all_killed = self.running.values().all(|one| self.killed.contains(one));
+        // A second signal might cut a program's own saving short.
+        if std::mem::replace(&mut self.was_stopped, true) || are_all_killed {
             return Ok(());
         } else if !self.request_stop(signal) {
             return self.signal_all(signal);

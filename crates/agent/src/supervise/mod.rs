@@ -17,9 +17,7 @@ use podrun_log::debug;
 use podrun_net::message;
 use podrun_process::signals::Signals;
 use podrun_process::{ExitReason, readable};
-use podrun_protocol::{
-    AgentCommand, AgentEvent, Exit, Link, OomKill, OutputSource, SamplePurpose, TIME_TO_SAVE,
-};
+use podrun_protocol::{AgentCommand, AgentEvent, Exit, Link, OomKill, OutputSource, SamplePurpose};
 use podrun_rendezvous::AttemptInfo;
 use rustix::process::Pid;
 
@@ -49,6 +47,8 @@ pub(crate) struct Agent<'a> {
     pub mpi_detector: Option<MpiDetector>,
     pub peers: Peers,
     pub starter: Starter,
+    /// Whether the watchdog has said that the launcher is gone.
+    pub is_alone: bool,
 }
 
 impl Agent<'_> {
@@ -73,7 +73,8 @@ impl Agent<'_> {
             return;
         }
         let _ = self.instances.signal_all(libc::SIGCONT);
-        while self.instances.are_saving() && start.elapsed() < TIME_TO_SAVE {
+        while self.instances.are_saving() && start.elapsed() < self.starter.assignment.time_to_save
+        {
             thread::sleep(WRITER_POLL);
             let _ = self.instances.rendezvous.serve();
             self.instances.rendezvous.refuse_wishes();
@@ -114,6 +115,7 @@ impl Agent<'_> {
         }
         if request {
             self.instances.serve_requests()?;
+            self.is_alone.then(|| self.instances.rendezvous.refuse_wishes());
             self.instances.stop_scripts();
         }
         if output {
@@ -133,6 +135,12 @@ impl Agent<'_> {
             }
             AgentCommand::CheckReachability => self.peers.check(self.link.clone()),
             AgentCommand::Stop(signal) => self.instances.stop(signal),
+            AgentCommand::StopAlone => {
+                self.is_alone = true;
+                self.instances.rendezvous.refuse_wishes();
+                self.pipes.stop_pausing()?;
+                self.instances.stop(libc::SIGTERM)
+            }
             AgentCommand::Signal(signal) => self.instances.signal_all(signal),
             AgentCommand::Terminate => self.instances.terminate(),
             AgentCommand::Kill(instance) => {

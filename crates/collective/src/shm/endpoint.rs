@@ -168,6 +168,11 @@ impl Endpoint {
         self.client.as_ref().is_some_and(|client| client.is_crowded)
     }
 
+    /// How many programs have joined as this instance, this one included.
+    pub fn run(&self) -> u64 {
+        self.home.client.as_ref().map_or(1, |client| client.run)
+    }
+
     pub fn counters(&self) -> &Counters {
         self.home.counters()
     }
@@ -360,8 +365,8 @@ impl Endpoint {
     }
 
     fn check_interruption(&self, call: Call, peer: Instance) -> Result<()> {
-        if self.counters().was_told(GroupNews::HostLost) {
-            let message = format!("a host was lost during {call}");
+        if self.counters().was_told(GroupNews::Interrupt) {
+            let message = format!("the launcher has interrupted {call}");
             return Err(Error::PeerLost { instance: peer, message });
         }
         let Some(what) = hooks::interruption() else { return Ok(()) };

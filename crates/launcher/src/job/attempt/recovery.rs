@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use podrun_console::{Error, FailureKind};
 use podrun_layout::{Instance, Shape, ranges};
 use podrun_log::debug;
-use podrun_protocol::{AgentCommand, TIME_TO_SAVE};
+use podrun_protocol::AgentCommand;
 use podrun_rendezvous::{AttemptInfo, GroupNews, Network, NewGroup, Purpose, Wish};
 
 use super::state::Attempt;
@@ -117,7 +117,7 @@ impl Attempt<'_> {
                 }
                 recovery.obstacle.get_or_insert("a host is lost".into());
                 recovery.held.push(event);
-                self.agents.send_to_all(&AgentCommand::Tell(GroupNews::HostLost));
+                self.agents.send_to_all(&AgentCommand::Tell(GroupNews::Interrupt));
                 self.collect();
             }
             Event::Fault(ref failure)
@@ -126,6 +126,16 @@ impl Attempt<'_> {
                 recovery.obstacle.get_or_insert("the others would need that memory too".into());
                 recovery.held.push(event);
                 self.collect();
+            }
+            Event::Fault(ref failure)
+                if may_hold && is_training && failure.error.kind == FailureKind::Stalled =>
+            {
+                recovery.obstacle.get_or_insert("the others might hang in the same way".into());
+                recovery.held.push(event);
+                self.agents.send_to_all(&AgentCommand::Tell(GroupNews::Interrupt));
+                self.collect();
+                // Those who wait in our calls answer at once, and the others have had their time.
+                self.recovery.phase = Phase::Collecting { is_mentioned: true };
             }
             Event::AgentSignal(_) if !is_training => recovery.is_signalled = true,
             Event::Signal(_) | Event::TimeLimit
@@ -187,8 +197,7 @@ impl Attempt<'_> {
             }
             Phase::Collecting { .. } if !self.recovery.held.is_empty() => {
                 self.recovery.obstacle.get_or_insert(format!("{silent} did not stop in time"));
-                self.recovery.last_save =
-                    Some(Err("none reached a step's end; see --grace".into()));
+                self.recovery.last_save = Some(Err("none of them stopped in time".into()));
                 self.drop_instances(self.recovery.membership.silent());
                 self.recovery.deadline = Some(Instant::now() + self.time_to_save());
                 self.advance();
@@ -209,7 +218,7 @@ impl Attempt<'_> {
     }
 
     fn time_to_save(&self) -> Duration {
-        self.job.spec.limits.grace.unwrap_or(TIME_TO_SAVE)
+        self.job.spec.limits.time_to_save()
     }
 
     fn collect(&mut self) {

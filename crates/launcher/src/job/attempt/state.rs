@@ -64,6 +64,7 @@ fn send_assignments(job: &JobState, Prepared { agents, layout, hosts, network, .
             attempt: job.attempt.clone(),
             hash_seed: hash_seed.clone().unwrap_or_else(|| "0".into()),
             restarts_allowed: job.restarts.allowed,
+            time_to_save: limits.time_to_save(),
             endpoint: endpoint.clone(),
             network: network.clone(),
             mpi: resources.hosts.mpi.clone(),

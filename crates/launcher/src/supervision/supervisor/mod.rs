@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use podrun_console::Error;
 use podrun_process::subreaper;
-use podrun_protocol::TIME_TO_SAVE;
 
 use super::failure::{Failure, out_of_time, stopped_by};
 use super::root_cause;
@@ -18,6 +17,8 @@ const CAUSE_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_EXTENSIONS: usize = 10;
 /// The time that a program has for its own saving, after a signal from outside.
 const GRACE_AFTER_SIGNAL: Duration = Duration::from_secs(10);
+/// The time to finish a step and save it, for programs that use our checkpoints.
+pub(crate) const GRACE_TO_SAVE: Duration = Duration::from_secs(60);
 /// After a failure the grace is short, since the others cannot finish their step.
 const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
@@ -157,7 +158,7 @@ impl Supervisor {
             (AwaitingCause, Event::Deadline) => self.terminate(),
             (Stopping, Event::AwaitingWrites) => {
                 self.awaited_writes += 1;
-                Decision::Wait(self.grace.unwrap_or(TIME_TO_SAVE))
+                Decision::Wait(self.grace.unwrap_or(GRACE_TO_SAVE))
             }
             (Stopping, Event::WritesEnded) => {
                 self.awaited_writes = self.awaited_writes.saturating_sub(1);
@@ -168,7 +169,7 @@ impl Supervisor {
             }
             (Stopping, Event::Saving) => {
                 self.state = Saving;
-                Decision::Wait(self.grace.unwrap_or(TIME_TO_SAVE))
+                Decision::Wait(self.grace.unwrap_or(GRACE_TO_SAVE))
             }
             (Saving, Event::Exited(exit)) => self.on_exit_while_saving(&exit),
             (Saving | Stopping, Event::Deadline | Event::Signal(libc::SIGINT)) => self.kill(),
