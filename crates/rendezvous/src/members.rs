@@ -1,6 +1,7 @@
 //! What the rendezvous knows of each instance of its host.
 
 use std::ops::{Index, IndexMut, Range};
+use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use podrun_layout::Instance;
