@@ -151,14 +151,15 @@ def start_saving(cluster, options, hosts="node[0-2]"):
     return job
 
 
-def test_a_job_that_loses_its_first_host_goes_on_from_a_copy_to_the_same_bits(make_cluster):
+def test_a_job_that_loses_its_first_host_goes_on_from_the_last_step_to_the_same_bits(make_cluster):
     cluster = make_cluster(3)
     job = start_saving(cluster, "--restarts 1 --min-hosts 2")
     cluster["node0"].crash()
     done = job.finish()
     assert done.stdout == on_one_machine(LONG)
     assert "the link to host node0 was lost" in done.stderr
-    assert f"from {cluster.PRIVATE}/saved/rank2/step-" in done.stderr
+    (step,) = re.findall(r"the other instances have saved step (\d+)", done.stderr)
+    assert f"resuming after step {step}," in done.stderr
     assert " on node1:2,node2:2" in cluster.login.run("podrun status last").stdout
 
 

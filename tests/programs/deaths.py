@@ -12,6 +12,8 @@ from pathlib import Path
 from podrun import _native, _recovery
 
 DEATHS = [one.split(":") for one in os.environ.get("DEATHS", "").split(",") if one]
+PAUSE = float(os.environ.get("PAUSE", 0))
+"""Each step takes this much longer, so that faults from outside find the job still running."""
 short_steps = set()
 
 

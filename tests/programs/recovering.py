@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+import time
 
 import deaths
 import torch
@@ -33,7 +34,8 @@ def loss(model, micro_batch):
     return total * factor, count
 
 
-with podrun.Checkpoints("saved", state) as checkpoints:
+every = {"every": 2} if variant == "saving" else {}
+with podrun.Checkpoints("saved", state, **every) as checkpoints:
     for _ in range(loader.epoch, int(os.environ.get("EPOCHS", 3))):
         model.train()
         for batch in loader:
@@ -49,6 +51,7 @@ with podrun.Checkpoints("saved", state) as checkpoints:
             own["count"] += 1 + job.instance * (variant == "counts")
             if variant == "collective":
                 job.barrier()
+            time.sleep(deaths.PAUSE)
             checkpoints.after_step()
             print("step", checkpoints.step, "in process", os.getpid(), file=sys.stderr)
             deaths.await_replacements(checkpoints.step)

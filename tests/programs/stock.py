@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import sys
+import time
 
 import deaths
 import torch
@@ -73,6 +74,7 @@ def interrupt(step):
     if step == int(os.environ.get("STOP_AT", -1)) and INSTANCE == 0:
         os.kill(os.getpid(), signal.SIGUSR1)
     deaths.at("step", step)
+    time.sleep(deaths.PAUSE)
     deaths.await_replacements(step)
 
 

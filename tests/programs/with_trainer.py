@@ -215,7 +215,7 @@ def resumable(name="resumable", checkpoint=None, seed=42, epochs=3):
 
 
 def longer():
-    return resumable("longer", epochs=6)
+    return resumable("longer", epochs=int(os.environ.get("EPOCHS", 6)))
 
 
 def unbroken():

@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 from unittest.mock import patch
@@ -71,10 +71,15 @@ def one_process(is_first: bool = False) -> Iterator[None]:
             state.update(real)
 
 
-def as_member() -> AbstractContextManager[None]:
+@contextmanager
+def as_member() -> Iterator[None]:
     """While instances are missing, nothing waits for them, and the first survivor writes."""
-    is_whole = _recovery.state.purpose == "whole"
-    return nullcontext() if is_whole else one_process(is_first=_native.members().instance == 0)
+    with ExitStack() as stack:
+        if _recovery.state.purpose != "whole":
+            stack.enter_context(one_process(is_first=_native.members().instance == 0))
+            # `save_pretrained` asks PyTorch for its rank.
+            stack.enter_context(patch("torch.distributed.is_initialized", lambda: False))
+        yield
 
 
 @contextmanager

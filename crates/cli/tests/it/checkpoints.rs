@@ -139,7 +139,7 @@ fn a_launch_script_does_not_go_on_to_its_next_program_after_the_stop() {
 }
 
 #[test]
-fn after_a_peers_death_the_others_just_end() {
+fn after_a_peers_death_before_any_step_the_others_just_end() {
     let sandbox = sandbox_with(|job| {
         let _checkpoints = Checkpoints::open(&job, "saved", CheckpointOptions::default())?;
         job.barrier()?;

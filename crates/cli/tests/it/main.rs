@@ -19,3 +19,4 @@ mod records;
 mod restarts;
 mod sandbox;
 mod signals;
+mod survivors;

@@ -85,8 +85,7 @@ impl Checkpoints {
         directory: impl AsRef<Path>,
         options: CheckpointOptions,
     ) -> Result<(Self, Option<State>)> {
-        let (mut checkpoints, saved) = Self::open_saved(job, directory.as_ref(), &options)?;
-        checkpoints.offer_to_regroup();
+        let (checkpoints, saved) = Self::open_saved(job, directory.as_ref(), &options)?;
         Ok((checkpoints, saved.map(|saved| saved.into_state(directory.as_ref())).transpose()?))
     }
 
@@ -166,6 +165,7 @@ impl Checkpoints {
         &mut self,
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
+        self.offer_to_regroup();
         match self.count_step() {
             Ok(true) => self.write(false, state),
             Ok(false) => Ok(()),

@@ -61,8 +61,9 @@ impl Checkpoints {
     }
 
     pub(super) fn offer_to_regroup(&mut self) {
-        self.offers_to_regroup = true;
-        self.report_once(Report::CanRegroup(true));
+        if !std::mem::replace(&mut self.offers_to_regroup, true) {
+            self.report_once(Report::CanRegroup(true));
+        }
     }
 
     /// A new group takes the directory only here, so that training need not wait for a write.
