@@ -148,7 +148,9 @@ fn a_save_that_has_begun_is_finished_after_a_peers_death() {
     let sandbox = sandbox_with(|job| {
         let (mut checkpoints, _) = Checkpoints::open(&job, "saved", every_step())?;
         // Instance 0 makes its copy only once the other is dead, and later than the usual grace.
-        checkpoints.after_step(|| {
+        // Without `after_step`, no survivor is awaited.
+        checkpoints.count_step()?;
+        checkpoints.write(false, || {
             eventually(|| Path::new("dying").exists() && env::var_os("HANG").is_none());
             std::thread::sleep(std::time::Duration::from_secs(2));
             state_of(&[1])

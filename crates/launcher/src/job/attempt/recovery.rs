@@ -127,9 +127,11 @@ impl Attempt<'_> {
                 recovery.held.push(event);
                 self.collect();
             }
-            Event::Fault(ref failure)
-                if may_hold && is_training && failure.error.kind == FailureKind::Stalled =>
-            {
+            Event::Fault(ref failure) if may_hold && failure.error.kind == FailureKind::Stalled => {
+                // A recovery has deadlines of its own.
+                if !is_training {
+                    return;
+                }
                 recovery.obstacle.get_or_insert("the others might hang in the same way".into());
                 recovery.held.push(event);
                 self.agents.send_to_all(&AgentCommand::Tell(GroupNews::Interrupt));
@@ -188,6 +190,7 @@ impl Attempt<'_> {
     pub(super) fn on_recovery_deadline(&mut self) {
         let silent: Vec<_> = self.recovery.membership.silent().iter().map(|one| one.0).collect();
         let silent = ranges::named("instance", &silent);
+        let has_wishes = self.recovery.membership.complaints().0.is_some();
         let left = self.time_to_save().saturating_sub(NOTABLE);
         match self.recovery.phase {
             Phase::Collecting { is_mentioned: false } if !left.is_zero() => {
@@ -195,9 +198,8 @@ impl Attempt<'_> {
                 self.recovery.phase = Phase::Collecting { is_mentioned: true };
                 self.recovery.deadline = Some(Instant::now() + left);
             }
-            Phase::Collecting { .. } if !self.recovery.held.is_empty() => {
+            Phase::Collecting { .. } if has_wishes && !self.recovery.held.is_empty() => {
                 self.recovery.obstacle.get_or_insert(format!("{silent} did not stop in time"));
-                self.recovery.last_save = Some(Err("none of them stopped in time".into()));
                 self.drop_instances(self.recovery.membership.silent());
                 self.recovery.deadline = Some(Instant::now() + self.time_to_save());
                 self.advance();
