@@ -27,6 +27,7 @@ import pytest
         ("sharded_checkpoints", "-n 3"),
         ("sharded_transformers", "-n 3"),
         ("gpu_path", "-n 2"),
+        ("audit", "-n 2"),
         ("mistakes", "-r 3"),
         ("replicas", "-r 2"),
         ("pipelines", "-r 2 --devices-per-replica 3"),

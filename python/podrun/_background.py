@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 
-from podrun import _native, _site
+from podrun import _native, _recovery, _site
 
 _EXIT_GRACE = timedelta(seconds=5)
 # A wait notices well within this time that it must end. Only a user's callback takes longer.
@@ -45,6 +45,19 @@ def wait_for_all(secs: float | None = None) -> None:
     if _backlog and not is_worker():
         with _changed:
             _changed.wait_for(lambda: not _backlog, secs)
+
+
+def messenger() -> _native.Messenger:
+    """Returns the instance's one sender and receiver of messages, which has a thread too."""
+    return _messenger(_recovery.state.number)
+
+
+@functools.cache
+def _messenger(_group: int) -> _native.Messenger:
+    """Each group after a death has connections of its own."""
+    made = _native.Messenger(_native.members())
+    at_exit(made.close)
+    return made
 
 
 def at_exit(finish: Callable[[timedelta], object]) -> None:

@@ -30,6 +30,7 @@ __all__ = [
     "ask_to_recover",
     "bare_place",
     "before_collective",
+    "can_stop",
     "check_may_call",
     "check_outside_micro_batch",
     "count_loading",
@@ -51,8 +52,10 @@ __all__ = [
     "reduce_scatter",
     "replica_memory",
     "report_at",
+    "report_audit",
     "report_can_regroup",
     "report_exact",
+    "report_faulty",
     "report_first_step",
     "report_last_save",
     "report_memory_advice",
@@ -61,6 +64,7 @@ __all__ = [
     "report_saved_path",
     "report_sharded",
     "report_software",
+    "report_unexplained",
     "request_stop",
     "saved_path",
     "seed",
@@ -209,6 +213,12 @@ def report_first_step(job: Job, step: int) -> None: ...
 def report_obstacle(job: Job, why: str) -> None: ...
 def report_last_save(job: Job, outcome: int | str) -> None: ...
 def report_exact(job: Job) -> None: ...
+def report_audit(job: Job) -> None: ...
+def report_unexplained(job: Job, cause: str) -> None: ...
+def report_faulty(
+    job: Job, instance: int, gpus: Sequence[int], is_lasting: bool, what: str
+) -> None: ...
+def can_stop(job: Job) -> bool: ...
 def num_calls() -> int: ...
 def set_in_micro_batch(is_inside: bool) -> bool: ...
 def check_outside_micro_batch() -> None: ...

@@ -14,6 +14,8 @@ from keras.src.backend.common.masking import get_keras_mask
 
 import podrun
 import podrun.keras
+from podrun._audit import ending
+from podrun._audit.step import Audit
 
 job = podrun.init()
 rng = np.random.default_rng(0)
@@ -378,6 +380,18 @@ def test_bad_arguments_name_the_fix(model):
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_a_step_that_an_audit_repeats_counts_once_in_the_metrics(monkeypatch):
+    model = podrun.keras.distribute(with_metrics(), micro_batch_size=4, reduce_metrics="on_host")
+    model.optimizer.learning_rate = 0
+    unaudited, faults = model.fit(X, Y, 12, **QUIET).history, []
+    errors, right = iter([job.instance]), Audit._hash
+    monkeypatch.setenv("PODRUN_AUDIT", "1")
+    monkeypatch.setattr(Audit, "_hash", lambda *given: right(*given) + next(errors, 0))
+    monkeypatch.setattr(ending, "wrong_once", lambda _, fault, subject: faults.append(fault))
+    assert model.fit(X, Y, 12, **QUIET).history == unaudited
+    assert [one.instance for one in faults] == [1]
 
 
 def test_a_checkpoint_directory_serves_one_fit(model, tmp_path):

@@ -1,4 +1,5 @@
-//! The options for the program's training: to make another framework's exact, and to shard it.
+//! The options for the program's training: to make another framework's exact, to shard it, and
+//! to audit it.
 
 use std::ffi::OsString;
 
@@ -22,6 +23,9 @@ pub struct ExactOptions {
     /// Split a PyTorch model's state among the instances; each level includes those before it
     #[arg(long, value_name = "LEVEL", value_parser = ["optimizer", "gradients", "weights"])]
     shard: Option<String>,
+    /// Compute this share of the micro-batches again on another instance, to find a faulty device
+    #[arg(long, value_name = "FRACTION", value_parser = fraction, allow_negative_numbers = true)]
+    pub audit: Option<f64>,
 }
 
 impl ExactOptions {
@@ -42,6 +46,12 @@ impl ExactOptions {
         ];
         let set = all.into_iter().filter_map(|(name, value)| Some((name, value?.to_string())));
         let set = set.chain(self.shard.clone().map(|level| (variables::SHARD, level)));
+        let set = set.chain(self.audit.map(|share| (variables::AUDIT, share.to_string())));
         Ok(set.map(|(name, value)| (name.into(), value.into())).collect())
     }
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    let share = text.parse().ok().filter(|&share| share > 0.0 && share <= 1.0);
+    share.ok_or("give a number above 0 and up to 1, such as 0.01")
 }

@@ -66,6 +66,10 @@ pub fn verify(options: Options) -> Result<(), Error> {
         podrun_layout::plan(&request, std::slice::from_ref(&here)).map_err(Error::usage)?.shape;
     let first = LayoutSize::new(shape.num_instances, shape.num_replicas);
     let others = others_that_fit(first, request, &[here], &mut warnings)?;
+    let is_alone = others.iter().chain([&first]).all(|size| size.instances == 1);
+    if is_alone && options.program.exact.audit.is_some() {
+        return Err(Error::usage("--audit needs two instances, and only one fits here; drop it"));
+    }
     let is_exact = options.program.exact.exact;
     let mut program = options.program.parse(&mut warnings)?.ok_or_else(|| {
         Error::usage(
@@ -86,7 +90,9 @@ pub fn verify(options: Options) -> Result<(), Error> {
         options.steps,
         (first, &others),
         options.in_place,
-        |size, program, directory| {
+        |size, mut program, directory| {
+            // One instance has nobody to audit it.
+            program.variables.retain(|(name, _)| size.instances > 1 || name != variables::AUDIT);
             let (request, shows_output) = (resized(request, size), options.show_output);
             let mut launcher = internal_command("trial");
             launcher.stdout(io::stderr()).current_dir(directory);

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::hosts::Hosts;
 use crate::output::options::OutputOptions;
+use crate::setup::faulty::FaultyDevice;
 use crate::supervision::supervisor::GRACE_TO_SAVE;
 
 type LayoutCheck = dyn Fn(&Layout) -> Result<(), Error>;
@@ -61,6 +62,8 @@ pub struct DeviceAccess {
     pub max_wait: Duration,
     /// The option that sets `max_wait`, for messages.
     pub wait_option: Option<&'static str>,
+    /// What earlier attempts have found faulty, which later ones keep off.
+    pub faulty: Vec<FaultyDevice>,
 }
 
 /// The bounds of a job. `None` is no bound.

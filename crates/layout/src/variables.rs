@@ -28,6 +28,8 @@ pub const MICRO_BATCH_SIZE: &str = "PODRUN_MICRO_BATCH_SIZE";
 pub const SCRIPT_PROCESSES: &str = "PODRUN_SCRIPT_PROCESSES";
 /// How much of a model is split among the instances: `optimizer`, `gradients` or `weights`.
 pub const SHARD: &str = "PODRUN_SHARD";
+/// The share of the micro-batches that a second instance computes again.
+pub const AUDIT: &str = "PODRUN_AUDIT";
 
 /// The value of any variable, trimmed. A blank one counts as not set.
 pub fn text(name: &str) -> Option<String> {

@@ -184,6 +184,10 @@ impl Job {
             let why = "--shard is for PyTorch, and cannot split a Rust program's state; drop it";
             return Err(Error::InvalidArgument(why.into()));
         }
+        if variables::text(variables::AUDIT).is_some() {
+            let why = "--audit cannot make a Rust program compute a micro-batch again; drop it";
+            return Err(Error::InvalidArgument(why.into()));
+        }
         let longest = self.schedule(max_micro_batches, accumulation);
         let sums =
             podrun_collective::gradient_sums(self, self.shape, parameter_lens, longest, None)?;

@@ -2,6 +2,7 @@
 //! exceptions. `python/podrun/_native.pyi` has its types.
 
 mod array;
+mod audit;
 mod checkpoints;
 mod error;
 mod group;
@@ -21,6 +22,8 @@ mod waiting;
 mod _native {
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::audit::{can_stop, report_audit, report_faulty, report_unexplained};
     #[pymodule_export]
     use crate::checkpoints::{Checkpoints, Saved};
     #[pymodule_export]

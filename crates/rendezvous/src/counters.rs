@@ -148,6 +148,11 @@ impl Counters {
         self.can_stop.store(can_stop.into(), SeqCst);
     }
 
+    /// Returns what [`set_can_stop`](Self::set_can_stop) has published.
+    pub fn can_stop(&self) -> bool {
+        self.can_stop.load(SeqCst) != 0
+    }
+
     /// Marks a save as begun. Until it ends, the agent spares the instance if a peer dies.
     pub fn begin_save(&self) {
         self.saves_begun.fetch_add(1, SeqCst);
@@ -204,7 +209,7 @@ impl Counters {
             elapsed,
             waiting: Duration::from_nanos(self.waiting_nanos.load(Relaxed)),
             loading: Duration::from_nanos(self.loading_nanos.load(Relaxed)),
-            can_stop: self.can_stop.load(SeqCst) != 0,
+            can_stop: self.can_stop(),
             saves_begun: self.saves_begun.load(SeqCst),
             saves_ended: self.saves_ended.load(SeqCst),
             has_left: false,

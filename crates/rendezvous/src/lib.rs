@@ -11,6 +11,7 @@
 
 mod address;
 mod attempt;
+mod audit;
 mod client;
 mod counters;
 pub mod datagram;
@@ -26,6 +27,7 @@ mod status_table;
 
 pub use address::Address;
 pub use attempt::AttemptInfo;
+pub use audit::AuditReport;
 pub use client::Client;
 pub use counters::{Counters, GroupNews, InstanceStatus, SharedText};
 pub use messages::Report;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use podrun_layout::Instance;
 use serde::{Deserialize, Serialize};
 
+use crate::audit::AuditReport;
 use crate::regrouping::{Seat, Wish};
 
 /// The version of these messages and of the layout of shared memory. A program may be built against
@@ -75,6 +76,8 @@ pub enum Report {
     Obstacle(String),
     /// An instance waits for a new group. Only the server makes this report.
     Wish(Instance, Wish),
+    /// What `--audit` has found.
+    Audit(AuditReport),
 }
 
 impl Report {

@@ -3,18 +3,21 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from podrun import _native, _recovery
+from podrun._audit import choice
 from podrun._exact.collected import Change, Collected
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._training import consistency, generators
 from podrun._training.batch import Batch, MicroBatch
 from podrun.torch import _devices, _kernels, _model_sync, _randomness
+from podrun.torch._input_copies import copied
 from podrun.torch._loop_guard import metrics_of, start_scalers
 from podrun.torch._model import ModelInfo
 from podrun.torch._own_loop import LoopStep
@@ -100,8 +103,13 @@ class ExactStep:
 
     @contextmanager
     def open(self, statistics: Statistics | None = None) -> Iterator[None]:
+        """For a script's own loop, which calls `running` itself."""
+        choice.refuse("a script for Accelerate", "drop the option")
         with self._step.open(statistics):
             yield
+        self._finish()
+
+    def _finish(self) -> None:
         assert self._step.totals
         told, self.sums = self._step.told.values(), self._step.totals.sums
         self._collected.apply(change for changes, _ in told for change in changes)
@@ -116,10 +124,20 @@ class ExactStep:
             self._step.told[micro_batch.index] = changes, self._result
 
     def run(self, function: Callable[[MicroBatch], None]) -> None:
-        with self.open():
-            for micro_batch in self.micro_batches:
-                with self.running(micro_batch):
-                    function(micro_batch)
+        def compute(micro_batch: MicroBatch) -> None:
+            with self.running(micro_batch):
+                function(micro_batch)
+
+        step = self._step
+        kept = step.micro_batches if step.audit.is_on else []
+        copies = [replace(one, data=copied(one.data)) for one in kept]
+        while not step.totals:
+            with step.open(compute=compute):
+                for micro_batch in step.micro_batches:
+                    compute(micro_batch)
+            # An audit has the step made again at most once.
+            step.micro_batches = copies
+        self._finish()
 
     def add(self, **numbers: Any) -> None:
         """Adds the present micro-batch's numbers to `sums`, without rounding."""

@@ -22,10 +22,18 @@ class ReplicaPool:
         self._job, self._pool = job, ThreadPoolExecutor(len(job.replicas), "replica")
 
     def run(
-        self, batch: Batch, bind: Bind, submit: Callable[[int, Any], None], use_threads: bool = True
+        self,
+        batch: Batch,
+        bind: Bind,
+        submit: Callable[[int, Any], None],
+        use_threads: bool = True,
+        own: dict[int, MicroBatch] | None = None,
     ) -> None:
-        """`submit` gets each local micro-batch's index and result, or None if it has no data."""
-        own, is_cancelled = batch._seeded_micro_batches(), False
+        """`submit` gets each local micro-batch's index and result, or None if it has no data.
+
+        `own` are the micro-batches, if the caller has seeded them.
+        """
+        own, is_cancelled = batch._seeded_micro_batches() if own is None else own, False
         shares = _native.Schedule(self._job, batch._num_micro_batches).shares()
         queues = [
             [(index, bind(replica, own[index]) if index in own else None) for index in share]
@@ -56,6 +64,14 @@ class ReplicaPool:
         finally:
             is_cancelled = True
             wait(futures)
+
+
+def run_one(bind: Bind, submit: Callable[[int, Any], None], micro_batch: MicroBatch) -> None:
+    """Runs any instance's micro-batch on this one's first replica."""
+    task = bind(0, micro_batch)
+    with inside_micro_batch():
+        result = task()
+    submit(micro_batch.index, result)
 
 
 def seed_words(seed: int) -> Any:

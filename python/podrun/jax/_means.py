@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from podrun import _native, _recovery
+from podrun._audit.step import Audit
 from podrun._training import consistency, evaluation, process, xla, xla_reducer
-from podrun._training.batch import Batch, for_evaluation, inside_micro_batch
+from podrun._training.batch import Batch, MicroBatch, for_evaluation, inside_micro_batch
 from podrun._training.loss_sums import LossOutput, parse
-from podrun._training.replica_pool import Bind, ReplicaPool, seed_words
+from podrun._training.replica_pool import Bind, ReplicaPool, run_one, seed_words
 from podrun._training.reporter import Reporter
 from podrun._training.step import sum_type
 from podrun._values.kinds import without_key_type
@@ -131,23 +132,35 @@ class _ValueAndGrad(_OverMicroBatches):
         return _recovery.on_batch(batch, lambda: self._step(model, batch), is_training=True)
 
     def _step(self, model: tuple[Any, ...], batch: Batch) -> tuple[Any, ...]:
-        bind, num_parameters = self._bind(model, batch), len(jax.tree.leaves(model[0]))
-        leaves = jax.tree.leaves(model)
+        bind, own = self._bind(model, batch), batch._seeded_micro_batches()
+        step = functools.partial(self._try_step, model, batch, bind, own, Audit(self._job, batch))
+        while (results := step()) is None:
+            pass
+        return results
+
+    def _try_step(
+        self, model: Any, batch: Batch, bind: Bind, own: dict[int, MicroBatch], audit: Audit
+    ) -> tuple[Any, ...] | None:
+        """Returns None if the step must be made again."""
+        leaves, num_parameters = jax.tree.leaves(model), len(jax.tree.leaves(model[0]))
         templates = [leaf if isinstance(leaf, jax.Array) else jax.typeof(leaf) for leaf in leaves]
         shapes = [tuple(one.shape) for one in templates]
         with self._steps.begin(batch, shapes, sum_type(templates)) as step:
+            watched = audit.watch(step.submit, own.values())
 
             def submit(index: int, result: Any) -> None:
                 if not result:
-                    return step.submit(index, None)
+                    return watched(index, None)
                 output, values = result
                 step.losses.add(output)
                 if xla.is_on_gpu() or output.weight == 0:
                     values = _without_nans_if_empty(values, output.weight)
-                step.submit(index, dict(enumerate(values)))
+                watched(index, dict(enumerate(values)))
 
-            self._pool.run(batch, bind, submit)
+            self._pool.run(batch, bind, submit, own=own)
             totals = step.finish()
+            if not audit.passes(functools.partial(run_one, bind, submit)):
+                return None
             gradients = step.quotients(range(num_parameters), totals.weight)
             changes = step.quotients(range(num_parameters, len(shapes)), totals.num_micro_batches)
         self._reporter.step(totals.means)

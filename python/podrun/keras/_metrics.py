@@ -32,9 +32,14 @@ class MetricSums:
             _recovery.end("each instance had its own part of the epoch's metrics")
 
     def add(self, values: Any) -> None:
-        self._sums.add(values.tolist())
-        if not self._is_in_step:
+        if self._is_in_step:
+            self._sums.add(values.tolist())
+        else:
             self._own.append(values)
+
+    def drop_step(self) -> None:
+        """Call it in place of `of_step`, for a step that is made again."""
+        self._own = []
 
     def take_shared(self) -> _native.Metrics | None:
         """Returns the sums that travel with this step, if there are any."""
@@ -46,6 +51,8 @@ class MetricSums:
     def of_step(self, shared_totals: list[float]) -> Any:
         """Returns what to add to the variables. With "on_host", that is this instance's part."""
         own, self._own = self._own, []
+        for values in own:
+            self._sums.add(values.tolist())
         return shared_totals if self._is_in_step else sum(own, np.zeros(len(self._start)))
 
     def so_far(self) -> Any:

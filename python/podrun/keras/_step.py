@@ -1,5 +1,6 @@
 """One step of training or of evaluation, over all replicas."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 
 import podrun
 from podrun import _recovery
-from podrun._training.batch import Batch
+from podrun._audit.step import Audit
+from podrun._training.batch import Batch, MicroBatch
 from podrun._training.loss_sums import LossOutput
-from podrun._training.replica_pool import Bind, ReplicaPool, seed_words
+from podrun._training.replica_pool import Bind, ReplicaPool, run_one, seed_words
 from podrun.keras import _back_ends, _batch_loss_check, _python_state
 from podrun.keras._computation import Computation, Inputs, Outputs, Totals
 from podrun.keras._metrics import MetricSums, check_additive
@@ -17,7 +19,7 @@ from podrun.keras._metrics import MetricSums, check_additive
 
 class Step:
     def __init__(self, job: podrun.Job, computation: Computation, accumulation: str, example: Any):
-        self._computation = computation
+        self._job, self._computation = job, computation
         self._pool, self._steps = ReplicaPool(job), _back_ends.module().steps(job, accumulation)
         self._functions: _back_ends.Functions = _back_ends.module().Functions(job, computation)
         size = sum(int(np.prod(tuple(variable.shape))) for variable in computation.metrics)
@@ -52,23 +54,41 @@ class Step:
         if batch._num_micro_batches > 1 and not self._are_losses_checked:
             _batch_loss_check.check(self._computation.model, self._computation.output_shapes)
             self._are_losses_checked = True
+        own = batch._seeded_micro_batches()
+        audit = Audit(self._job, batch, self._computation.is_training)
+        while (logs := self._try(batch, own, prepare, metrics, audit)) is None:
+            metrics.drop_step()
+        return logs
+
+    def _try(
+        self,
+        batch: Batch,
+        own: dict[int, MicroBatch],
+        prepare: Callable[[Any], Any],
+        metrics: MetricSums,
+        audit: Audit,
+    ) -> dict[str, Any] | None:
+        """Returns None if the step must be made again."""
         for_step, num_trained = self._functions.micro_batch(), len(self._computation.trained)
         bind: Bind = lambda replica, one: for_step(  # noqa: E731
             replica, self._inputs(prepare(one.data), one.seed, batch.num_samples)
         )
         results: list[tuple[Any, Any]] = []
         with self._steps.begin(batch, self._shapes, self._computation.dtype) as step:
+            watched = audit.watch(step.submit, own.values())
 
             def submit(index: int, outputs: Outputs | None) -> None:
                 if outputs:
                     results.append((outputs.counts, outputs.metrics))
-                step.submit(index, self._summands(outputs) if outputs else None)
+                watched(index, self._summands(outputs) if outputs else None)
 
-            self._pool.run(batch, bind, submit, use_threads=not self._functions.is_eager)
+            self._pool.run(batch, bind, submit, not self._functions.is_eager, own)
             for (loss, weight), of_metrics in self._functions.fetch(results):
                 step.losses.add(LossOutput({None: loss}, weight))
                 metrics.add(of_metrics)
             sums = step.finish(metrics=metrics.take_shared())
+            if not audit.passes(functools.partial(run_one, bind, submit)):
+                return None
             gradients = step.quotients(range(num_trained), sums.weight)
             changes = step.quotients(range(num_trained, len(self._shapes)), sums.num_micro_batches)
         loss = sums.sums.get(None, 0) / (sums.weight or 1)

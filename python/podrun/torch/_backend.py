@@ -14,9 +14,10 @@ from torch import Tensor
 
 import podrun
 from podrun import _background, _native, _recovery
+from podrun._background import messenger
 from podrun._patches import torch as patches
 from podrun.torch import _devices
-from podrun.torch._backend_work import CollectiveWork, TransferWork, messenger
+from podrun.torch._backend_work import CollectiveWork, TransferWork
 
 NAME = "podrun"
 _OPS: dict[Any, Literal["sum", "mean", "min", "max"]] = {

@@ -1,7 +1,6 @@
 """What a call of the back end "podrun" returns: PyTorch's `Work`, with its names and arguments."""
 
 import concurrent.futures
-import functools
 from datetime import timedelta
 
 import torch
@@ -9,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import podrun
-from podrun import _background, _native
+from podrun import _native
 from podrun._patches import torch as patches
 
 
@@ -93,13 +92,6 @@ class TransferWork(dist.Work):
             with torch.inference_mode():
                 self._tensor.copy_(self._copy)
             self._copy = None
-
-
-@functools.cache
-def messenger() -> _native.Messenger:
-    made = _native.Messenger(podrun.init())
-    _background.at_exit(made.close)
-    return made
 
 
 def _not_complete(timeout: timedelta | None) -> podrun.Error:

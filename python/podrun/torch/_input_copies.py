@@ -5,6 +5,7 @@ from collections.abc import MutableMapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from podrun._training.batch import MicroBatch
@@ -16,6 +17,8 @@ def copied(data: Any, shared: list[Tensor] | None = None) -> Any:
         if shared is None:
             return data.clone()
         shared.append(data)
+    elif isinstance(data, np.ndarray) and shared is None:
+        return data.copy("K")
     elif type(data) in (list, tuple):
         return type(data)([copied(one, shared) for one in data])
     elif isinstance(data, tuple) and hasattr(data, "_make"):

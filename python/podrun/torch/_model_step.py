@@ -12,6 +12,7 @@ import podrun
 from podrun import _recovery
 from podrun._training.batch import Batch
 from podrun._training.loss_sums import Totals
+from podrun._training.reducer import Values
 from podrun._training.step import NewReducer, Step, Steps, is_exact
 from podrun.torch import _devices, _gradients, _kernels, _sparse
 from podrun.torch._device_reducer import DeviceReducer
@@ -121,7 +122,8 @@ class ModelStep:
         self._step, self._writes, self._check_weights = step, writes, check_weights
         self.parameters, self.entries, self.statistics = parameters, entries, statistics
         self.dtype: torch.dtype = getattr(torch, dtype)
-        self.submit, self.losses = step.submit, step.losses
+        self.submit: Callable[[int, Values | None], None] = step.submit
+        self.losses = step.losses
 
     def take_statistics(self, replica: Replica) -> _gradients.Gradients:
         """Returns a micro-batch's changes of the running statistics, and undoes them."""

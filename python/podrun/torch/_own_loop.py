@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import podrun
 from podrun import _recovery
+from podrun._audit.step import Compute
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._training import generators
@@ -20,6 +21,7 @@ from podrun._training.batch import Batch, MicroBatch
 from podrun._training.loss_sums import LossOutput, Totals, parse
 from podrun._training.reporter import Reporter
 from podrun.torch import _gradients, _micro_steps, _randomness, _sparse
+from podrun.torch._audit import TensorAudit
 from podrun.torch._gradient_hooks import has_hook
 from podrun.torch._loop_guard import LoopGuard, metrics_of, start_scalers, variables_of
 from podrun.torch._model import ModelInfo
@@ -72,6 +74,7 @@ class LoopStep:
         loop.steps.deal(batch)
         patches.compile_static_shapes()
         self.micro_batches = [one for _, one in sorted(batch._seeded_micro_batches().items())]
+        self.audit = TensorAudit(loop.job, batch)
         self._weight, self._divisor, self._overlap = weight, divisor, overlap
         self.logged: dict[str | None, Any] | None = None
         """The present micro-batch's numbers, which are weighted and summed like its gradients."""
@@ -80,10 +83,15 @@ class LoopStep:
         self.totals: Totals | None = None
 
     @contextmanager
-    def open(self, statistics: Statistics | None = None) -> Iterator[None]:
-        """`statistics` are those from before a forward pass that has run already."""
+    def open(
+        self, statistics: Statistics | None = None, compute: Compute = lambda _: None
+    ) -> Iterator[None]:
+        """`statistics` are those from before a forward pass that has run already.
+
+        An audit calls `compute`. If the step must then be made again, it ends without `totals`.
+        """
         loop, batch, metrics = self._loop, self._batch, self._metrics
-        metrics.states = {}
+        metrics.states, self.told = {}, {}
         loop.guard.check_cleared()
         info = ModelInfo(loop.model, loop.device)
         if not info.original.parameters:
@@ -91,26 +99,34 @@ class LoopStep:
         is_freed = self._overlap and loop.steps.are_dealt
         is_early = is_freed or (self._overlap and loop.are_gradients_final is True)
         with loop.steps.begin(info, [], batch, statistics) as step:
+            step.submit = self.audit.watch(step.submit, self.micro_batches)
             self._step, self._gradients = step, _AccumulatedGradients(step, is_early, is_freed)
             self._model = info.original
             self._left = deque(index for share in batch._shares(loop.job) for index in share)
-            with (
-                generators.lock,
-                _randomness.preserved([loop.device]),
-                loop.guard.around_step(info),
-                self._gradients.collected(),
-            ):
+            with self._computing(info):
                 yield
                 self._skip_to(None)
             if self.micro_batches and loop.are_gradients_final is not False:
                 loop.are_gradients_final = self._gradients.are_final
             totals = step.finish((metrics.states or self.told) and (metrics.states, self.told))
             step.check_weights(totals)
+            if not self.audit.passes(self._computing(info)(compute)):
+                return
             if not step.store(totals, self._divisor or totals.weight):
                 loop.guard.note_no_gradients()
         metrics.merge(states for states, _ in totals.payloads)
         told = {index: one for _, part in totals.payloads for index, one in part.items()}
         self.told, self.totals = dict(sorted(told.items())), totals
+
+    @contextmanager
+    def _computing(self, info: ModelInfo) -> Iterator[None]:
+        with (
+            generators.lock,
+            _randomness.preserved([self._loop.device]),
+            self._loop.guard.around_step(info),
+            self._gradients.collected(),
+        ):
+            yield
 
     @contextmanager
     def running(self, micro_batch: MicroBatch) -> Iterator[None]:

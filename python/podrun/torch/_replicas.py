@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from podrun import _recovery
+from podrun._audit import choice
 from podrun._debug import debug
 from podrun._patches import torch as patches
 from podrun._training import consistency, messages, process
@@ -18,6 +19,7 @@ from podrun._training.loss_sums import Totals
 from podrun._training.reporter import Reporter
 from podrun._training.step import is_exact
 from podrun.torch import _batch_loss, _devices, _gradients, _model_sync, _outputs, _sparse
+from podrun.torch._audit import TensorAudit
 from podrun.torch._budget import Budget, check_proportion
 from podrun.torch._chunking import Chunker
 from podrun.torch._evaluation import Evaluation
@@ -198,6 +200,7 @@ class Replicas(Generic[_Model]):
                 By default that is its samples.
             overlap: With False, no gradient is summed until its micro-batch has ended.
         """
+        choice.refuse("a loop of your own", "drop the option, or use `backward`")
         if self._is_cut or self._budget:
             raise ValueError(
                 "cut_after and available_memory_proportion need podrun to run the forward pass; "
@@ -209,14 +212,15 @@ class Replicas(Generic[_Model]):
 
     def _step(self, function: Callable[..., Any], attempt: Attempt) -> Totals:
         state = self._function_states[identity(function), self._model.training]
-        is_likely = not (state.history.is_checked and state.is_started)
+        audit = TensorAudit(self._job, attempt.batch)
+        is_likely = audit.is_on or not (state.history.is_checked and state.is_started)
         input_copies = InputCopies(attempt.micro_batches, is_likely=is_likely)
         is_first = not state.history.num_steps
         while True:
             step = TrainingStep(
                 self._job, ModelInfo(self._model, self._devices[0]), function, state
             )
-            result = step.run(self._steps, self._runner, attempt, self._budget)
+            result = step.run(self._steps, self._runner, attempt, self._budget, audit)
             if not isinstance(result, Retry):
                 if is_first:
                     # Its copies of the weights must go before the optimizer makes its state.

@@ -1,5 +1,6 @@
 """One attempt at a step of `Replicas.backward`: runs the user's function, and guards its state."""
 
+import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 import podrun
+from podrun._audit.step import Audit
 from podrun._patches.torchmetrics import States
 from podrun._training import messages
 from podrun._training.batch import Batch, MicroBatch
 from podrun._training.loss_sums import LossOutput, Totals
-from podrun.torch import _devices, _gradients, _mean_check, _micro_steps, _model_sync
+from podrun.torch import _audit, _devices, _gradients, _mean_check, _micro_steps, _model_sync
 from podrun.torch._budget import Budget
 from podrun.torch._gradient_hooks import GradientHooks
 from podrun.torch._guard import FunctionHistory, StateGuard, StepChanges
@@ -84,13 +86,19 @@ class TrainingStep:
             raise ValueError("the model has no parameter that requires a gradient")
 
     def run(
-        self, steps: ModelSteps, runner: Runner, attempt: Attempt, budget: Budget | None
+        self,
+        steps: ModelSteps,
+        runner: Runner,
+        attempt: Attempt,
+        budget: Budget | None,
+        audit: Audit,
     ) -> Totals | Retry:
         """Stores the gradients, or else undoes the step and returns a `Retry`."""
         info, function = self._info, self._function
         rerun = _micro_steps.rerun_of(function, info.original)
         guard = StateGuard(info, self._reachable, self._state.history, rerun, is_training=True)
         with steps.begin(info, self._unmanaged, attempt.batch) as step:
+            step.submit = audit.watch(step.submit, attempt.micro_batches.values())
             training = _micro_steps.Training(function, step.statistics, guard, budget)
             hooks = GradientHooks(step.submit, step.entries, runner.suits_hooks)
 
@@ -110,8 +118,12 @@ class TrainingStep:
                 self._state.is_sum = False
                 _mean_check.confirm(self._suspect, guard.dry_run)
                 self._state.is_sum = True
+            again = functools.partial(
+                _audit.compute_again, training, step, hooks, info, attempt.scale
+            )
+            passes = functools.partial(audit.passes, again)
             try:
-                return self._finish(step, guard, late_change, attempt.divisor)
+                return self._finish(step, guard, late_change, attempt.divisor, passes)
             except podrun.PeerLostError:
                 guard.roll_back()
                 raise
@@ -157,7 +169,12 @@ class TrainingStep:
             self._suspect = micro_batch
 
     def _finish(
-        self, step: ModelStep, guard: StateGuard, late_change: str | None, divisor: float | None
+        self,
+        step: ModelStep,
+        guard: StateGuard,
+        late_change: str | None,
+        divisor: float | None,
+        passes_audit: Callable[[], bool],
     ) -> Totals | Retry:
         if self._has_unread_count:
             step.losses.flush()
@@ -180,6 +197,9 @@ class TrainingStep:
                 cause or (f"the loss depends on {min(found)}" if found else "a count is 0")
             )
         step.check_weights(totals)
+        if not passes_audit():
+            guard.roll_back()
+            return Retry("a device has computed it wrongly")
         step.store(totals, totals.weight if divisor is None else divisor)
         with torch.no_grad():
             guard.apply(step_changes)

@@ -1,6 +1,7 @@
 //! A job from its first attempt to its last: its record, its restarts, and its time limit.
 
 mod attempt;
+mod audit;
 mod record;
 mod recoveries;
 mod state;
@@ -18,6 +19,7 @@ use podrun_protocol::JobResult;
 use podrun_rendezvous::{AttemptInfo, Report};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
+use self::audit::Audit;
 use self::record::RecordWriter;
 use self::recoveries::Recoveries;
 use self::state::JobState;
@@ -76,6 +78,7 @@ fn open(spec: JobSpec) -> Result<(JobState, Prepared), Error> {
         has_warned_of_mpi: false,
         has_adapter: false,
         is_sharded: false,
+        audit: Audit::default(),
         memory_advice: None,
         warned: HashSet::new(),
         spec,
@@ -83,6 +86,7 @@ fn open(spec: JobSpec) -> Result<(JobState, Prepared), Error> {
     let prepared = prepare_attempt(&mut job)?;
     job.attempt.first_instances = prepared.layout.shape.num_instances;
     (job.spec.check_layout)(&prepared.layout)?;
+    Audit::check_layout(&job.spec, &prepared.layout)?;
     job.spec.output.prepare(prepared.layout.shape.num_instances)?;
     if job.spec.is_recorded {
         job.record = RecordWriter::open(&job.spec.program, &prepared.layout, &job.inbox);
@@ -114,6 +118,7 @@ fn prepare_attempt(job: &mut JobState) -> Result<Prepared, Error> {
     };
     let mut prepared = prepare(&setup, resources, true)?;
     job.lost = prepared.agents.all.iter().map(|agent| agent.is_closed).collect();
+    job.audit.begin_attempt(&prepared);
     prepared.warnings.retain(|warning| job.warned.insert(warning.clone()));
     if let Some(warnings) = &mut job.spec.warnings {
         warnings.splice(..0, prepared.warnings.drain(..));
@@ -142,7 +147,8 @@ fn run_attempts(job: &mut JobState, mut prepared: Prepared) -> Result<(), Error>
         for reason in &prepared.not_repeatable {
             job.record.report(Report::not_repeatable(reason));
         }
-        let (failure, may_restart) = attempt::run(job, prepared).map_err(cannot_start)?;
+        let ended = attempt::run(job, prepared).map_err(cannot_start)?;
+        let (failure, may_restart) = job.audit.conclude(&mut job.spec, ended);
         let Some(failure) = failure else { return check_options_taken(job) };
         let Failure { mut error, at } = failure.clone();
         if let (FailureKind::OutOfMemory, Some(advice)) = (error.kind, &job.memory_advice) {
@@ -183,7 +189,7 @@ fn check_options_taken(job: &JobState) -> Result<(), Error> {
              level; drop the option, or for Transformers, Lightning or Accelerate add --exact",
         ));
     }
-    Ok(())
+    job.audit.check_taken(&job.spec)
 }
 
 /// Lets `time` pass between two attempts. A signal or the time limit is an error.

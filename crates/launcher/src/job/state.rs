@@ -6,6 +6,7 @@ use std::time::Instant;
 use podrun_console as console;
 use podrun_rendezvous::AttemptInfo;
 
+use super::audit::Audit;
 use super::record::RecordWriter;
 use super::recoveries::Recoveries;
 use crate::inbox::Inbox;
@@ -29,6 +30,7 @@ pub(super) struct JobState {
     /// Whether an adapter has made the program's framework exact.
     pub has_adapter: bool,
     pub is_sharded: bool,
+    pub audit: Audit,
     /// What the program says would help if it runs out of memory.
     pub memory_advice: Option<String>,
     /// What a plan has warned of, which a restart does not repeat.

@@ -10,9 +10,9 @@ use podrun_layout::text::counted;
 use podrun_log::debug;
 use podrun_protocol::{AgentCommand, HostInfo};
 
-use super::placement;
 use super::placement::{DevicePlan, DeviceUsage, Shortage};
 use super::session::Setup;
+use super::{faulty, placement};
 use crate::agents::Agents;
 use crate::hosts::Hosts;
 use crate::inbox::cannot_start;
@@ -88,7 +88,7 @@ pub(super) fn plan_and_claim(
 
 /// Also returns what to claim on each host.
 fn plan(
-    Resources { request, hosts: Hosts { list, .. }, uses_gpus, access }: &Resources,
+    Resources { request, hosts: Hosts { list, min_hosts, .. }, uses_gpus, access }: &Resources,
     infos: &[(usize, HostInfo)],
     others: &[Reservation],
 ) -> Result<(DevicePlan, Vec<ClaimRequest>), Shortage> {
@@ -110,7 +110,9 @@ fn plan(
         }
         all.push(devices);
     }
-    let plan = placement::place(*request, (infos.len(), list.len()), &all, others)?;
+    let mut sound = all.clone();
+    let request = faulty::leave_out(&access.faulty, &mut sound, *request, *min_hosts)?;
+    let plan = placement::place(request, (sound.len(), list.len()), &sound, others)?;
     let wanted = |devices: &DeviceUsage<'_>| {
         let mut wanted = devices.wanted(&plan.layout);
         wanted.exclusive.splice(..0, access.partition.iter().map(|one| one.id.clone()));

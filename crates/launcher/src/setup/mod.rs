@@ -6,6 +6,7 @@
 
 pub(crate) mod claims;
 pub(crate) mod differences;
+pub(crate) mod faulty;
 mod gather;
 mod placement;
 pub(crate) mod routes;
@@ -14,8 +15,8 @@ pub(crate) mod session;
 use std::collections::BTreeMap;
 
 use podrun_console::Error;
-use podrun_layout::Layout;
 use podrun_layout::text::counted;
+use podrun_layout::{Gpu, Layout};
 use podrun_log::debug;
 use podrun_net::{Interface, Key};
 use podrun_protocol::{FrameworkEndpoint, HostInfo};
@@ -35,6 +36,8 @@ pub(crate) struct Prepared {
     pub layout: Layout,
     /// For each host of the layout, its id and its endpoint.
     pub hosts: Vec<(usize, FrameworkEndpoint)>,
+    /// For each host of the layout, all its GPUs.
+    pub gpus: Vec<Vec<Gpu>>,
     pub network: Option<Network>,
     /// Hosts that were left out, what the user should know of the plan, and how the hosts differ.
     pub warnings: Vec<String>,
@@ -90,7 +93,8 @@ pub(crate) fn prepare(
     }
     let (transport, timeout) = (hosts.transport(infos.len(), key), setup.host_timeout);
     let network = transport.map(|transport| Network { hosts: members, transport, timeout });
-    Ok(Prepared { agents, layout, hosts: endpoints, network, warnings, not_repeatable })
+    let gpus = infos.into_iter().map(|(_, info)| info.inventory.gpus).collect();
+    Ok(Prepared { agents, layout, hosts: endpoints, gpus, network, warnings, not_repeatable })
 }
 
 /// Closes the agents that `layout` has no use for. Returns a warning, if there are any.

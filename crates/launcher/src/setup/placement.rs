@@ -10,6 +10,7 @@ use podrun_layout::{Core, Gpu, Inventory, Layout, PlanError, Request, plan};
 use crate::host_names;
 
 /// A host's devices, and which of them are taken.
+#[derive(Clone)]
 pub(super) struct DeviceUsage<'a> {
     /// Its devices, under the name by which the user has listed it.
     pub inventory: Inventory,

@@ -18,10 +18,10 @@ from torch import Tensor
 
 import podrun
 from podrun import _background, _native, _site
+from podrun._background import messenger
 from podrun._patches import torch as patches
 from podrun._training import consistency
 from podrun._training.batch import inside_micro_batch
-from podrun.torch._backend_work import messenger
 from podrun.torch._sharding import slices
 from podrun.torch._sharding.slices import Slices, thread
 

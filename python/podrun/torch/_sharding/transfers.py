@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 import podrun
+from podrun._background import messenger
 from podrun._patches import torch as patches
 from podrun.torch import _devices, _transport
-from podrun.torch._backend_work import messenger
 
 # The back end's users take their tags from 0 up.
 _TAG = -1

@@ -72,6 +72,7 @@ impl Attempt<'_> {
             }
             AgentEvent::Report(Report::Exact) => self.job.has_adapter = true,
             AgentEvent::Report(Report::Sharded) => self.job.is_sharded = true,
+            AgentEvent::Report(Report::Audit(report)) => self.job.audit.note(report),
             AgentEvent::Report(Report::MemoryAdvice(text)) => self.job.memory_advice = Some(text),
             AgentEvent::Report(Report::Failure(cause)) => {
                 self.reported_failure.get_or_insert(Error::new(cause));

@@ -1,0 +1,1 @@
+"""`--audit`: computes some micro-batches again on another instance, to find a faulty device."""
