@@ -73,6 +73,7 @@ def test_without_restarts_the_step_before_an_exception_is_saved(shell, unbroken)
         ("", "evaluation:3:0:raise", "saved step 3", "might fail in the same way"),
         ("", "update:8:1", "saved step 9", "ended before the replacement had joined"),
         ("draws", "backward:4:1:raise", "saved step 5", "might fail in the same way"),
+        ("best", "evaluation:3:0", "saved step 3", "several checkpoint directories"),
         ("stream", "backward:4:0", "saved step 4", "a stream cannot"),
         ("collective", "backward:4:0", "saved step 4", "collective calls of its own"),
         ("counts", "backward:4:1", "not saved: each instance has its own", r"own\['count'\]"),

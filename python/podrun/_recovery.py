@@ -58,6 +58,8 @@ class _State:
 state = _State()
 on_loss: list[Callable[[], None]] = []
 """These run after a failed call, before the next group is asked for."""
+on_move: list[Callable[[], None]] = []
+"""These run once the instance is in a new group."""
 
 
 def is_short() -> bool:
@@ -240,6 +242,8 @@ def _move_to(group: _native.Job, purpose: Any) -> None:
     _native.move_to(group)
     state.purpose, state.pending = purpose, None
     state.number += 1
+    for call in on_move:
+        call()
     if state.saver:
         state.saver.on_regroup()
 

@@ -34,6 +34,7 @@ def loss(model, micro_batch):
     return total * factor, count
 
 
+best = variant == "best" and podrun.Checkpoints("best", {"model": model})
 every = {"every": 2} if variant == "saving" else {}
 with podrun.Checkpoints("saved", state, **every) as checkpoints:
     for _ in range(loader.epoch, int(os.environ.get("EPOCHS", 3))):
@@ -59,6 +60,8 @@ with podrun.Checkpoints("saved", state, **every) as checkpoints:
         factor = 1
         own["seen"].append(replicas.evaluate(loss, checking))
         scheduler.step()
+        if best and loader.epoch == 1:
+            best.save()
 
 if job.instance == 0:
     seen = hashlib.sha256(repr(own).encode()).hexdigest()[:16]

@@ -57,9 +57,8 @@ class Training(_recovery.Saver):
         self.handed_over: Any = None
         """What a replacement has been told beside that."""
         if _recovery.state.purpose == "join":
-            self._has_stepped = True
             self.newest_checkpoint, self.handed_over = _recovery.take_over(
-                lambda group, root: group.broadcast_object(None, root)
+                lambda group, root: group.broadcast_object(("", None), root)
             )
 
     def __enter__(self) -> Self:
@@ -85,7 +84,7 @@ class Training(_recovery.Saver):
         return bool(self._stop_signal) or _recovery.state.purpose == "save"
 
     def on_regroup(self) -> None:
-        self._has_stepped &= _recovery.state.purpose == "whole"
+        self._has_stepped = False
 
     def save_before_step(self) -> None:
         self._save_before_step()

@@ -14,11 +14,11 @@ def send(step: int, take: Callable[[], Snapshot], group: _native.Group, root: in
     group.broadcast_object((step, text, [(one.name, one.num_bytes) for one in tensors]), root)
     for tensor in tensors:
         # A broadcast takes no array that is read-only, as JAX's are.
-        group.broadcast(np.require(tensor.read(), "u1", "CW"), root)
+        group.broadcast(np.require(tensor.read(), "u1", ["C", "W"]), root)
 
 
 def receive(group: _native.Group, root: int) -> tuple[int, Packed]:
     """Returns the step, and the state after it."""
-    step, text, sizes = group.broadcast_object(None, root)
+    step, text, sizes = group.broadcast_object((0, "", list[tuple[str, int]]()), root)
     tensors = {name: group.broadcast(np.empty(size, "u1"), root) for name, size in sizes}
     return step, Packed(text, tensors)

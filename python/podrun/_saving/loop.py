@@ -55,7 +55,7 @@ class LoopTracker:
 
     def close(self) -> None:
         loaders.listeners.remove(self)
-        _recovery.disarm(self._survival)
+        self._survival.close()
         self._release_loaders()
         self._resume = None
 

@@ -20,6 +20,14 @@ class Survival(_recovery.Saver):
         self._state, self._native, self._timing = state, native, timing
         self._before_step: _BeforeStep | None = None
         self._has_counted = False
+        _recovery.on_move.append(self._move)
+
+    def close(self) -> None:
+        _recovery.on_move.remove(self._move)
+        _recovery.disarm(self)
+
+    def _move(self) -> None:
+        self._native.move_to(_native.members())
 
     def after_step(self) -> None:
         if _recovery.state.saver is self:
@@ -56,7 +64,6 @@ class Survival(_recovery.Saver):
         return _recovery.SHARDED if self._state.is_sharded() else self._state.lacking()
 
     def on_regroup(self) -> None:
-        self._native.move_to(_native.members())
         self._timing.on_regroup()
 
     def after_training(self) -> None:

@@ -76,15 +76,18 @@ class SaveTiming:
         self._unsure_step = self.step if resumed.get("point") == "step" else 0
         self._gap, self._waited, self.loader_order = _BetweenSteps(), 0, LoaderOrder()
         self._stop: SystemExit | None = None
-        self._is_saved_in_step = self._has_written_for_stop = self._lacks_copy = False
+        self._is_saved_in_step = self._has_written_for_stop = False
+        self._has_regrouped = self._lacks_copy = self._is_last = False
 
     @property
     def last_loaders(self) -> list[BaseLoader]:
         return self._gap.loaders
 
     def on_regroup(self) -> None:
-        self.is_wanted |= _recovery.state.purpose == "save"
-        self._lacks_copy = True
+        """Only the checkpoints that count the steps hear of it, and not those of a best model."""
+        self._is_last = _recovery.state.purpose == "save"
+        self._has_regrouped = self._lacks_copy = True
+        self.is_wanted |= self._is_last
 
     def count_anew(self, changes_after_step: bool) -> None:
         """Makes a replacement and the others watch the same steps."""
@@ -147,7 +150,7 @@ class SaveTiming:
                 self._write(point, written.is_temporary)
         if self.is_wanted or gap.is_temporary_wanted:
             self._save_if_ready(point, is_repeat)
-        if _recovery.is_short():
+        if self._has_regrouped and _recovery.is_short():
             self._while_short(point, is_repeat)
         gap.written = None
 
@@ -168,7 +171,7 @@ class SaveTiming:
         """Saves where the program asks for it, which may be anywhere in the loop."""
         if _recovery.state.purpose == "join":
             return
-        self.is_wanted = _recovery.state.purpose == "save"
+        self.is_wanted = self._is_last
         active = [one for one in in_step or self._gap.loaders if one._position.place]
         finished = self.loader_order.finished(active)
         try:
@@ -181,7 +184,7 @@ class SaveTiming:
             raise self._stop
         if is_watched:
             # A stop waits for the code between here and the next step, which a resume would skip.
-            self.is_wanted = self._stop is not None or _recovery.state.purpose == "save"
+            self.is_wanted = self._stop is not None or self._is_last
             self._gap.watched = self._state.fingerprints()
             self._gap.written = _Written(self._places(), is_by_program=True)
             self._is_saved_in_step = bool(in_step)
@@ -242,7 +245,7 @@ class SaveTiming:
 
         def write() -> Callable[[], Snapshot]:
             self._native.write(*(prepared := take()), is_temporary)
-            if _recovery.state.purpose == "save":
+            if self._is_last:
                 self._native.flush()
             return prepared[0]
 
@@ -250,14 +253,13 @@ class SaveTiming:
             snapshot, self._lacks_copy = _recovery.repeat(write), False
             if is_handed_over and _recovery.is_short():
                 _recovery.hand_over(functools.partial(hand_over.send, self.step, snapshot))
-        if _recovery.state.purpose == "save" and not is_temporary:
+        if self._is_last and not is_temporary:
             _recovery.end(self.step)
         if self._stop and not is_temporary:
             raise self._stop
 
     def _is_stopping(self) -> bool:
-        is_last = _recovery.state.purpose == "save"
-        return is_last or self._stop is not None or self._native.is_stopping()
+        return self._is_last or self._stop is not None or self._native.is_stopping()
 
     def _snapshot(
         self, point: Point, is_in_epoch: bool, is_unknown: bool

@@ -81,6 +81,6 @@ class Checkpoints:
                 folder = accelerator.save_state(parent / f"step_{script.step}")
                 if accelerator.is_main_process:
                     print(f"podrun: to go on, give `load_state` {folder}", file=sys.stderr)
-            return os.fspath(folder)
+            return str(folder)
 
         script.training.between_steps(save, False)

@@ -48,16 +48,13 @@ impl Checkpoints {
         options: &CheckpointOptions,
         step: u64,
     ) -> Result<Self> {
-        let mut checkpoints = Self::at(step, job, resolve_directory(directory)?, options);
-        checkpoints.has_stepped = true;
-        Ok(checkpoints)
+        Ok(Self::at(step, job, resolve_directory(directory)?, options))
     }
 
     /// For adapters: makes all later calls in the new group `job`.
     #[doc(hidden)]
     pub fn move_to(&mut self, job: &Job) {
-        self.has_stepped &= job.num_instances() > self.job.num_instances();
-        (self.job, self.has_regrouped) = (job.share(), true);
+        (self.job, self.has_regrouped, self.has_stepped) = (job.share(), true, false);
     }
 
     pub(super) fn offer_to_regroup(&mut self) {

@@ -42,6 +42,8 @@ pub(super) struct Recovery {
     /// The host id of each instance.
     hosts: Vec<usize>,
     num_groups: u64,
+    /// The members that were last told to save.
+    savers: Vec<Instance>,
     /// What the supervisor will be told, unless the job goes on in place.
     held: Vec<Event>,
     /// The instances that we have killed, and whose exits are therefore no failures.
@@ -66,6 +68,7 @@ impl Recovery {
             network,
             hosts,
             num_groups: 0,
+            savers: Vec::new(),
             held: Vec::new(),
             dropped: BTreeSet::new(),
             survived: None,
@@ -258,7 +261,14 @@ impl Attempt<'_> {
         let (error, obstacle) = recovery.membership.complaints();
         let (error, members) = (error.cloned().unwrap_or_default(), recovery.membership.members());
         recovery.obstacle = recovery.obstacle.take().or(obstacle.cloned());
-        if recovery.held.iter().all(|it| matches!(it, Event::Exited(exit) if !exit.is_failure())) {
+        if members == recovery.savers {
+            // They have lost each other, and would again.
+            return self.give_up();
+        } else if recovery
+            .held
+            .iter()
+            .all(|it| matches!(it, Event::Exited(exit) if !exit.is_failure()))
+        {
             if members.len() < recovery.hosts.len() {
                 // The survivors' own errors will name the instance that has left too early.
                 return self.give_up();
@@ -284,6 +294,7 @@ impl Attempt<'_> {
             self.job.attempt.generation += 1;
             self.form(Purpose::Save);
             self.job.attempt.generation -= 1;
+            self.recovery.savers = self.recovery.membership.members();
             self.recovery.phase = Phase::Saving;
             self.recovery.deadline = Some(Instant::now() + self.time_to_save());
         }
