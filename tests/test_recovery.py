@@ -31,6 +31,7 @@ def test_survivors_keep_their_processes_and_the_bits(shell, unbroken):
     deaths = "DEATHS=backward:1:1,evaluation:9:0"
     done = shell(f"EPOCHS=5 {deaths} {RUN} -n 3 -r 4 --restarts 2 {PROGRAM}")
     assert done.stdout == "[0] " + unbroken(f"EPOCHS=5 {PROGRAM}")
+    assert done.stdout != "[0] " + unbroken(f"EPOCHS=5 {PROGRAM} draws")
     assert [*steps_by_process(done.stderr, 2).values()] == [15]
     assert len(steps_by_process(done.stderr, 0)) == len(steps_by_process(done.stderr, 1)) == 2
     found = recoveries(shell)
@@ -54,6 +55,13 @@ def test_two_deaths_in_place(options, deaths, shell, unbroken):
     done = shell(f"EPOCHS=5 DEATHS={deaths} {RUN} --no-tags {options} --restarts 2 {PROGRAM}")
     assert done.stdout == unbroken(f"EPOCHS=5 {PROGRAM}")
     assert all(one["is_in_place"] for one in recoveries(shell))
+
+
+@LONG
+def test_the_code_for_gpus_makes_a_new_communicator(shell, unbroken):
+    line = f"EPOCHS=5 DEATHS=update:4:1 {RUN} --no-tags -n 3 --restarts 1 {PROGRAM} nccl"
+    assert shell(line).stdout == unbroken(f"EPOCHS=5 {PROGRAM}")
+    assert [one["is_in_place"] for one in recoveries(shell)] == [True]
 
 
 def test_without_restarts_the_step_before_an_exception_is_saved(shell, unbroken):
@@ -92,10 +100,6 @@ def test_a_step_that_a_death_has_left_half_done_is_not_saved(shell, unbroken):
     failed = shell(f"DEATHS=update:4:1 {RUN} -n 2 {PROGRAM} collective", code=137).stderr
     assert "have saved" not in failed
     assert not [*Path("saved").glob("step-*")]
-
-
-def test_the_control_has_other_bits(unbroken):
-    assert unbroken(f"EPOCHS=1 {PROGRAM}") != unbroken(f"EPOCHS=1 {PROGRAM} draws")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import sys
 import time
 
 import deaths
+import nccl_stand_in
 import torch
 from scenarios import DEVICE, SIZES, Images, Shard, conv_net, image_loss, in_own_loop
 
@@ -13,6 +14,8 @@ import podrun.torch
 
 variant, job = [*sys.argv, ""][1], podrun.torch.init()
 deaths.at("start", os.environ.get("TORCHELASTIC_RESTART_COUNT"))
+if variant == "nccl":
+    nccl_stand_in.install(job)
 torch.manual_seed(1)
 data, model = Images(), conv_net().to(DEVICE)
 if variant == "stream":

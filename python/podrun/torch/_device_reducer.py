@@ -119,7 +119,8 @@ class DeviceReducer:
             _transport.abort()
         self._join()
         if is_finished and self._nccl:
-            _transport.last_sum[:] = [self._side_streams[self._devices[0]].record_event()]
+            _transport.last_sum[:] = [event := self._streams.Event()]
+            event.record(self._side_streams[self._devices[0]])
 
     def _slot(self, replica: int, slot: int) -> _Slot:
         if (replica, slot) not in self._slots:
