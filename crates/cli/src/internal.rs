@@ -18,6 +18,7 @@ pub fn serve(words: &[OsString]) -> Result<(), Error> {
         "mpi-rank" => podrun_agent::serve_rank_proxy().map_err(in_role),
         "mpi-daemon" => podrun_agent::serve_ssh_proxy(rest).map_err(in_role),
         "inspector" => podrun_launcher::inspect::serve().map_err(in_role),
+        "resize-check" => podrun_launcher::resize::serve_check().map_err(in_role),
         "store" => podrun_partitions::serve().map_err(without_cause),
         "poprun" => poprun::main(rest),
         "vipu" => vipu::main(rest),

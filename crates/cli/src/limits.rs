@@ -21,8 +21,8 @@ pub struct Supervision {
     /// Start the job again after a failure, up to K times
     #[arg(long, value_name = "K", default_value = "0", value_parser = restarts, allow_negative_numbers = true)]
     restarts: usize,
-    /// The fewest hosts with which a restart goes on, when some are lost [default: 1]
-    #[arg(long, value_name = "COUNT", requires = "restarts", value_parser = usage::count, allow_negative_numbers = true)]
+    /// The fewest hosts with which the job starts, or a restart goes on [default: all to start, and 1 to go on]
+    #[arg(long, value_name = "COUNT", value_parser = usage::count, allow_negative_numbers = true)]
     pub min_hosts: Option<usize>,
     #[command(flatten)]
     limits: LimitOptions,

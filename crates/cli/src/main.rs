@@ -22,6 +22,7 @@ mod program;
 #[cfg(test)]
 mod reference;
 mod report;
+mod resize;
 mod run;
 mod status;
 mod stdout;

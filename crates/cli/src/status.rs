@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use clap::Args;
 use podrun_console::{self as console, Error};
 use podrun_launcher::{InstanceView, JobView};
-use podrun_record::{InstanceUsage, Record, RecordDir, Recovery};
+use podrun_record::{Extent, InstanceUsage, Record, RecordDir, Recovery, Resize};
 use serde::Serialize;
 
 use crate::jobs;
@@ -88,18 +88,6 @@ fn command(record: &Record) -> String {
     record.command.iter().map(quoted).collect::<Vec<_>>().join(" ")
 }
 
-fn layout(record: &Record) -> String {
-    format!("-n {} -r {}", record.layout.instances, record.layout.replicas)
-}
-
-/// The hosts, in the form that `-H` takes.
-fn hosts(record: &Record) -> String {
-    let named = |(name, count): &(String, usize)| {
-        if record.hosts.len() > 1 { format!("{name}:{count}") } else { name.clone() }
-    };
-    record.hosts.iter().map(named).collect::<Vec<_>>().join(",")
-}
-
 fn seconds(secs: Option<f64>) -> String {
     secs.map_or_else(|| "-".into(), |secs| format!("{secs:.1} s"))
 }
@@ -108,7 +96,7 @@ fn list(all: &[JobStatus]) -> String {
     let row = |JobStatus { state, record, .. }: &JobStatus| {
         let time = seconds(record.ending.as_ref().map(|ending| ending.secs));
         let command = command(record).chars().take(COMMAND_CHARS).collect();
-        [record.id.clone(), state.clone(), time, layout(record), command]
+        [record.id.clone(), state.clone(), time, record.layout.to_string(), command]
     };
     table(["job", "state", "time", "layout", "command"], all.iter().map(row))
 }
@@ -126,7 +114,7 @@ fn one(JobStatus { state, folder, record, live }: &JobStatus) -> String {
         ("command", command(record)),
         ("directory", record.directory.clone()),
         ("commit", record.git_commit.clone().unwrap_or_default()),
-        ("layout", format!("{} on {}", layout(record), hosts(record))),
+        ("layout", Extent { layout: record.layout, hosts: record.hosts.clone() }.to_string()),
         ("started", record.started.clone()),
         ("time", ending.map(|ending| seconds(Some(ending.secs))).unwrap_or_default()),
         ("restarts", if record.restarts > 0 { record.restarts.to_string() } else { String::new() }),
@@ -144,6 +132,9 @@ fn one(JobStatus { state, folder, record, live }: &JobStatus) -> String {
     }
     if !record.recoveries.is_empty() {
         parts.push(recoveries(&record.recoveries));
+    }
+    if !record.resizes.is_empty() {
+        parts.push(resizes(&record.resizes));
     }
     match live {
         Some(view) => parts.extend([running(&view.instances), view.report.join("\n")]),
@@ -166,6 +157,15 @@ fn recoveries(all: &[Recovery]) -> String {
     };
     let header = ["recovery", "after step", "steps again", "next step", "all back", "cause"];
     table(header, all.iter().map(row))
+}
+
+fn resizes(all: &[Resize]) -> String {
+    let row = |Resize { cause, step, from, to, secs, failure }: &Resize| {
+        let failure = failure.as_ref().map(|why| format!("; failed: {why}")).unwrap_or_default();
+        let cause = format!("{cause}{failure}").replace(char::is_control, " ");
+        [from.to_string(), to.to_string(), step.to_string(), seconds(*secs), cause]
+    };
+    table(["resize from", "to", "after step", "next step", "cause"], all.iter().map(row))
 }
 
 fn running(instances: &[InstanceView]) -> String {

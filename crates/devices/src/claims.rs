@@ -60,6 +60,12 @@ impl CurrentClaims {
         held
     }
 
+    /// Counts what a job has got by `own` as free.
+    pub fn leave_out(&mut self, own: &ClaimRequest) {
+        own.exclusive.iter().for_each(|name| _ = self.holders.remove(&key(name)));
+        self.cores.retain(|core| !own.cores.contains(core));
+    }
+
     /// Who has the GPU or the partition `name`.
     pub fn holder(&self, name: &str) -> Option<&str> {
         self.holders.get(&key(name)).map(String::as_str)

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::claims::CurrentClaims;
 
 /// A partition's devices.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Reservation {
     /// The partition's name.
     pub name: String,
@@ -17,7 +17,7 @@ pub struct Reservation {
 }
 
 /// A partition's devices on one host.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ReservedHost {
     /// The name that the host gives itself.
     pub machine: String,

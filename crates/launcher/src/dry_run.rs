@@ -36,7 +36,7 @@ pub fn dry_run(resources: &Resources, program: Option<&Program>) -> Result<DryRu
     Ok(DryRun { layout, knows_devices: true, warnings })
 }
 
-fn from_names(Resources { request, hosts, .. }: &Resources) -> Result<DryRun, Error> {
+pub(crate) fn from_names(Resources { request, hosts, .. }: &Resources) -> Result<DryRun, Error> {
     let follows_devices = request.instances == InstanceCount::Auto && request.replicas.is_none();
     if follows_devices && hosts.list.iter().any(|host| host.slots.wanted.is_none()) {
         return Err(Error::usage(

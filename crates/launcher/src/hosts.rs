@@ -5,6 +5,7 @@ use podrun_layout::hosts::ListedHost;
 use podrun_net::{Key, Subnets, is_this_host};
 use podrun_protocol::MpiOptions;
 use podrun_rendezvous::{Transport, TransportConfig};
+use serde::{Deserialize, Serialize};
 
 use crate::engine::interface::{Allocation, Engine, KnownHosts};
 use crate::engine::local::Local;
@@ -31,7 +32,7 @@ pub struct HostChoice {
     pub engine: Option<&'static str>,
     /// The transport between hosts.
     pub transport: Option<Transport>,
-    /// The fewest hosts with which a restart goes on.
+    /// The fewest hosts with which the job starts, or goes on.
     pub min_hosts: Option<usize>,
     /// The hosts' addresses must be in each of these.
     pub subnets: Vec<Subnets>,
@@ -40,15 +41,21 @@ pub struct HostChoice {
 }
 
 /// The hosts of a job.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Hosts {
     pub(crate) list: Vec<ListedHost>,
+    #[serde(skip)]
     pub(crate) allocation: Option<Allocation>,
+    /// The user's `--engine`.
+    #[serde(skip)]
+    named_engine: Option<&'static str>,
+    #[serde(with = "crate::engine::by_name")]
     pub(crate) new_engine: NewEngine,
     /// Whether the instances are MPI ranks.
     pub(crate) uses_mpi: bool,
     transport: Option<Transport>,
-    pub(crate) min_hosts: usize,
+    /// The user's `--min-hosts`.
+    pub(crate) min_hosts: Option<usize>,
     pub(crate) subnets: Vec<Subnets>,
     pub(crate) mpi: MpiOptions,
 }
@@ -78,13 +85,29 @@ impl Hosts {
         if transport == Some(Transport::Shm) && list.len() > 1 {
             return Err(Error::usage("--transport shm cannot join several hosts; leave it out"));
         }
-        let (min_hosts, count) = (min_hosts.unwrap_or(1), list.len());
-        if !(1..=count).contains(&min_hosts) {
+        let count = list.len();
+        if let Some(min_hosts) = min_hosts.filter(|least| !(1..=count).contains(least)) {
             return Err(Error::usage(format!(
                 "--min-hosts is {min_hosts}; give a number from 1 to {count}, the number of hosts"
             )));
         }
-        Ok(Self { list, allocation, new_engine, uses_mpi, transport, min_hosts, subnets, mpi })
+        Ok(Self {
+            list,
+            allocation,
+            named_engine: engine,
+            new_engine,
+            uses_mpi,
+            transport,
+            min_hosts,
+            subnets,
+            mpi,
+        })
+    }
+
+    /// Returns what the same options mean with other hosts.
+    pub(crate) fn with_list(self, list: Vec<ListedHost>) -> Result<Self, Error> {
+        let Self { named_engine: engine, transport, min_hosts, subnets, mpi, .. } = self;
+        Self::choose(HostChoice { listed: Some(list), engine, transport, min_hosts, subnets, mpi })
     }
 
     /// Returns whether a scheduler has started several of us, and another runs the job.

@@ -14,6 +14,8 @@ use rustix::process::Pid;
 
 use crate::heartbeat;
 use crate::output::printer::PrinterEvent;
+use crate::resize::socket::{Client, ResizeRequest};
+use crate::setup::footprint::Footprint;
 
 pub(crate) enum Message {
     /// `generation` tells the agents of this attempt from those of earlier ones.
@@ -26,6 +28,10 @@ pub(crate) enum Message {
     Printer(PrinterEvent),
     /// `podrun status` has connected.
     StatusRequest(UnixStream),
+    /// `podrun resize` has asked.
+    Resize(ResizeRequest, Client),
+    /// The check of a new layout that has this id has ended.
+    Checked(usize, Box<Result<Footprint, Error>>),
 }
 
 /// What happens on the link to one agent.

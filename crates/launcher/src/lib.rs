@@ -9,6 +9,7 @@
 //! | `setup` | asks the hosts what they have, plans, claims devices and finds addresses |
 //! | `supervision` | decides when the job ends, why, and whether it has stalled |
 //! | `agents`, `engine` | the agents of one attempt, and the ways to start them |
+//! | `resize` | takes the requests for another layout, and checks that while the job runs |
 //! | `output` | merges the instances' output |
 //! | `inbox` | the one queue of all that the launcher waits for |
 
@@ -23,6 +24,7 @@ mod inbox;
 pub mod inspect;
 mod job;
 mod output;
+pub mod resize;
 mod setup;
 mod spec;
 mod supervision;

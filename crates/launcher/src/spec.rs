@@ -1,5 +1,6 @@
 //! What a command asks the launcher to run.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use podrun_console::Error;
@@ -15,7 +16,7 @@ use crate::setup::faulty::FaultyDevice;
 use crate::supervision::supervisor::GRACE_TO_SAVE;
 
 type LayoutCheck = dyn Fn(&Layout) -> Result<(), Error>;
-type ReadPartitions = dyn Fn() -> Result<Vec<Reservation>, Error>;
+type ReadPartitions = dyn Fn() -> Result<Vec<Reservation>, Error> + Send + Sync;
 
 /// All that is needed to run one job.
 pub struct JobSpec {
@@ -57,7 +58,7 @@ pub struct DeviceAccess {
     /// Whether first to kill the orphans of dead jobs on that partition.
     pub resets: bool,
     /// Reads the partitions as they are now. The job keeps off all but its own.
-    pub read_partitions: Option<Box<ReadPartitions>>,
+    pub read_partitions: Option<Arc<ReadPartitions>>,
     /// How long it waits for busy devices.
     pub max_wait: Duration,
     /// The option that sets `max_wait`, for messages.

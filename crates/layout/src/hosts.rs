@@ -13,7 +13,7 @@ use crate::limits;
 const MAX_NAME_BYTES: usize = 255;
 
 /// One host of a list.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListedHost {
     /// The name for `ssh`, perhaps after `user@`. It has no leading `-` and no shell syntax.
     pub name: String,

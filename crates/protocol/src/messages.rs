@@ -53,6 +53,10 @@ pub enum AgentCommand {
     Signal(i32),
     /// Ask the instances to save and stop. If some cannot, send this signal to all.
     Stop(i32),
+    /// Answer with [`AgentEvent::AbleToSave`].
+    AskIfAbleToSave,
+    /// Ask the instances to save and stop, as for SIGTERM. If some cannot, leave all alone.
+    SaveAndExit,
     /// From the watchdog: the launcher is gone. Stop as for SIGTERM, and hold no output back.
     StopAlone,
     /// Send SIGTERM. An instance that would take that for a request to save is killed, but not
@@ -114,6 +118,8 @@ pub enum AgentEvent {
     Signalled(i32),
     /// The instances have been asked for a last step and a save.
     Saving,
+    /// Whether all instances would save and stop if they were asked to.
+    AbleToSave(bool),
     /// [`AgentCommand::Terminate`] waits for checkpoints that are being written.
     AwaitingWrites,
     /// Those checkpoints are written, or have failed.

@@ -41,6 +41,11 @@ pub fn report_exact(job: &Job) {
 }
 
 #[pyfunction]
+pub fn report_cannot_resume(job: &Job) {
+    report(&job.now(), Report::CannotResume);
+}
+
+#[pyfunction]
 pub fn set_step(job: &Job, step: u64, steps_made: u64) {
     counters(&job.now()).set_step(step, steps_made);
 }

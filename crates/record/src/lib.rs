@@ -13,7 +13,7 @@ mod store;
 pub use files::{from_versioned, read_json};
 pub use log::{Log, LogReader};
 pub use metrics::MetricsLine;
-pub use record::{InstanceUsage, JobEnding, Record, RecordedLayout, Recovery};
+pub use record::{Extent, InstanceUsage, JobEnding, Record, RecordedLayout, Recovery, Resize};
 pub use recorder::Recorder;
 pub use secrets::without_secrets;
 pub use store::{RecordDir, RecordStore, home};

@@ -1,6 +1,7 @@
 //! The format of `record.json`.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +28,9 @@ pub struct Record {
     pub pid: u32,
     /// The name of the socket at which the live launcher answers its user.
     pub socket: Option<String>,
+    /// The name of the socket at which it takes its user's resizes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resize_socket: Option<String>,
     /// The layout of the last attempt.
     pub layout: RecordedLayout,
     /// Its hosts, each with its number of instances.
@@ -49,6 +53,45 @@ pub struct Record {
     /// The failures after which it went on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub recoveries: Vec<Recovery>,
+    /// The resizes for which it has saved and stopped.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resizes: Vec<Resize>,
+}
+
+/// A change of a job's layout, and what that cost.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resize {
+    /// What has asked for it: the command, or the return of hosts.
+    pub cause: String,
+    /// The last step of the old layout, which was saved.
+    pub step: u64,
+    /// The old layout.
+    pub from: Extent,
+    /// The new one.
+    pub to: Extent,
+    /// The time from the request to save until the next attempt's first step was complete.
+    pub secs: Option<f64>,
+    /// Why the new layout made no step. The job then went back to the old one, unless it ended.
+    pub failure: Option<String>,
+}
+
+/// A layout with its hosts. It is shown in the forms that `-n`, `-r` and `-H` take.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    /// Its counts.
+    pub layout: RecordedLayout,
+    /// Its hosts, each with its number of instances.
+    pub hosts: Vec<(String, usize)>,
+}
+
+impl fmt::Display for Extent {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let named = |(name, count): &(String, usize)| {
+            if self.hosts.len() > 1 { format!("{name}:{count}") } else { name.clone() }
+        };
+        let hosts: Vec<_> = self.hosts.iter().map(named).collect();
+        write!(formatter, "{} on {}", self.layout, hosts.join(","))
+    }
 }
 
 /// A failure after which a job went on, and what that cost. Times count from the failure.
@@ -84,6 +127,12 @@ pub struct RecordedLayout {
     pub replicas: usize,
     pub devices_per_replica: usize,
     pub threads_per_replica: usize,
+}
+
+impl fmt::Display for RecordedLayout {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "-n {} -r {}", self.instances, self.replicas)
+    }
 }
 
 /// How a job ended.

@@ -12,10 +12,12 @@ use serde::{Deserialize, Serialize};
 pub struct AttemptInfo {
     /// A random id, which is the same in all attempts of the job.
     pub job: u64,
-    /// The restarts so far, whether of the whole job or of single instances.
+    /// The resizes and restarts so far, whether of the whole job or of single instances.
     pub generation: usize,
     /// Whether the process takes the place of one that has died, while the others train on.
     pub is_replacement: bool,
+    /// Whether it tries a new layout. It must then lose no step, since the old layout would not.
+    pub is_resized: bool,
     /// The instances of the first attempt, or 0 if no launcher of ours has said.
     pub first_instances: usize,
     /// The last step that earlier attempts saved, by the hash of the checkpoint directory.

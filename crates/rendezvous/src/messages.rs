@@ -78,6 +78,8 @@ pub enum Report {
     Wish(Instance, Wish),
     /// What `--audit` has found.
     Audit(AuditReport),
+    /// The program saves when it is stopped, but a new start would not go on from there.
+    CannotResume,
 }
 
 impl Report {

@@ -38,7 +38,7 @@ pub struct NetworkHost {
 }
 
 /// What moves tensors between instances, as `--transport` names it.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the names say it")]
 pub enum Transport {
     Shm,

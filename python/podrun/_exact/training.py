@@ -125,6 +125,11 @@ class Training(_recovery.Saver):
             _native.report_first_step(self._job, step)
         return [*map(bool, agreed)]
 
+    def rule_out_resizes(self) -> None:
+        """For a framework whose scripts load their checkpoints themselves."""
+        if self._job.instance == 0:
+            _native.report_cannot_resume(self._job)
+
     def note_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Call it once that is whole."""
         if self._job.instance == 0:

@@ -79,6 +79,7 @@ class PreparedLoader(loaders.StandIn):
         if not data.is_trained:
             _schedulers.watch_unprepared(script)
             self._checkpoints.warn_unless_resumed()
+        script.training.rule_out_resizes()
         with script.training:
             for batch in source.read(epoch, self._first_step):
                 self._checkpoints.stop_if_asked()

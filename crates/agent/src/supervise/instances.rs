@@ -23,6 +23,8 @@ pub(crate) struct Instances<'a> {
     /// The signal that was not sent, because the instances were asked to save and stop.
     deferred_signal: Option<i32>,
     was_stopped: bool,
+    /// Whether they have been asked to save and stop for a resize, which defers no signal.
+    is_resizing: bool,
     /// Instances that are writing a checkpoint. Each is ended once it has finished this many saves.
     writers: HashMap<Pid, u32>,
     /// Whether the launcher may still have an instance replaced.
@@ -43,6 +45,7 @@ impl<'a> Instances<'a> {
             orphans,
             deferred_signal,
             was_stopped: false,
+            is_resizing: false,
             writers,
             may_replace,
             dead,
@@ -132,6 +135,15 @@ impl<'a> Instances<'a> {
         can_all
     }
 
+    pub fn say_if_able_to_save(&self) -> io::Result<()> {
+        self.link.send(&AgentEvent::AbleToSave(self.able_to_save().count() == self.running.len()))
+    }
+
+    pub fn save_and_exit(&mut self) {
+        self.is_resizing = true;
+        self.request_stop(libc::SIGTERM);
+    }
+
     /// Whether any instance has yet to finish its last step and its save.
     pub fn are_saving(&self) -> bool {
         let is_saving = |one| self.rendezvous.status(one).is_some_and(|it| it.stopped_by.is_none());
@@ -151,9 +163,14 @@ impl<'a> Instances<'a> {
 
     /// A launch script whose program has saved and exited must not start its next program.
     pub fn stop_scripts(&self) {
-        let Some(signal) = self.deferred_signal.and_then(Signal::from_named_raw) else { return };
+        if self.deferred_signal.is_none() && !self.is_resizing {
+            return;
+        }
         for (&pid, &instance) in &self.running {
-            if self.rendezvous.status(instance).is_some_and(|status| status.has_left) {
+            if let Some(status) = self.rendezvous.status(instance).filter(|status| status.has_left)
+                && let Some(signal) =
+                    self.deferred_signal.or(status.stopped_by).and_then(Signal::from_named_raw)
+            {
                 subreaper::signal(pid, signal);
             }
         }

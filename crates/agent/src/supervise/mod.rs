@@ -135,6 +135,11 @@ impl Agent<'_> {
             }
             AgentCommand::CheckReachability => self.peers.check(self.link.clone()),
             AgentCommand::Stop(signal) => self.instances.stop(signal),
+            AgentCommand::AskIfAbleToSave => self.instances.say_if_able_to_save(),
+            AgentCommand::SaveAndExit => {
+                self.instances.save_and_exit();
+                Ok(())
+            }
             AgentCommand::StopAlone => {
                 self.is_alone = true;
                 self.instances.rendezvous.refuse_wishes();

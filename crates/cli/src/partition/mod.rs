@@ -3,6 +3,7 @@
 pub mod view;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
@@ -165,7 +166,7 @@ pub fn device_access(store: &PartitionStore, partition: Option<&Partition>) -> D
     let store = store.clone();
     let read = move || Ok(store.list()?.partitions.iter().map(Partition::reservation).collect());
     // Slurm keeps its own jobs apart, so partitions do not count there.
-    let read_partitions = (!Hosts::is_in_allocation()).then(|| Box::new(read) as Box<_>);
+    let read_partitions = (!Hosts::is_in_allocation()).then(|| Arc::new(read) as Arc<_>);
     let partition = partition.map(Partition::reservation);
     DeviceAccess { partition, read_partitions, ..DeviceAccess::default() }
 }

@@ -37,7 +37,6 @@ fn a_bad_command_line_starts_nothing() {
         ("--engine local --transport mpi", "needs ranks", "--engine mpi"),
         ("--transport shm -H a,b", "cannot join several hosts", "leave it out"),
         ("--restarts 1 --min-hosts 3 -H a,b", "--min-hosts is 3", "from 1 to 2"),
-        ("--min-hosts 1", "--restarts", "see `podrun run --help`"),
         ("--dry-run --sync", "changes nothing", "leave out"),
         ("-x =1", "no variable's name", "write -x NAME"),
         ("-x CUDA_VISIBLE_DEVICES=1", "-x cannot set", "set it for podrun itself"),

@@ -16,6 +16,7 @@ mod memory;
 mod output;
 mod program;
 mod records;
+mod resizes;
 mod restarts;
 mod sandbox;
 mod signals;

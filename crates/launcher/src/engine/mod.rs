@@ -21,3 +21,21 @@ pub(crate) const ENGINES: &[NewEngine] =
 fn new<E: Engine + Default + 'static>() -> Box<dyn Engine> {
     Box::new(E::default())
 }
+
+/// Lets an engine travel to a child of the launcher.
+pub(crate) mod by_name {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::{ENGINES, NewEngine};
+
+    pub fn serialize<S: Serializer>(new: &NewEngine, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(new().name())
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<NewEngine, D::Error> {
+        let name = String::deserialize(from)?;
+        let found = ENGINES.iter().find(|new| new().name() == name);
+        found.copied().ok_or_else(|| D::Error::custom("no such engine"))
+    }
+}

@@ -1,7 +1,7 @@
 //! The launcher's part of `--audit`: it makes a finding the job's one cause, and names the device.
 
 use podrun_console::{Error, FailureKind};
-use podrun_layout::{Gpu, HostPlan, Instance, Layout, variables};
+use podrun_layout::{Gpu, HostPlan, Instance, variables};
 use podrun_rendezvous::AuditReport;
 
 use crate::setup::Prepared;
@@ -30,9 +30,9 @@ fn is_asked(spec: &JobSpec) -> bool {
 }
 
 impl Audit {
-    /// Refuses a first layout that has nobody to compare with.
-    pub fn check_layout(spec: &JobSpec, layout: &Layout) -> Result<(), Error> {
-        if is_asked(spec) && layout.shape.num_instances == 1 {
+    /// Refuses a first layout, or a resize, that has nobody to compare with.
+    pub fn check_layout(spec: &JobSpec, num_instances: usize) -> Result<(), Error> {
+        if is_asked(spec) && num_instances == 1 {
             return Err(Error::usage(
                 "--audit compares one instance with another, and the job has only one; give -n 2 \
                  or more, or drop the option",

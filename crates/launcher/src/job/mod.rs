@@ -4,7 +4,10 @@ mod attempt;
 mod audit;
 mod record;
 mod recoveries;
+mod resizes;
+mod start;
 mod state;
+mod switch;
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -22,11 +25,12 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use self::audit::Audit;
 use self::record::RecordWriter;
 use self::recoveries::Recoveries;
+use self::resizes::Resizes;
+use self::start::{Needs, prepare_attempt, prepare_first};
 use self::state::JobState;
 use crate::inbox::{Inbox, Message, cannot_start};
 use crate::output::stdin::StdinForwarder;
-use crate::setup::session::Setup;
-use crate::setup::{Prepared, prepare};
+use crate::setup::Prepared;
 use crate::spec::{JobSpec, Resources};
 use crate::supervision::failure::{Failure, out_of_time, stopped_by};
 use crate::supervision::restarts::Restarts;
@@ -70,6 +74,7 @@ fn open(spec: JobSpec) -> Result<(JobState, Prepared), Error> {
         record: RecordWriter::default(),
         restarts: Restarts::new(limits.restarts),
         recoveries: Recoveries::default(),
+        resizes: Resizes::default(),
         attempt: AttemptInfo::first().map_err(cannot_start)?,
         deadline: time_limit.and_then(|time| Instant::now().checked_add(time)),
         lost: vec![false; hosts.list.len()],
@@ -83,10 +88,10 @@ fn open(spec: JobSpec) -> Result<(JobState, Prepared), Error> {
         warned: HashSet::new(),
         spec,
     };
-    let prepared = prepare_attempt(&mut job)?;
-    job.attempt.first_instances = prepared.layout.shape.num_instances;
-    (job.spec.check_layout)(&prepared.layout)?;
-    Audit::check_layout(&job.spec, &prepared.layout)?;
+    let (prepared, meant) = prepare_first(&mut job)?;
+    job.attempt.first_instances = meant.shape.num_instances;
+    (job.spec.check_layout)(&meant)?;
+    Audit::check_layout(&job.spec, prepared.layout.shape.num_instances)?;
     job.spec.output.prepare(prepared.layout.shape.num_instances)?;
     if job.spec.is_recorded {
         job.record = RecordWriter::open(&job.spec.program, &prepared.layout, &job.inbox);
@@ -101,29 +106,6 @@ fn open(spec: JobSpec) -> Result<(JobState, Prepared), Error> {
         detach(&mut job).map_err(cannot_start)?;
     }
     Ok((job, prepared))
-}
-
-fn prepare_attempt(job: &mut JobState) -> Result<Prepared, Error> {
-    let JobSpec { program, resources, is_detached, limits, .. } = &job.spec;
-    let setup = Setup {
-        hosts: &resources.hosts,
-        program: Some(program),
-        uses_gpus: resources.uses_gpus,
-        inbox: &job.inbox,
-        is_detached: *is_detached,
-        was_lost: (job.restarts.made > 0).then_some(&job.lost[..]),
-        deadline: job.deadline,
-        host_timeout: limits.host_timeout(),
-        grace: limits.grace,
-    };
-    let mut prepared = prepare(&setup, resources, true)?;
-    job.lost = prepared.agents.all.iter().map(|agent| agent.is_closed).collect();
-    job.audit.begin_attempt(&prepared);
-    prepared.warnings.retain(|warning| job.warned.insert(warning.clone()));
-    if let Some(warnings) = &mut job.spec.warnings {
-        warnings.splice(..0, prepared.warnings.drain(..));
-    }
-    Ok(prepared)
 }
 
 fn detach(job: &mut JobState) -> io::Result<()> {
@@ -149,6 +131,10 @@ fn run_attempts(job: &mut JobState, mut prepared: Prepared) -> Result<(), Error>
         }
         let ended = attempt::run(job, prepared).map_err(cannot_start)?;
         let (failure, may_restart) = job.audit.conclude(&mut job.spec, ended);
+        if let Some(next) = switch::next_attempt(job, failure.as_ref())? {
+            prepared = next;
+            continue;
+        }
         let Some(failure) = failure else { return check_options_taken(job) };
         let Failure { mut error, at } = failure.clone();
         if let (FailureKind::OutOfMemory, Some(advice)) = (error.kind, &job.memory_advice) {
@@ -169,7 +155,7 @@ fn run_attempts(job: &mut JobState, mut prepared: Prepared) -> Result<(), Error>
             .push(format!("podrun: warning: {cause}; restart {made} of {allowed} in {shown}"));
         job.print(&error.report());
         wait(job, pause)?;
-        prepared = prepare_attempt(job)?;
+        prepared = prepare_attempt(job, Needs::of_restart(job))?;
         job.attempt.generation += 1;
         job.record.restart(&prepared.layout);
     }

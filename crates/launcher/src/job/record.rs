@@ -8,11 +8,13 @@ use std::time::Instant;
 use podrun_layout::Layout;
 use podrun_protocol::handshake::VERSION;
 use podrun_protocol::{Exit, JobResult, Program};
-use podrun_record::{InstanceUsage, Log, Record, RecordedLayout, Recorder, Recovery};
+use podrun_record::{Extent, InstanceUsage, Log, Record, Recorder, Recovery, Resize};
 use podrun_rendezvous::Report;
 
 use crate::inbox::{Inbox, Message};
 use crate::output::log::{SharedLog, warn_on_error};
+use crate::resize;
+use crate::setup::footprint::extent;
 use crate::supervision::status;
 
 /// With more changes than this unwritten, the launcher waits for the disk.
@@ -59,22 +61,14 @@ pub(crate) struct RecordWriter {
     pub log: SharedLog,
 }
 
-fn shape(layout: &Layout) -> RecordedLayout {
-    RecordedLayout {
-        instances: layout.shape.num_instances,
-        replicas: layout.shape.num_replicas,
-        devices_per_replica: layout.shape.devices_per_replica,
-        threads_per_replica: layout.shape.threads(),
-    }
-}
-
-fn hosts(layout: &Layout) -> Vec<(String, usize)> {
-    layout.hosts.iter().map(|host| (host.name.clone(), host.instances.len())).collect()
-}
-
 impl RecordWriter {
     pub fn open(program: &Program, layout: &Layout, inbox: &Inbox) -> Self {
         let (sender, tasks) = mpsc::sync_channel(MAX_TASKS);
+        let for_resizes = inbox.sender.clone();
+        let resize_socket = resize::socket::listen(move |request, client| {
+            drop(for_resizes.send(Message::Resize(request, client)));
+        });
+        let Extent { layout, hosts } = extent(layout);
         let (for_status, inbox) = (sender.clone(), inbox.sender.clone());
         // `podrun status` reads the record after our answer, so that is saved first.
         let socket = status::listen(move |client| {
@@ -87,8 +81,9 @@ impl RecordWriter {
         let known = Record {
             host: podrun_net::host_name(),
             socket: socket.ok(),
-            layout: shape(layout),
-            hosts: hosts(layout),
+            resize_socket: resize_socket.ok(),
+            layout,
+            hosts,
             versions: [("podrun".into(), VERSION.into()), ("linux".into(), kernel)].into(),
             ..Record::default()
         };
@@ -120,7 +115,7 @@ impl RecordWriter {
     }
 
     pub fn restart(&self, layout: &Layout) {
-        let (shape, hosts) = (shape(layout), hosts(layout));
+        let Extent { layout: shape, hosts } = extent(layout);
         self.change(move |Recorder { record, .. }| {
             (record.layout, record.hosts) = (shape, hosts);
             record.instances.clear();
@@ -142,6 +137,26 @@ impl RecordWriter {
             change(&mut record.recoveries);
             Ok(())
         });
+    }
+
+    pub fn add_resize(&self, resize: Resize) {
+        self.change(move |Recorder { record, .. }| {
+            record.resizes.push(resize);
+            Ok(())
+        });
+    }
+
+    pub fn change_last_resize(&self, change: impl FnOnce(&mut Resize) + Send + 'static) {
+        self.change(move |Recorder { record, .. }| {
+            record.resizes.last_mut().map(change);
+            Ok(())
+        });
+    }
+
+    /// Has `call` called on the record's thread, once all that has come in is written.
+    pub fn after_save(&self, call: impl FnOnce() + Send + 'static) {
+        self.save();
+        self.send(Task::Then(Box::new(call)));
     }
 
     /// Writes what has come in, for those who look at a live job.

@@ -20,6 +20,11 @@ impl Recoveries {
         self.noticed.get_or_insert_with(Instant::now);
     }
 
+    /// The attempt has ended for a resize, which is no failure.
+    pub fn forget_failure(&mut self) {
+        self.noticed = None;
+    }
+
     pub fn begin(&mut self, record: &RecordWriter, failure: &Failure, is_in_place: bool) {
         self.times.push(self.noticed.take().unwrap_or_else(Instant::now));
         let (cause, step) = (failure.error.cause.clone(), failure.at.as_ref().map(|at| at.step));

@@ -9,6 +9,7 @@ use podrun_rendezvous::AttemptInfo;
 use super::audit::Audit;
 use super::record::RecordWriter;
 use super::recoveries::Recoveries;
+use super::resizes::Resizes;
 use crate::inbox::Inbox;
 use crate::output::stdin::StdinForwarder;
 use crate::spec::JobSpec;
@@ -19,6 +20,7 @@ pub(super) struct JobState {
     pub record: RecordWriter,
     pub restarts: Restarts,
     pub recoveries: Recoveries,
+    pub resizes: Resizes,
     pub attempt: AttemptInfo,
     pub inbox: Inbox,
     pub stdin: StdinForwarder,

@@ -21,13 +21,7 @@ impl Files {
 
     pub fn create(&self) -> Result<(), String> {
         let mut sources = (0..self.num_instances).map(Instance).flat_map(OutputSource::both);
-        sources.try_for_each(|source| {
-            let create = |path: &Path| {
-                fs::create_dir_all(path.parent().unwrap_or(path))?;
-                File::create(path).map(drop)
-            };
-            self.with(source, create)
-        })
+        sources.try_for_each(|source| self.with(source, |path| File::create(path).map(drop)))
     }
 
     /// The file is opened for each piece, since a large job has more files than we may hold open.
@@ -47,6 +41,8 @@ impl Files {
     ) -> Result<(), String> {
         let (digits, rank) = (self.num_instances.to_string().len(), source.instance.0);
         let path = self.directory.join(format!("1/rank.{rank:0digits$}/{}", source.stream.name()));
-        act(&path).map_err(|error| format!("cannot write {path:?}: {error}; choose another place"))
+        // A resize may add instances, so the folder can be new at any time.
+        let written = fs::create_dir_all(path.parent().unwrap_or(&path)).and_then(|()| act(&path));
+        written.map_err(|error| format!("cannot write {path:?}: {error}; choose another place"))
     }
 }

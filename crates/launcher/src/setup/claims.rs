@@ -111,14 +111,15 @@ fn plan(
         all.push(devices);
     }
     let mut sound = all.clone();
-    let request = faulty::leave_out(&access.faulty, &mut sound, *request, *min_hosts)?;
-    let plan = placement::place(request, (sound.len(), list.len()), &sound, others)?;
+    let request = faulty::leave_out(&access.faulty, &mut sound, *request, min_hosts.unwrap_or(1))?;
+    let mut plan = placement::place(request, (sound.len(), list.len()), &sound, others)?;
     let wanted = |devices: &DeviceUsage<'_>| {
         let mut wanted = devices.wanted(&plan.layout);
         wanted.exclusive.splice(..0, access.partition.iter().map(|one| one.id.clone()));
         wanted
     };
-    let wanted = all.iter().map(wanted).collect();
+    let wanted: Vec<_> = all.iter().map(wanted).collect();
+    plan.claims = infos.iter().map(|(_, info)| info.machine.clone()).zip(wanted.clone()).collect();
     Ok((plan, wanted))
 }
 

@@ -3,11 +3,12 @@
 use std::fmt;
 
 use podrun_layout::{Gpu, InstanceCount, Inventory, PlanError, Request, plan, ranges};
+use serde::{Deserialize, Serialize};
 
 use super::placement::{DeviceUsage, Shortage};
 
 /// What computed a wrong result.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FaultyDevice {
     /// The name by which the user has listed its host.
     pub(crate) host: String,

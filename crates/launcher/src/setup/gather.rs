@@ -34,7 +34,7 @@ pub(crate) struct AnswerCollector<'a> {
     /// How many hosts may fail before the whole wait does.
     pub tolerated: usize,
     pub was_lost: &'a [bool],
-    /// In a restart, the fewest hosts that will do.
+    /// The user's `--min-hosts`, if that is the limit.
     pub min_hosts: Option<usize>,
     pub deadline: Option<Instant>,
 }
@@ -116,8 +116,7 @@ impl AnswerCollector<'_> {
 
     fn one_too_many(&self, mut error: Error) -> Error {
         if let Some(least @ 2..) = self.min_hosts {
-            let line =
-                format!("podrun: no restart: fewer than {least} hosts are left (--min-hosts)");
+            let line = format!("podrun: fewer than {least} hosts are left (--min-hosts)");
             error.details.push(line);
         }
         error

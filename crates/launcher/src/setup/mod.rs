@@ -7,6 +7,7 @@
 pub(crate) mod claims;
 pub(crate) mod differences;
 pub(crate) mod faulty;
+pub(crate) mod footprint;
 mod gather;
 mod placement;
 pub(crate) mod routes;
@@ -23,6 +24,7 @@ use podrun_protocol::{FrameworkEndpoint, HostInfo};
 use podrun_rendezvous::{Network, NetworkHost};
 
 use self::claims::plan_and_claim;
+use self::footprint::{Footprint, extent};
 use self::gather::Answers;
 use self::placement::DevicePlan;
 use self::session::Setup;
@@ -34,6 +36,7 @@ use crate::spec::Resources;
 pub(crate) struct Prepared {
     pub agents: Agents,
     pub layout: Layout,
+    pub footprint: Footprint,
     /// For each host of the layout, its id and its endpoint.
     pub hosts: Vec<(usize, FrameworkEndpoint)>,
     /// For each host of the layout, all its GPUs.
@@ -53,11 +56,25 @@ pub(crate) fn prepare(
 ) -> Result<Prepared, Error> {
     resources.request.check().map_err(Error::usage)?;
     let (hosts, key) = (setup.hosts, Key::random().map_err(cannot_start)?);
-    let tolerated = setup.was_lost.map_or(0, |_| hosts.list.len() - hosts.min_hosts);
+    let tolerated = setup.min_hosts.map_or(0, |least| hosts.list.len() - least);
     let (mut agents, Answers { given: mut infos, failed }) = setup.connect(key, tolerated)?;
     let mut left_out: Vec<_> = failed.into_iter().map(|(_, error)| error.cause).collect();
+    let is_shunned = |host: usize| setup.shunned.get(host) == Some(&true);
+    if infos.iter().filter(|(host, _)| !is_shunned(*host)).count() + tolerated >= hosts.list.len() {
+        infos
+            .extract_if(.., |(host, _)| is_shunned(*host))
+            .for_each(|(host, _)| agents.close(host));
+    }
+    for (_, HostInfo { machine, held, .. }) in &mut infos {
+        setup
+            .own_claims
+            .iter()
+            .filter(|own| own.0 == *machine)
+            .for_each(|own| held.leave_out(&own.1));
+    }
+    let mut missing: Vec<_> = agents.all.iter().map(|agent| agent.is_closed).collect();
     let mut warnings = Vec::new();
-    let (DevicePlan { layout, contended }, interfaces) = loop {
+    let (DevicePlan { layout, contended, claims }, interfaces) = loop {
         let plan =
             plan_and_claim(setup, resources, claims, &mut agents, &mut infos, &mut warnings)?;
         warnings.extend(close_idle(&plan.layout, &mut agents, &mut infos));
@@ -67,12 +84,13 @@ pub(crate) fn prepare(
         let routes = setup.probe(&mut agents, &infos, 0)?.0;
         let error = match routes.choose(&agents, &infos, &mut warnings) {
             Ok(interfaces) => break (plan, interfaces),
-            Err(error) if setup.was_lost.is_some() && infos.len() > hosts.min_hosts => error,
+            Err(error) if setup.min_hosts.is_some_and(|least| infos.len() > least) => error,
             Err(error) => return Err(error),
         };
         let worst = routes.worst_host();
         left_out.push(format!("{}, since {}", agents.name(worst), error.cause));
         agents.abort(worst);
+        missing[worst] = true;
         infos.retain(|&(host, _)| host != worst);
     };
     warnings
@@ -94,7 +112,17 @@ pub(crate) fn prepare(
     let (transport, timeout) = (hosts.transport(infos.len(), key), setup.host_timeout);
     let network = transport.map(|transport| Network { hosts: members, transport, timeout });
     let gpus = infos.into_iter().map(|(_, info)| info.inventory.gpus).collect();
-    Ok(Prepared { agents, layout, hosts: endpoints, gpus, network, warnings, not_repeatable })
+    let footprint = Footprint { extent: extent(&layout), missing, claims };
+    Ok(Prepared {
+        agents,
+        layout,
+        footprint,
+        hosts: endpoints,
+        gpus,
+        network,
+        warnings,
+        not_repeatable,
+    })
 }
 
 /// Closes the agents that `layout` has no use for. Returns a warning, if there are any.

@@ -7,6 +7,7 @@ use podrun_devices::reservation::{Reservation, ReservedHost};
 use podrun_layout::text::counted;
 use podrun_layout::{Core, Gpu, Inventory, Layout, PlanError, Request, plan};
 
+use super::footprint::OwnClaims;
 use crate::host_names;
 
 /// A host's devices, and which of them are taken.
@@ -25,6 +26,7 @@ pub(super) struct DevicePlan {
     pub layout: Layout,
     /// The hosts on which the job shares cores with others, and how many are free there.
     pub contended: BTreeMap<String, usize>,
+    pub claims: OwnClaims,
 }
 
 pub(super) enum Shortage {
@@ -157,5 +159,5 @@ pub(super) fn place(
     }
     let layout =
         if contended.is_empty() { on_free } else { plan(&request, &hosts).map_err(permanent)? };
-    Ok(DevicePlan { layout, contended })
+    Ok(DevicePlan { layout, contended, claims: Vec::new() })
 }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use podrun_console::Error;
+use podrun_devices::claims::ClaimRequest;
 use podrun_net::Key;
 use podrun_protocol::handshake::{Login, working_directory};
 use podrun_protocol::{AgentCommand, AgentEvent, HostInfo, HostQuery, Program};
@@ -21,8 +22,14 @@ pub(crate) struct Setup<'a> {
     pub uses_gpus: bool,
     pub inbox: &'a Inbox,
     pub is_detached: bool,
-    /// In a restart, whether each host was lost before. A first attempt needs all hosts.
+    /// Whether each host was lost before.
     pub was_lost: Option<&'a [bool]>,
+    /// The fewest hosts that will do, unless all are needed.
+    pub min_hosts: Option<usize>,
+    /// For each host, whether to do without it even if it answers.
+    pub shunned: &'a [bool],
+    /// What the job holds now, by machine. That counts as free.
+    pub own_claims: &'a [(String, ClaimRequest)],
     /// When the job's time limit is reached.
     pub deadline: Option<Instant>,
     pub host_timeout: Duration,
@@ -42,6 +49,9 @@ impl<'a> Setup<'a> {
             inbox,
             is_detached,
             was_lost,
+            min_hosts: None,
+            shunned: &[],
+            own_claims: &[],
             deadline,
             host_timeout,
             grace,
@@ -85,7 +95,7 @@ impl<'a> Setup<'a> {
         };
         let info =
             |_, event| if let AgentEvent::HostInfo(info) = event { Some(*info) } else { None };
-        let min_hosts = self.was_lost.map(|_| hosts.min_hosts);
+        let min_hosts = hosts.min_hosts.filter(|_| self.min_hosts == hosts.min_hosts);
         let gather = AnswerCollector { was_lost, min_hosts, ..self.gather(tolerated) };
         let infos = gather.collect(&mut agents, None, on_connected, info)?;
         agents.engine.on_all_connected();

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::Path;
 
 use podrun_collective::{Error, Result};
-use podrun_rendezvous::Report;
+use podrun_rendezvous::{AttemptInfo, Report};
 
 use super::agreement::{fail_together, gather, print_once};
 use super::folder::Folder;
@@ -27,6 +27,16 @@ pub fn resume(
     // After a restart, a missing folder is a fault, and not the user's wish to start over.
     let search = Search::new(job, directory, known_step.is_none())?;
     let found = search.find(None)?;
+    if let Some(step) =
+        known_step.filter(|&step| found.saved.as_ref().map(Saved::step) < Some(step))
+        && AttemptInfo::of_this_process().map_err(Error::Setup)?.is_resized
+    {
+        return Err(Error::Checkpoint(format!(
+            "the new hosts do not hold all of step {step} in {}; keep the hosts that do, or save \
+             on a file system that all share",
+            directory.display()
+        )));
+    }
     if let Some(step) = search.deleted.iter().map(|one| one.step).max() {
         let what =
             format!("step {step} was deleted from {} on the first host", directory.display());

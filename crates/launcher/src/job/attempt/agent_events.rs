@@ -12,6 +12,7 @@ use rustix::process::{self, Pid, Signal};
 use super::state::Attempt;
 use crate::engine::local::agent_died;
 use crate::inbox::LinkEvent;
+use crate::job::switch;
 use crate::output::terminal::Terminal;
 use crate::supervision::root_cause::{ExitReport, passed_limit};
 use crate::supervision::supervisor::Event;
@@ -47,6 +48,7 @@ impl Attempt<'_> {
             }
             AgentEvent::Signalled(signal) => return Some(Event::AgentSignal(signal)),
             AgentEvent::Saving => return Some(Event::Saving),
+            AgentEvent::AbleToSave(is_able) => self.on_able_to_save(host, is_able),
             AgentEvent::AwaitingWrites => return Some(Event::AwaitingWrites),
             AgentEvent::WritesEnded => return Some(Event::WritesEnded),
             AgentEvent::Samples(purpose, mut samples) => {
@@ -71,6 +73,7 @@ impl Attempt<'_> {
                 self.job.attempt.note_path(training, path)
             }
             AgentEvent::Report(Report::Exact) => self.job.has_adapter = true,
+            AgentEvent::Report(Report::CannotResume) => self.resizing.cannot_resume = true,
             AgentEvent::Report(Report::Sharded) => self.job.is_sharded = true,
             AgentEvent::Report(Report::Audit(report)) => self.job.audit.note(report),
             AgentEvent::Report(Report::MemoryAdvice(text)) => self.job.memory_advice = Some(text),
@@ -85,6 +88,7 @@ impl Attempt<'_> {
             AgentEvent::Report(Report::LastSave(outcome)) => self.on_last_save(outcome),
             AgentEvent::Report(Report::FirstStep(step)) => {
                 self.job.recoveries.note_first_step(&self.job.record, step);
+                switch::note_progress(self.job);
             }
             AgentEvent::Report(report) => self.job.record.report(report),
             AgentEvent::StdinWritten => self.forward_stdin(),

@@ -3,6 +3,7 @@
 
 mod agent_events;
 mod recovery;
+mod resize;
 mod silence;
 mod state;
 
@@ -18,6 +19,7 @@ use podrun_protocol::{AgentCommand, OutputSource, Stream};
 
 use self::state::Attempt;
 use super::state::JobState;
+use super::switch;
 use crate::inbox::Message;
 use crate::output::printer::PrinterEvent;
 use crate::setup::Prepared;
@@ -69,6 +71,7 @@ impl Attempt<'_> {
 
     fn decide(&mut self, event: Event) {
         let (before, kind) = (self.supervisor.state, event.kind());
+        self.watch_for_save(&event);
         let decision = self.supervisor.handle(event);
         if decision != Decision::Continue {
             self.job.recoveries.note_failure();
@@ -100,6 +103,7 @@ impl Attempt<'_> {
         }
         self.silences.count(&self.agents, &self.printer);
         self.agents.heartbeat();
+        self.look_for_lost_hosts();
         None
     }
 
@@ -118,6 +122,8 @@ impl Attempt<'_> {
                 return Some(Event::OutputLost(error));
             }
             Message::StatusRequest(client) => self.monitor.request_status(&self.agents, client),
+            Message::Resize(request, client) => self.on_resize_request(request, client),
+            Message::Checked(id, outcome) => self.on_checked(id, *outcome),
             Message::Printer(_) | Message::Agent { .. } => {}
         }
         None
@@ -144,6 +150,9 @@ impl Attempt<'_> {
     fn finish(mut self) -> (Option<Failure>, bool) {
         self.terminal.take_back();
         let printed = self.finish_output();
+        if self.supervisor.is_cancelled {
+            switch::abandon(self.job, &Error::new("it was stopped"));
+        }
         let mut failure =
             self.supervisor.failure.take().or(self.reported_failure.take().map(Into::into));
         if let Err(code) = printed {

@@ -78,6 +78,11 @@ impl Recovery {
         }
     }
 
+    /// Whether nothing has failed, or all instances are back.
+    pub fn is_idle(&self) -> bool {
+        self.phase == Phase::Training && self.survived.is_none()
+    }
+
     /// The held failure, if instances' exits are all of it.
     fn cause(&self) -> Option<Failure> {
         let exit = |event: &Event| match event {

@@ -10,6 +10,7 @@ use podrun_log::debug;
 use podrun_protocol::{AgentCommand, Assignment, OutputSource};
 
 use super::recovery::Recovery;
+use super::resize::Resizing;
 use super::silence::Silences;
 use crate::agents::Agents;
 use crate::inbox::Message;
@@ -37,6 +38,7 @@ pub(super) struct Attempt<'a> {
     pub tails: HashMap<OutputSource, Tail>,
     pub supervisor: Supervisor,
     pub recovery: Recovery,
+    pub resizing: Resizing,
     pub monitor: Monitor,
     pub terminal: Terminal,
     /// When the supervisor's last decision runs out.
@@ -119,6 +121,7 @@ impl<'a> Attempt<'a> {
             tails: HashMap::new(),
             supervisor: Supervisor::new(limits.grace),
             recovery: Recovery::new(layout.shape, network, hosts_of_instances),
+            resizing: Resizing::default(),
             monitor: Monitor::new(&limits),
             terminal: Terminal::default(),
             deadline: None,
