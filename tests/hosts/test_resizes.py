@@ -4,7 +4,8 @@ import json
 
 import pytest
 from cluster import ROOT, eventually
-from support import DEMO, await_no_process, cause, on_one_machine
+from slurm import Slurm
+from support import DEMO, await_no_process, cause, on_one_machine, started
 
 PROGRAMS = ROOT / "tests/programs"
 LONG = pytest.mark.long
@@ -52,9 +53,9 @@ def test_a_job_takes_hosts_and_gives_them_up(engine, make_cluster, finish):
     reach(cluster, job, 3)
     cluster["node2"].stop_sshd()
     assert "not resized: cannot start on host node2" in resize(cluster, "-H node[0-2]", code=1)
-    assert "-n 3 -r 3 on node0:2,node1:1 since step 3" in resize(cluster, "-H node0:2,node1")
+    assert "-n 3 -r 3 on node0:2,node1:1 after step 3" in resize(cluster, "-H node0:2,node1")
     reach(cluster, job, 6)
-    assert "-n 2 -r 2 on node1 since step 6" in resize(cluster, "-n 2 -H node1")
+    assert "-n 2 -r 2 on node1 after step 6" in resize(cluster, "-n 2 -H node1")
     await_no_process(cluster["node0"])
     assert finish(cluster, job)["restarts"] == 0
     await_no_process(*cluster.everyone)
@@ -127,3 +128,14 @@ def test_a_job_stays_in_its_allocation(slurm, finish):
     assert "host node2 is no node of Slurm's job" in resize(slurm, "-H node0,node2", code=2)
     assert "node0:1,node1:1" in resize(slurm, "-H node0,node1")
     finish(slurm, job)
+
+
+@LONG
+def test_a_first_start_does_without_a_node_that_slurm_cannot_reach(make_cluster):
+    cluster = make_cluster(3, shared_home=True)
+    with Slurm(cluster):
+        script = "echo up; until [ -e go ]; do sleep 0.1; done; podrun run --min-hosts 2 hostname"
+        job = started(cluster.login.start(f"exec salloc --quiet --no-kill -N3 sh -c '{script}'"), 1)
+        cluster["node2"].crash()
+        cluster.login.write("go", "")
+        assert sorted(job.finish().stdout.splitlines()) == ["[0] node0", "[1] node1", "up"]

@@ -1,9 +1,9 @@
 //! `podrun resize` on one host.
 
-use rustix::process::Signal;
+use rustix::process::{Signal, kill_process};
 use serde_json::Value;
 
-use crate::sandbox::{Finished, Running, Sandbox, eventually};
+use crate::sandbox::{Finished, Running, Sandbox, eventually, pid};
 
 /// It would outlast any test, so that no resize races with its end.
 const ENDLESS: &str = "demo --epochs 100000";
@@ -121,4 +121,19 @@ fn a_layout_that_fails_is_undone_and_a_second_resize_waits_its_turn() {
     assert!(stopped.stderr.contains(&format!("resuming after step {},", undone["step"])));
     assert!(undone["failure"].is_string() && record["restarts"] == 0, "{record}");
     assert!(!sandbox.path("went_on").exists());
+}
+
+#[test]
+fn a_job_that_is_recovering_is_not_resized() {
+    let sandbox = Sandbox::new();
+    let job = start(&sandbox, &format!("exec podrun {ENDLESS} {SAVING} -n 3"));
+    sandbox.await_status(|status| status["live"]["instances"][0]["step"].as_u64() > Some(5));
+    let all: Vec<_> = pids(&sandbox).iter().map(|one| pid(&one.to_string())).collect();
+    // The survivors cannot save while one of them stands still.
+    kill_process(all[1], Signal::STOP).unwrap();
+    kill_process(all[2], Signal::KILL).unwrap();
+    eventually(|| pids(&sandbox).len() == 2);
+    resize(&sandbox, "-n 1").assert_refused(1, &["is recovering"]);
+    kill_process(all[1], Signal::CONT).unwrap();
+    job.finish().assert_cause(137, &["instance 2"]);
 }

@@ -41,7 +41,7 @@ pub(super) fn note_progress(job: &mut JobState) {
                 why.cause
             ))
         }),
-        _ => Ok(format!("the job has {now} since step {step}; that took {secs:.1} s")),
+        _ => Ok(format!("the job goes on with {now} after step {step}; that took {secs:.1} s")),
     };
     job.record.change_last_resize(move |resize| {
         resize.secs = Some(secs);
@@ -111,7 +111,7 @@ fn switch(job: &mut JobState, step: u64) -> Result<Prepared, Error> {
         }
     };
     let (from, to) = (present.extent.clone(), change.to.clone());
-    let line = format!("podrun: step {step} is saved; going on with {to}, for {cause}\n");
+    let line = format!("podrun: step {step} is saved; going on with {to} ({cause})\n");
     job.record.add_resize(Resize { cause, step, from, to, secs: None, failure: None });
 
     target.clone().install(resources);

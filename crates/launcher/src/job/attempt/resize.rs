@@ -142,7 +142,9 @@ impl Attempt<'_> {
             Err(why) => return self.refuse(proposal, why),
         };
         let (resources, present) = (&mut self.job.spec.resources, &mut self.job.resizes.present);
-        if planned.extent != present.extent || proposal.target.hosts.list != resources.hosts.list {
+        if proposal.client.is_none() && planned.missing == present.missing {
+            return self.refuse(proposal, Error::new("no host is back"));
+        } else if planned.extent != present.extent || proposal.target.hosts.list != resources.hosts.list {
             return self.poll(proposal, Some(planned));
         }
         // A later restart follows the request, and a host that would be idle is not tried again.
