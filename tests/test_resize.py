@@ -21,7 +21,8 @@ class PacedJob:
         self.name = shell(line).stdout.strip()
 
     def status(self):
-        return json.loads(self._shell(f"podrun status {self.name} --json").stdout)
+        listed = json.loads(self._shell("podrun status --json").stdout)
+        return next(one for one in listed if one["id"] == self.name)
 
     def resize(self, step, options, code=0):
         while not Path(f"at-{step}").exists():

@@ -28,7 +28,7 @@ def resize(cluster, options, code=0):
 
 
 def status(cluster):
-    return json.loads(cluster.login.run("podrun status last --json").stdout)
+    return json.loads(cluster.login.run("podrun status --json").stdout)[-1]
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,9 @@ def test_the_global_batch_does_not_follow_the_hosts_that_are_up(make_cluster):
     cluster = make_cluster(3)
     cluster["node2"].stop_sshd()
     source = "from podrun import _native; print(_native.first_instances())"
-    done = cluster.login.run(f"podrun run --no-tags -H node[0-2] --min-hosts 1 python -c '{source}'")
+    done = cluster.login.run(
+        f"podrun run --no-tags -H node[0-2] --min-hosts 1 python -c '{source}'"
+    )
     assert done.stdout == "3\n3\n"
 
 
@@ -98,7 +100,7 @@ def test_a_host_that_a_restart_has_done_without_is_taken_on_again(make_cluster):
     cluster["node1"].unsilence()
     eventually(lambda: any(one["secs"] for one in status(cluster).get("resizes", [])))
     record = status(cluster)
-    assert (len(record["live"]["instances"]), record["restarts"]) == (3, 1)
+    assert (record["layout"]["instances"], record["restarts"]) == (3, 1)
     cluster.login.run("podrun stop last")
     assert f"resuming after step {record['resizes'][0]['step']}," in job.finish(143).stderr
 
