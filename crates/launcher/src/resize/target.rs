@@ -29,7 +29,7 @@ impl Target {
         Self { request: *request, hosts, partition, may_lack: may_lack.into(), instances: None }
     }
 
-    /// Applies `wanted`. `first` is what the job's command has asked for, and `shape` what that means.
+    /// Applies `wanted`. `first` is what the job's command asked for, and `shape` what that means.
     pub fn with(
         mut self,
         wanted: ResizeRequest,
@@ -90,7 +90,7 @@ impl Target {
         }
         match self.instances.filter(|&count| count != extent.layout.instances) {
             Some(count) => Err(Error::new(format!(
-                "the hosts and devices that are left cannot hold {count} instances; ask for fewer, or add hosts"
+                "the devices that are left cannot hold {count} instances; ask for fewer"
             ))),
             None => Ok(()),
         }

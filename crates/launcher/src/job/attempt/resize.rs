@@ -21,7 +21,7 @@ const CANNOT_SAVE: &str = "its steps would be lost, since the program does not h
                            checkpoints open; let it use podrun.Checkpoints or --exact, or try \
                            again once it trains";
 const CANNOT_RESUME: &str = "its steps would be lost, since podrun cannot resume an Accelerate \
-                             script; use `podrun stop`, and start it again with its own `load_state`";
+                             script; use `podrun stop`, and let a new start call `load_state`";
 
 #[derive(Default)]
 pub(super) struct Resizing {
@@ -144,7 +144,9 @@ impl Attempt<'_> {
         let (resources, present) = (&mut self.job.spec.resources, &mut self.job.resizes.present);
         if proposal.client.is_none() && planned.missing == present.missing {
             return self.refuse(proposal, Error::new("no host is back"));
-        } else if planned.extent != present.extent || proposal.target.hosts.list != resources.hosts.list {
+        } else if planned.extent != present.extent
+            || proposal.target.hosts.list != resources.hosts.list
+        {
             return self.poll(proposal, Some(planned));
         }
         // A later restart follows the request, and a host that would be idle is not tried again.
@@ -158,7 +160,7 @@ impl Attempt<'_> {
         let first = self.job.spec.output.shown.iter().map(|some| *some.start()).min();
         match first.filter(|&first| first >= planned.extent.layout.instances) {
             Some(first) => Err(Error::usage(format!(
-                "it shows no output from before instance {first}; ask for more than {first} instances"
+                "it shows the output from instance {first} on; ask for more than {first} instances"
             ))),
             None => Ok(planned),
         }
