@@ -64,6 +64,25 @@ def test_the_code_for_gpus_makes_a_new_communicator(shell, unbroken):
     assert [one["is_in_place"] for one in recoveries(shell)] == [True]
 
 
+def test_a_loop_that_counts_steps_keeps_its_draws_and_its_teacher(shell, unbroken):
+    program = f"python {PROGRAMS}/counted_steps.py"
+    deaths = "DEATHS=update:2:0,update:11:1:raise"
+    failed = shell(f"{deaths} {RUN} -n 2 --restarts 1 {program}", code=1).stderr
+    assert "what instance 0 does alone" in failed
+    assert "the other instances have saved step 12" in failed
+    resumed = shell(program)
+    assert "warning" not in resumed.stderr
+    assert resumed.stdout == unbroken(program) != unbroken(f"{program} 1")
+
+
+@LONG
+def test_survivors_save_after_a_death_that_a_pipe_hides(shell, unbroken):
+    failed = shell(f"DEATHS=update:4:1 {RUN} -n 2 sh -c '{PROGRAM} | cat'", code=1).stderr
+    assert "the other instances have saved step 5" in failed
+    assert re.search("error: instance 1 on host .* exited with code 0 too early", failed)
+    assert shell(PROGRAM).stdout == unbroken(PROGRAM)
+
+
 def test_without_restarts_the_step_before_an_exception_is_saved(shell, unbroken):
     failed = shell(f"DEATHS=backward:4:0:raise {RUN} -n 2 {PROGRAM} own_loop", code=1).stderr
     assert "podrun: the other instances have saved step 4\n" in failed

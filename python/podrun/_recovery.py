@@ -45,6 +45,8 @@ class _State:
     purpose: Purpose = "join" if _native.is_replacement() else "whole"
     number = 0
     """Counts the groups that this process has been in."""
+    veteran = 0
+    """The first member that is no replacement, and so holds what no checkpoint does."""
     saver: Saver | None = None
     thread = position = num_barriers = 0
     is_in_unit = is_spoiled = False
@@ -194,10 +196,11 @@ def meet(agree: Callable[[_native.Job], None] = lambda whole: None) -> None:
         _move_to(whole, "whole")
         state.is_in_unit = True
         with suppress(_native.PeerLostError):
-            position = max(whole.all_gather_object(state.position))
+            positions = whole.all_gather_object(state.position)
+            state.veteran = [bool(one) for one in positions].index(True)
             agree(whole)
             # Until here, a replacement would count as one that has fallen behind.
-            state.position = position
+            state.position = max(positions)
         state.is_in_unit = False
 
 
@@ -240,7 +243,7 @@ def _regroup(error: _native.PeerLostError) -> None:
 
 def _move_to(group: _native.Job, purpose: Any) -> None:
     _native.move_to(group)
-    state.purpose, state.pending = purpose, None
+    state.purpose, state.pending, state.veteran = purpose, None, 0
     state.number += 1
     for call in on_move:
         call()

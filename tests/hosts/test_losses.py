@@ -151,6 +151,13 @@ def start_saving(cluster, options, hosts="node[0-2]"):
     return job
 
 
+def keep_from_saving(*hosts):
+    for host in hosts:
+        for pid, line in host.processes():
+            if "demo" in line:
+                os.kill(pid, signal.SIGSTOP)
+
+
 def test_a_job_that_loses_its_first_host_goes_on_from_the_last_step_to_the_same_bits(make_cluster):
     cluster = make_cluster(3)
     job = start_saving(cluster, "--restarts 1 --min-hosts 2")
@@ -165,10 +172,11 @@ def test_a_job_that_loses_its_first_host_goes_on_from_the_last_step_to_the_same_
 
 def test_a_restart_that_has_lost_both_copies_does_not_start_over(make_cluster):
     cluster = make_cluster(3)
-    job = start_saving(cluster, "--restarts 2")
+    job = start_saving(cluster, "--restarts 2 --grace 1")
     # By the second save, the launcher has heard of the first.
     copies = cluster["node1"].path(f"{cluster.PRIVATE}/saved/rank2")
     eventually(lambda: len(list(copies.glob("step-*"))) > 2)
+    keep_from_saving(cluster["node2"])
     for name in ["node0", "node1"]:
         cluster[name].stop_sshd()
     for name in ["node0", "node1"]:
@@ -207,7 +215,8 @@ def test_a_restart_takes_a_shared_directory_from_a_frozen_first_host(make_cluste
 
 def test_a_resume_makes_a_second_copy_before_the_next_save(make_cluster):
     cluster = make_cluster(3)
-    job = start_saving(cluster, "")
+    job = start_saving(cluster, "--grace 1")
+    keep_from_saving(cluster["node1"], cluster["node2"])
     cluster["node0"].crash()
     job.finish(1)
     newest = max(cluster["node1"].path(cluster.PRIVATE).glob("saved/rank2/step-*")).name

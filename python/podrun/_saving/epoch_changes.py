@@ -31,6 +31,7 @@ class EpochChanges:
         """The generators and counters, as they were before the start of this epoch used them."""
         self._first_inputs: dict[str, Any] | None = None
         """The generators, as they were before the first start drew from them above its loop."""
+        self._inputs_after_step: dict[str, Any] = {}
         self._asks_for_epoch = False
         self._counters: set[str] | None = None
         """The counters that went up before the first epoch, and so do at the start of each."""
@@ -48,6 +49,28 @@ class EpochChanges:
             "asks_for_epoch": self._asks_for_epoch,
             "counters": sorted(self._counters or ()),
         }
+
+    def end_step(self, is_watched: bool) -> None:
+        """Without a `for` statement, a step may begin above the call that takes its batch."""
+        is_needed = is_watched and not self.is_for_loop
+        self._inputs_after_step = _generators(self._state.inputs()) if is_needed else {}
+
+    def record_of_draws(self) -> dict[str, Any]:
+        """Adds the generators that were used since `after_step`, as a resume may do again."""
+        if not self._inputs_after_step:
+            return {}
+        now = self._state.inputs()
+        drawn = {
+            label: one
+            for label, one in self._inputs_after_step.items()
+            if fingerprint(one) != fingerprint(now.get(label))
+        }
+        if not drawn:
+            return {}
+        present = {
+            label: one for label, one in self._state.fingerprints().items() if label in drawn
+        }
+        return {"inputs": drawn, "at_start": self.at_start | present}
 
     def load_record(self, record: dict[str, Any]) -> None:
         self.before_loop, self.at_start = set(record["before_loop"]), record["at_start"]

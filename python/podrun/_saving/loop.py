@@ -219,6 +219,7 @@ class LoopTracker:
             for optimizer in self._state.optimizers():
                 optimizer.check_not_superseded()
         self._timing.end_step(trained)
+        self._epochs.end_step(self._timing.is_watching)
 
     def _end_counted_step(self) -> None:
         if self._is_counted and self._in_step:
@@ -268,6 +269,8 @@ class LoopTracker:
         if not (self._has_trained and self.step):
             return self._resumed
         record = self._epochs.record() | of_timing | {"counts_first": self._counts_first}
+        if record["point"] not in ("step", "end"):
+            record |= self._epochs.record_of_draws()
         # The code above `after_step` has run, and its changes cannot be told from the last step's.
         is_unwatched = self._counts_first and record["point"] == "use"
         return record | {"changed": None} if is_unwatched else record

@@ -121,8 +121,8 @@ class Resume:
                     )
             elif differs and self._job.instance == 0:
                 messages.not_repeatable(
-                    "the program draws random numbers both above and below its inner loop, so "
-                    "those above it differ after this resume; keep what it draws in the state"
+                    "the program draws random numbers both above and below its inner loop or its "
+                    "step, so those above differ after this resume; keep what it draws in the state"
                 )
 
     def _undo_start_of_epoch(self) -> None:

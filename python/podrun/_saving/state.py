@@ -80,6 +80,13 @@ class State:
         self._instances.kept = self._gather()
         self.likeness.begin(step)
 
+    def watch_likeness_again(self, step: int) -> None:
+        """A replacement has run no forward pass yet, so its modules may differ in their caches."""
+        before = set(self.likeness.own)
+        self.watch_likeness(step)
+        self._instances.kept = self._instances.of_kept(self.likeness.own - before)
+        self.likeness.own = before
+
     def lacking(self) -> str | None:
         """Says what the survivors of a death would lack."""
         if own := self.likeness.own:

@@ -56,9 +56,8 @@ class Survival(_recovery.Saver):
         found = whole.all_gather_object(own)
         self._timing.count_anew(any(changes for changes, _ in found))
         # A replacement's loaders have drawn their seeds alone, and those of the others hold.
-        are_new = whole.all_gather_object(not _recovery.state.position)
-        loaders.set_seeds(found[are_new.index(False)][1])
-        self._state.watch_likeness(self._timing.step)
+        loaders.set_seeds(found[_recovery.state.veteran][1])
+        self._state.watch_likeness_again(self._timing.step)
 
     def cannot_save(self) -> str | None:
         return _recovery.SHARDED if self._state.is_sharded() else self._state.lacking()

@@ -83,6 +83,10 @@ class SaveTiming:
     def last_loaders(self) -> list[BaseLoader]:
         return self._gap.loaders
 
+    @property
+    def is_watching(self) -> bool:
+        return self.changes_after_step or self._gap.watched is not None
+
     def on_regroup(self) -> None:
         """Only the checkpoints that count the steps hear of it, and not those of a best model."""
         self._is_last = _recovery.state.purpose == "save"

@@ -43,7 +43,7 @@ class BatchLoss:
         device, model = info.original.device, info.original.model
         others = [*unmanaged(Reachable(info, function)).values()]
         if is_first:
-            _model_sync.broadcast(_native.members(), others)
+            _model_sync.broadcast_unsaved(_native.members(), others)
         self._parameters = [*info.original.parameters, *others]
         self._outputs = tree_map_only(Tensor, lambda one: _leaf(one, device), outputs)
         with generators.lock, _randomness.preserved([device]), inside_micro_batch():

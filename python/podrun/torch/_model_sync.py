@@ -35,17 +35,22 @@ def check_same_model(job: podrun.Job, model: nn.Module) -> None:
     consistency.check_models(job, _description(model))
 
 
-def broadcast(job: podrun.Job, tensors: list[Tensor]) -> None:
+def broadcast(job: podrun.Job, tensors: list[Tensor], root: int = 0) -> None:
     if job.num_instances == 1:
         return
     for tensor in tensors:
         if _is_whole(tensor):
             own = as_bytes(tensor)
-            first = job.broadcast(own.clone())
+            first = job.broadcast(own.clone(), root)
             # An expanded buffer cannot be written, and is the same everywhere.
             if not torch.equal(first, own):
                 with torch.no_grad():
                     tensor.copy_(first.view(tensor.dtype).view(tensor.shape))
+
+
+def broadcast_unsaved(job: podrun.Job, tensors: list[Tensor]) -> None:
+    """For tensors that the state may lack, which a replacement has therefore made anew."""
+    broadcast(job, tensors, _recovery.state.veteran)
 
 
 def broadcast_reachable(job: podrun.Job, model: nn.Module, reachable: Reachable) -> None:
@@ -70,7 +75,7 @@ def broadcast_reachable(job: podrun.Job, model: nn.Module, reachable: Reachable)
     for name, form in first.items():
         forms = [other.get(name, ()) for other in others]
         if all(one[:2] == form[:2] for one in forms) and any(one != form for one in forms):
-            broadcast(job, [tensors[name]])
+            broadcast_unsaved(job, [tensors[name]])
 
 
 class WeightCheck:

@@ -30,7 +30,7 @@ class UnmanagedParameters:
                 "have; build the same model and function on all instances"
             )
         self._names |= names
-        _model_sync.broadcast(job, [reachable.leaves[name] for name in sorted(names)])
+        _model_sync.broadcast_unsaved(job, [reachable.leaves[name] for name in sorted(names)])
 
 
 def unmanaged(reachable: Reachable) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::panic::{self, AssertUnwindSafe};
 
 use podrun_protocol::Stack;
+use procfs::ProcError;
 use procfs::process::{MMapPath, Process};
 use py_spy::config::LockingStrategy;
 use py_spy::{Config, PythonSpy, StackTrace};
@@ -50,7 +51,12 @@ impl StackReader {
     fn of_process(&mut self, process: &Process) -> Vec<Stack> {
         // py-spy reads structures that change under it, and the agent must outlive its panic.
         let spied = panic::catch_unwind(AssertUnwindSafe(|| self.spy_on(process))).ok().flatten();
-        spied.or_else(|| self.faulthandler.as_mut()?.of(process)).unwrap_or_default()
+        // `faulthandler` walks the other threads' frames while they run, which can crash the
+        // process. So a read that has merely failed gives no stacks this time.
+        let is_closed = || matches!(process.mem(), Err(ProcError::PermissionDenied(_)));
+        spied
+            .or_else(|| self.faulthandler.as_mut().filter(|_| is_closed())?.of(process))
+            .unwrap_or_default()
     }
 
     fn spy_on(&mut self, process: &Process) -> Option<Vec<Stack>> {

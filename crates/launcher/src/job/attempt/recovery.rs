@@ -50,6 +50,8 @@ pub(super) struct Recovery {
     dropped: BTreeSet<Instance>,
     /// The failure after which the survivors went on in place, until all are back.
     survived: Option<Failure>,
+    /// The first exit with code 0. A pipe into `tee` makes one of a death.
+    left: Option<ExitReport>,
     /// Why the job does not go on in place.
     pub obstacle: Option<String>,
     /// The step that the survivors have saved, or why there is none.
@@ -72,6 +74,7 @@ impl Recovery {
             held: Vec::new(),
             dropped: BTreeSet::new(),
             survived: None,
+            left: None,
             obstacle: None,
             last_save: None,
             is_signalled: false,
@@ -106,6 +109,9 @@ impl Attempt<'_> {
             Event::Exited(exit) if may_hold && exit.saved_stop().is_none() => {
                 let (was_member, is_failure) =
                     (recovery.membership.remove(exit.exit.instance), exit.is_failure());
+                if !is_failure {
+                    recovery.left.get_or_insert_with(|| ExitReport::clone(&exit));
+                }
                 if is_training && !is_failure && recovery.survived.is_none() {
                     return self.decide(Event::Exited(exit));
                 }
@@ -274,19 +280,25 @@ impl Attempt<'_> {
             .iter()
             .all(|it| matches!(it, Event::Exited(exit) if !exit.is_failure()))
         {
-            if members.len() < recovery.hosts.len() {
-                // The survivors' own errors will name the instance that has left too early.
+            let failure = if members.len() == recovery.hosts.len() {
+                // No one has died, so hosts have lost each other. One of them can still save.
+                let is_elsewhere =
+                    |one: &_| recovery.hosts[Instance::clone(one).0] != recovery.hosts[0];
+                members
+                    .into_iter()
+                    .filter(is_elsewhere)
+                    .for_each(|one| _ = recovery.membership.remove(one));
+                recovery.obstacle.get_or_insert("the hosts have lost each other".into());
+                Error::new(error).into()
+            } else if let Some(exit) = recovery.left.take() {
+                recovery.obstacle.get_or_insert("the others might leave in the same way".into());
+                let mut failure = exit.failure(&format!(" too early: {error}"));
+                failure.error.code = 1;
+                failure
+            } else {
                 return self.give_up();
-            }
-            // No one has died, so hosts have lost each other. One of them can still save.
-            let is_elsewhere =
-                |one: &_| recovery.hosts[Instance::clone(one).0] != recovery.hosts[0];
-            members
-                .into_iter()
-                .filter(is_elsewhere)
-                .for_each(|one| _ = recovery.membership.remove(one));
-            recovery.obstacle.get_or_insert("the hosts have lost each other".into());
-            recovery.held.push(Event::Fault(Error::new(error).into()));
+            };
+            recovery.held.push(Event::Fault(failure));
         }
         if self.restart_in_place() {
             let has_first = self.recovery.membership.members().contains(&Instance(0));
@@ -320,6 +332,11 @@ impl Attempt<'_> {
         let cause = &failure.error.cause;
         let line = format!("podrun: warning: {cause}; restart {made} of {allowed}, in place");
         self.printer.print_own(&[line]);
+        if !recovery.membership.members().contains(&Instance(0)) {
+            let line = "podrun: warning: what instance 0 does alone, such as saving a best model, \
+                        may be missing for the open step";
+            self.printer.print_own(&[line.into()]);
+        }
         self.job.attempt.generation += 1;
         self.job.recoveries.begin(&self.job.record, &failure, true);
         for instance in recovery.membership.replace_missing() {
