@@ -7,6 +7,7 @@ torchft is left out unless it is installed.
 import argparse
 import contextlib
 import itertools
+import math
 import os
 import signal
 import statistics
@@ -202,7 +203,8 @@ def measure(name: str, options: argparse.Namespace) -> tuple[float, float, float
         sum(one.micro_batches for one in firsts if start < one.time <= end) / (end - start)
         for start, end in itertools.pairwise(edges)
     )
-    pauses = [min(one.time for one in firsts if one.time > at + 0.01) - at for at in kills]
+    times = [math.inf, *(one.time for one in firsts)]
+    pauses = [min(one for one in times if one > at + 0.01) - at for at in kills]
     return broken / quiet, MICRO_BATCHES / quiet, statistics.median(pauses)
 
 
