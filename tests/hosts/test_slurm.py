@@ -24,6 +24,8 @@ from support import (
 def _nothing_is_left(slurm):
     yield
     await_no_process(*slurm.everyone)
+    # A job that is still completing would send the next test's to other nodes.
+    eventually(lambda: not slurm.login.run("squeue --noheader").stdout)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -206,7 +208,7 @@ def test_a_heterogeneous_job_runs_on_all_its_components(slurm):
 
 
 def test_a_lost_watchdog_is_named_and_nothing_outlives_the_launcher(slurm):
-    line = f"exec salloc -Q -N2 podrun run {FAMILY}"
+    line = f"exec salloc -Q -w node[0-1] podrun run {FAMILY}"
     job = started(slurm.login.start(line), 2)
     os.kill(pid_of(slurm["node1"], "watchdog-callback"), signal.SIGKILL)
     assert cause(job.finish(1)) == "the link to host node1 was lost"

@@ -38,7 +38,7 @@ def test_the_demo_gives_the_hash_of_one_machine(layout, cluster):
 def test_the_debug_log_of_other_hosts_comes_to_the_launcher(cluster):
     log = cluster.login.run(f"PODRUN_LOG=debug {DEMO} -H node0,node1").stderr
     assert "starting an agent on node1, by ssh" in log
-    assert " agent node1 agent::start: started instance 1 as process" in log
+    assert " agent node1 agent::spawn::starter: started instance 1 as process" in log
 
 
 @pytest.mark.parametrize(
