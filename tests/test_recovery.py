@@ -83,6 +83,7 @@ def test_survivors_save_after_a_death_that_a_pipe_hides(shell, unbroken):
     assert shell(PROGRAM).stdout == unbroken(PROGRAM)
 
 
+@LONG
 def test_without_restarts_the_step_before_an_exception_is_saved(shell, unbroken):
     failed = shell(f"DEATHS=backward:4:0:raise {RUN} -n 2 {PROGRAM} own_loop", code=1).stderr
     assert "podrun: the other instances have saved step 4\n" in failed
@@ -124,7 +125,7 @@ def test_a_step_that_a_death_has_left_half_done_is_not_saved(shell, unbroken):
 @pytest.mark.parametrize(
     "variables",
     [
-        "FRAMEWORK=jax",
+        pytest.param("FRAMEWORK=jax", marks=LONG),
         pytest.param("FRAMEWORK=keras KERAS_BACKEND=jax", marks=LONG),
         pytest.param("FRAMEWORK=keras KERAS_BACKEND=tensorflow", marks=LONG),
     ],
