@@ -162,6 +162,12 @@ def end(outcome: int | str, obstacle: str | None = None) -> NoReturn:
     raise SystemExit(1)
 
 
+def end_if_short(saver: Saver, saved_step: int | None = None) -> None:
+    """The rest of the program may need all instances, so a restart runs it."""
+    if state.saver is saver and state.purpose != "whole":
+        end(ENDED_SHORT if saved_step is None else saved_step, ENDED_SHORT)
+
+
 def is_hand_over_due() -> bool:
     """Call it between steps, while the group is short. A collective call."""
     members = _native.members()

@@ -74,9 +74,8 @@ class Training(_recovery.Saver):
         if not self._depth:
             _native.set_can_stop(self._job, False)
             self._signals.restore()
-            is_short = _recovery.state.saver is self and _recovery.state.purpose != "whole"
-            if is_short and sys.exception() is None:
-                _recovery.end(_recovery.ENDED_SHORT, _recovery.ENDED_SHORT)
+            if sys.exception() is None:
+                _recovery.end_if_short(self)
             _recovery.disarm(self)
 
     @property

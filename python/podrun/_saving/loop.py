@@ -79,10 +79,7 @@ class LoopTracker:
             self._end_step()
 
     def end_if_short(self, is_saved: bool) -> None:
-        """The rest of the program may need all instances, so a restart runs it."""
-        if _recovery.state.saver is self._survival and _recovery.state.purpose != "whole":
-            why = _recovery.ENDED_SHORT
-            _recovery.end(self.step if is_saved else why, why)
+        _recovery.end_if_short(self._survival, self.step if is_saved else None)
 
     def save(self, is_last: bool) -> None:
         if is_last:
