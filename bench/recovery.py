@@ -68,13 +68,13 @@ def with_podrun(_: int) -> None:
             note(podrun.init().instance, checkpoints.step)
 
 
-def accumulate(wrapped: Any, count: int) -> None:
+def accumulate(model: Any, count: int, no_sync: Any = contextlib.nullcontext) -> None:
     import torch
 
     rows = torch.ones(MICRO_BATCH, WIDTH)
     for left in reversed(range(count)):
-        with wrapped.no_sync() if left else contextlib.nullcontext():
-            wrapped(rows).square().mean().backward()
+        with no_sync() if left else contextlib.nullcontext():
+            model(rows).square().mean().backward()
 
 
 def with_torchrun(instances: int) -> None:
@@ -93,7 +93,7 @@ def with_torchrun(instances: int) -> None:
     wrapped = torch.nn.parallel.DistributedDataParallel(model)
     for step in itertools.count(first + 1):
         optimizer.zero_grad()
-        accumulate(wrapped, MICRO_BATCHES // instances)
+        accumulate(wrapped, MICRO_BATCHES // instances, wrapped.no_sync)
         optimizer.step()
         if step % TORCHRUN_SAVES_EVERY == 0 and dist.get_rank() == 0:
             torch.save((step, model.state_dict(), optimizer.state_dict()), "saving")
@@ -117,14 +117,14 @@ def with_torchft(instances: int) -> None:
         hostname="127.0.0.1",
         replica_id=f"group{rank}",
     )
-    wrapped, optimizer = (
-        torchft.DistributedDataParallel(manager, model),
-        torchft.Optimizer(manager, plain),
-    )
+    optimizer = torchft.Optimizer(manager, plain)
     while True:
         before, own = manager.current_step(), MICRO_BATCHES // instances
         optimizer.zero_grad()
-        accumulate(wrapped, own)
+        accumulate(model, own)
+        # Its DDP wrapper ends a survivor on an assertion when a sum fails.
+        for work in [manager.allreduce(one.grad) for one in model.parameters()]:
+            work.wait()
         optimizer.step()
         if manager.current_step() > before:
             note(rank, manager.current_step(), own * manager.num_participants())
@@ -143,7 +143,7 @@ def started(name: str, instances: int, folder: str) -> Iterator[Callable[[], Non
     }
     if name == "torchft":
         server = import_module("torchft.coordination").LighthouseServer
-        lighthouse = server("127.0.0.1:0", 1, join_timeout_ms=100, heartbeat_timeout_ms=500)
+        lighthouse = server("127.0.0.1:0", 1, join_timeout_ms=5000, heartbeat_timeout_ms=500)
         variables["TORCHFT_LIGHTHOUSE"] = (
             f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}"
         )

@@ -15,6 +15,7 @@ import pytest
 
 PROGRAMS = Path(__file__).resolve().parent / "programs"
 STEPS = 60
+LONG = pytest.mark.long
 pytestmark = pytest.mark.usefixtures("own_home")
 
 
@@ -22,7 +23,9 @@ def line(dice, disks):
     level = dice.choice(["optimizer", "gradients", "weights"])
     limits = "--stall-timeout 8 --grace 20"
     start = f"podrun run --no-tags -n {dice.randint(disks, 4)} --shard {level} {limits}"
-    return f"{start} python {PROGRAMS}/sharded.py {STEPS} {disks}"
+    return (
+        f"env COPY_EVERY={dice.randrange(3)} {start} python {PROGRAMS}/sharded.py {STEPS} {disks}"
+    )
 
 
 def is_alive(pid):
@@ -64,6 +67,25 @@ def test_chaos_with_new_instances_and_a_new_level_at_each_resume(shell, backgrou
         assert "damaged" not in last.stderr
     assert num_broken
     print(f"{num_broken} starts were broken off")
+
+
+@pytest.mark.parametrize(
+    ("level", "disks", "every", "deaths", "outcome"),
+    [
+        ("weights", 2, 1, "update:5:0", "have saved step 5"),
+        pytest.param("optimizer", 1, 3, "update:5:2:raise", "have saved step 3", marks=LONG),
+        pytest.param("gradients", 1, 5, "update:8:1", "have saved step 7", marks=LONG),
+        pytest.param("gradients", 3, 1, "update:5:1", "have saved step 5", marks=LONG),
+        pytest.param("optimizer", 1, 1, "update:5:1,update:5:2", "are both gone", marks=LONG),
+    ],
+)
+def test_survivors_save_a_peers_copy(level, disks, every, deaths, outcome, shell):
+    program = f"python {PROGRAMS}/sharded.py 12"
+    start = f"podrun run --no-tags -n 3 --shard {level} {program} {disks}"
+    code = 1 if deaths.endswith("raise") else 137
+    assert outcome in shell(f"COPY_EVERY={every} DEATHS={deaths} {start}", code=code).stderr
+    resumed = shell(start).stdout.split()[-1]
+    assert resumed == shell(f"cd $(mktemp -d -p .); {program} 1").stdout.split()[-1]
 
 
 def test_a_lack_of_memory_names_the_level_that_fits(shell, script):

@@ -196,15 +196,18 @@ def take_over(receive: Callable[[_native.Group, int], _T]) -> _T:
     return receive(group, root)
 
 
-def meet(agree: Callable[[_native.Job], None] = lambda whole: None) -> None:
-    """Call it as a step begins. After a hand-over, all instances go on together from here."""
+def meet(own: Any = None, agree: Callable[[list[Any]], None] = lambda found: None) -> None:
+    """Call it as a step begins. After a hand-over, all instances go on together from here.
+
+    `agree` gets each instance's `own`.
+    """
     if whole := state.pending:
         _move_to(whole, "whole")
         state.is_in_unit = True
         with suppress(_native.PeerLostError):
-            positions = whole.all_gather_object(state.position)
+            positions, found = zip(*whole.all_gather_object((state.position, own)), strict=True)
             state.veteran = [bool(one) for one in positions].index(True)
-            agree(whole)
+            agree([*found])
             # Until here, a replacement would count as one that has fallen behind.
             state.position = max(positions)
         state.is_in_unit = False

@@ -1,6 +1,8 @@
 """What the tests on several hosts share: programs, and checks of a job's end."""
 
+import contextlib
 import functools
+import os
 import subprocess
 import textwrap
 
@@ -41,6 +43,12 @@ def started(job, count):
 def pid_of(host, words):
     (pid,) = [pid for pid, command in host.processes() if words in command]
     return pid
+
+
+def send(pids, number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def await_no_process(*hosts):

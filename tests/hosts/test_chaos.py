@@ -14,7 +14,7 @@ from collections import Counter
 
 import pytest
 from cluster import ROOT
-from support import await_no_process, on_one_machine
+from support import await_no_process, on_one_machine, send
 
 PROGRAMS = {
     "replicas": ("", f"python {ROOT}/tests/programs/recovering.py saving"),
@@ -36,12 +36,6 @@ def instances(cluster):
             with contextlib.suppress(ProcessLookupError):
                 found += [pid] * (command.startswith("python") and os.getpgid(pid) == pid)
     return found
-
-
-def send(pids, number):
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
 
 
 def kill(cluster, dice, count=1):

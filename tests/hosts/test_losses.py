@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from cluster import eventually
-from support import DEMO, FAMILY, await_no_process, cause, on_one_machine, python, started
+from support import DEMO, FAMILY, await_no_process, cause, on_one_machine, python, send, started
 
 LONG = "podrun demo --epochs 150"
 
@@ -152,10 +152,8 @@ def start_saving(cluster, options, hosts="node[0-2]"):
 
 
 def keep_from_saving(*hosts):
-    for host in hosts:
-        for pid, line in host.processes():
-            if "demo" in line:
-                os.kill(pid, signal.SIGSTOP)
+    found = (pid for host in hosts for pid, line in host.processes() if "demo" in line)
+    send(found, signal.SIGSTOP)
 
 
 def test_a_job_that_loses_its_first_host_goes_on_from_the_last_step_to_the_same_bits(make_cluster):

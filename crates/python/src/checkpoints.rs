@@ -191,6 +191,18 @@ impl Checkpoints {
         })
     }
 
+    fn copy_to_peer(&self, py: Python<'_>, snapshot: Py<PyAny>) -> PyResult<()> {
+        self.with(py, |checkpoints| Ok(checkpoints.copy_to_peer(from_python(&snapshot)?)?))
+    }
+
+    fn save_peer_copies(&self, py: Python<'_>, error: &str) -> PyResult<()> {
+        // This makes no call in the failed group, as `with` would.
+        waiting::wait(py, || {
+            self.lock().iter_mut().for_each(|open| open.save_peer_copies(error));
+            Ok(())
+        })
+    }
+
     /// Waits for the last write, and gives up the directory. No collective call.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let take = || self.lock().take();

@@ -35,6 +35,8 @@ pub struct Counters {
     calls: AtomicU64,
     step: AtomicU64,
     steps_made: AtomicU64,
+    /// If the program counts its steps itself, the one that it is in. Otherwise 0.
+    open_step: AtomicU64,
     waiting_nanos: AtomicU64,
     loading_nanos: AtomicU64,
     can_stop: AtomicU32,
@@ -124,11 +126,14 @@ impl Counters {
         self.loading_nanos.fetch_add(time.as_nanos() as u64, Relaxed);
     }
 
-    /// Counts one training step.
+    /// Counts a sum of gradients as a step. A step that the program counts may have several.
     #[inline]
     pub fn count_step(&self) {
-        add(&self.step, 1);
-        add(&self.steps_made, 1);
+        let open = self.open_step.load(Relaxed);
+        if open == 0 || self.step() < open {
+            add(&self.step, 1);
+            add(&self.steps_made, 1);
+        }
     }
 
     /// The steps completed, including those before a resume.
@@ -141,11 +146,13 @@ impl Counters {
     pub fn set_step(&self, step: u64, steps_made: u64) {
         self.step.store(step, Relaxed);
         self.steps_made.store(steps_made, Relaxed);
+        self.open_step.store(if steps_made == 0 { 0 } else { step + 1 }, Relaxed);
     }
 
     /// Publishes whether the instance acts on [`stop_request`](Self::stop_request).
     pub fn set_can_stop(&self, can_stop: bool) {
         self.can_stop.store(can_stop.into(), SeqCst);
+        self.open_step.store(0, Relaxed);
     }
 
     /// Returns what [`set_can_stop`](Self::set_can_stop) has published.

@@ -46,6 +46,8 @@ class Checkpoints:
         keep: How many of the newest to keep. None keeps all.
         all_instances: Whether each instance writes a copy, and not only instance 0.
         start_from: Another run's directory, to resume from while `directory` has no checkpoint.
+        peer_copy_every: Steps from one copy of a sharded state in memory to the next. Each
+            instance's part goes to a peer, so that the survivors of a death can save it.
     """
 
     def __init__(
@@ -57,7 +59,10 @@ class Checkpoints:
         keep: int | None = 3,
         all_instances: bool = False,
         start_from: str | os.PathLike[str] | None = None,
+        peer_copy_every: int | None = None,
     ) -> None:
+        if not (peer_copy_every is None or _is_count(peer_copy_every)):
+            raise ValueError(f"{peer_copy_every=} must be a whole number of steps, from 1")
         steps = every.as_integer_ratio() if isinstance(every, Fraction) else (every, 1)
         period: Any = every if isinstance(every, timedelta) else steps
         keep = sys.maxsize if keep is None else keep
@@ -87,7 +92,7 @@ class Checkpoints:
             resumed = Resume(self._job, self._state, Decoder(saved), is_own) if saved else None
             consistency.check_equal(self._job, "their checkpoint", f"step {self._step}")
             self._state.begin()
-            self._loop = LoopTracker(self._job, self._state, self._native, resumed)
+            self._loop = LoopTracker(self._job, self._state, self._native, resumed, peer_copy_every)
             undo.pop_all()
         atexit.register(self._close_at_exit)
         self._signals.catch()

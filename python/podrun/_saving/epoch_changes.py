@@ -57,19 +57,11 @@ class EpochChanges:
 
     def record_of_draws(self) -> dict[str, Any]:
         """Adds the generators that were used since `after_step`, as a resume may do again."""
-        if not self._inputs_after_step:
-            return {}
-        now = self._state.inputs()
-        drawn = {
-            label: one
-            for label, one in self._inputs_after_step.items()
-            if fingerprint(one) != fingerprint(now.get(label))
-        }
+        drawn = self._used_inputs(self._inputs_after_step)
         if not drawn:
             return {}
-        present = {
-            label: one for label, one in self._state.fingerprints().items() if label in drawn
-        }
+        now = self._state.fingerprints(with_weights=False)
+        present = {label: now[label] for label in drawn.keys() & now.keys()}
         return {"inputs": drawn, "at_start": self.at_start | present}
 
     def load_record(self, record: dict[str, Any]) -> None:
@@ -82,7 +74,7 @@ class EpochChanges:
     def begin_loop(self) -> None:
         self._asks_for_epoch = True
         if self.before_loop is None:
-            self._first_inputs = _generators(self._used_inputs())
+            self._first_inputs = _generators(self._used_inputs(self._inputs_at_end))
             self._at_end = self._state.fingerprints()
             self.before_loop = differences(self._at_open, self._at_end)
             self._inputs_at_end = self._state.inputs()
@@ -102,7 +94,7 @@ class EpochChanges:
         """Begins an epoch. The first may begin several times, until a pass is trained on."""
         self.at_start = {} if self._at_end is None else self._state.fingerprints()
         self.changed = None if self._at_end is None else differences(self._at_end, self.at_start)
-        self._inputs = self._used_inputs()
+        self._inputs = self._used_inputs(self._inputs_at_end)
         if not is_first:
             self._ever_changed |= self.changed or set()
             self.changes_between_epochs = self.changes_between_epochs or bool(self.changed)
@@ -120,7 +112,7 @@ class EpochChanges:
             self._counters = {label for label, one in self._inputs.items() if type(one) is int}
         self._at_end = None
 
-    def _used_inputs(self) -> dict[str, Any]:
+    def _used_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         now = self._state.inputs()
 
         def is_used(label: str, before: Any) -> bool:
@@ -129,8 +121,7 @@ class EpochChanges:
                 return is_counter and type(now[label]) is int and now[label] == before + 1
             return fingerprint(before) != fingerprint(now[label])
 
-        inputs = self._inputs_at_end.items()
-        return {label: one for label, one in inputs if label in now and is_used(label, one)}
+        return {label: one for label, one in inputs.items() if label in now and is_used(label, one)}
 
 
 def _generators(inputs: dict[str, Any]) -> dict[str, Any]:

@@ -21,8 +21,6 @@ class PerInstanceState:
         self._first: dict[str, int] = {}
         self._changed: set[str] = set()
         """The entries that instances other than 0 have changed, in this or an earlier start."""
-        self.differing: set[str] = set()
-        """The entries that differed at the last gather."""
         self.kept: dict[str, Any] = {}
         """A gather that stands in while instances are missing."""
 
@@ -32,7 +30,7 @@ class PerInstanceState:
 
     def gather(self, parts: Iterable[Part]) -> dict[str, Any]:
         """Returns the entries that differ between instances, if any. This is a collective call."""
-        job, self.differing = self._job, set()
+        job = self._job
         if job.num_instances == 1:
             return {}
         entries = _entries(parts)
@@ -44,7 +42,6 @@ class PerInstanceState:
         changed = {label for label in differing if own.get(label) != self._first.get(label)}
         reports = job.all_gather_object((differing, changed))
         differing = set().union(*(report[0] for report in reports))
-        self.differing = differing
         self._changed = self._changed.union(*(report[1] for report in reports[1:]))
         values = {label: entries[label] for label in sorted(differing & entries.keys())}
         places = {label: (part.name, key) for label, (part, key, _) in values.items()}

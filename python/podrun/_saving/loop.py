@@ -20,7 +20,12 @@ from podrun._training.batch import Batch
 
 class LoopTracker:
     def __init__(
-        self, job: podrun.Job, state: State, native: _native.Checkpoints, resume: Resume | None
+        self,
+        job: podrun.Job,
+        state: State,
+        native: _native.Checkpoints,
+        resume: Resume | None,
+        peer_copy_every: int | None,
     ) -> None:
         self._job, self._state, self._resume = job, state, resume
         self.thread = threading.get_ident()
@@ -28,7 +33,7 @@ class LoopTracker:
         """The checkpoint's record, until this run has made a step."""
         self._epochs = EpochChanges(state)
         self._timing = SaveTiming(job, state, native, self._resumed, self._record)
-        self._survival = Survival(state, native, self._timing)
+        self._survival = Survival(state, native, self._timing, peer_copy_every)
         self._counts_first: bool = self._resumed.get("counts_first", False)
         """Whether the program calls `after_step` above the step, and not below it."""
         self._is_counted = self._is_first_claimed = self._has_trained = False
@@ -55,9 +60,9 @@ class LoopTracker:
 
     def close(self) -> None:
         loaders.listeners.remove(self)
-        self._survival.close()
         self._release_loaders()
         self._resume = None
+        self._survival.close()
 
     def on_step_read(self) -> None:
         if self._resume:

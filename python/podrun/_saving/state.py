@@ -36,6 +36,8 @@ class State:
         self._replaced: set[str] = set()
         """The paths at which the run has put a new object, in this or an earlier start."""
         self._first_names = set(holders)
+        self.is_saved_in_parts = False
+        """Peer copies go on after a model has become whole, as by `model.half()`."""
 
     def listed(self) -> list[Part]:
         """Returns the user's parts. The program may add or replace one at any time."""
@@ -58,8 +60,9 @@ class State:
     def loaders(self) -> list[BaseLoader]:
         return self.listed_loaders() + self.unlisted.loaders()
 
-    def fingerprints(self) -> Fingerprints:
-        return {label: one for part in self.parts() for label, one in part.fingerprints().items()}
+    def fingerprints(self, with_weights: bool = True) -> Fingerprints:
+        parts = (part for part in self.parts() if with_weights or not part.is_of_weights)
+        return {label: one for part in parts for label, one in part.fingerprints().items()}
 
     def inputs(self) -> dict[str, Any]:
         return {label: one for part in self.parts() for label, one in part.inputs().items()}
@@ -75,17 +78,15 @@ class State:
             for part in self.listed()
         )
 
-    def watch_likeness(self, step: int) -> None:
+    def watch_likeness(self, step: int, is_after_join: bool = False) -> None:
         """Keeps what the instances hold of their own, for the survivors of a death. Collective."""
-        self._instances.kept = self._gather()
+        self._instances.kept, unwatched = self._gather()
+        if is_after_join:
+            # A replacement has run no forward pass yet, so its modules may differ in their caches.
+            self._instances.kept = self._instances.of_kept(unwatched - self.likeness.own)
+        else:
+            self.likeness.own |= unwatched
         self.likeness.begin(step)
-
-    def watch_likeness_again(self, step: int) -> None:
-        """A replacement has run no forward pass yet, so its modules may differ in their caches."""
-        before = set(self.likeness.own)
-        self.watch_likeness(step)
-        self._instances.kept = self._instances.of_kept(self.likeness.own - before)
-        self.likeness.own = before
 
     def lacking(self) -> str | None:
         """Says what the survivors of a death would lack."""
@@ -93,15 +94,15 @@ class State:
             return f"each instance has its own {min(own)}; keep the state alike on all"
         return None
 
-    def _gather(self) -> dict[str, Any]:
+    def _gather(self) -> tuple[dict[str, Any], set[str]]:
+        """Also returns those of the differing entries that `likeness` does not watch."""
         if _recovery.state.purpose == "whole":
             found = self._instances.gather(self.parts())
-            if differing := self._instances.differing:
-                self.likeness.own |= differing - instances.of_own_values(self.parts()).keys()
-            return found
+            differing = set(found.get("places", ()))
+            return found, differing and differing - instances.of_own_values(self.parts()).keys()
         if why := self.lacking():
             _recovery.end(why, why)
-        return self._instances.of_kept(self.likeness.changed())
+        return self._instances.of_kept(self.likeness.changed()), set()
 
     def prepare(self, more: Mapping[str, Any]) -> tuple[Callable[[], Snapshot], bool]:
         """Runs on all instances before a save, and also returns whether the state is sharded.
@@ -111,8 +112,10 @@ class State:
         self.stale_state.check()
         for part in self.parts():
             part.prepare()
-        added = {instances.NAME: self._gather()} | dict(more)
-        is_sharded = self.is_sharded()
+        of_instances, unwatched = self._gather()
+        self.likeness.own |= unwatched
+        added = {instances.NAME: of_instances} | dict(more)
+        is_sharded = self.is_saved_in_parts or self.is_sharded()
         return functools.partial(self._snapshot, added, is_sharded), is_sharded
 
     def _snapshot(self, added: dict[str, Any], is_sharded: bool) -> Snapshot:

@@ -1,6 +1,7 @@
 """What `Checkpoints` does after a death: it saves, or hands its state to the replacements."""
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,15 +17,27 @@ from podrun._training import consistency
 
 
 class Survival(_recovery.Saver):
-    def __init__(self, state: State, native: _native.Checkpoints, timing: SaveTiming) -> None:
+    def __init__(
+        self,
+        state: State,
+        native: _native.Checkpoints,
+        timing: SaveTiming,
+        peer_copy_every: int | None,
+    ) -> None:
         self._state, self._native, self._timing = state, native, timing
         self._before_step: _BeforeStep | None = None
-        self._has_counted = False
+        self._has_counted, self._peer_copy_every = False, peer_copy_every
         _recovery.on_move.append(self._move)
 
     def close(self) -> None:
         _recovery.on_move.remove(self._move)
         _recovery.disarm(self)
+        if not self._timing.peer_copy_every:
+            return
+        if error := sys.exception() or getattr(sys, "last_value", None):
+            self._native.save_peer_copies(str(error))
+        else:
+            _native.report_can_regroup(_native.members(), False)
 
     def _move(self) -> None:
         self._native.move_to(_native.members())
@@ -33,9 +46,17 @@ class Survival(_recovery.Saver):
         if _recovery.state.saver is self:
             self._state.likeness.compare(self._timing.step)
         elif not self._has_counted and podrun.init().num_instances > 1:
+            self._prepare_for_deaths()
+        self._has_counted = True
+
+    def _prepare_for_deaths(self) -> None:
+        if self._peer_copy_every and (_recovery.state.is_sharded or self._state.is_sharded()):
+            self._timing.peer_copy_every = self._peer_copy_every
+            self._state.is_saved_in_parts = True
+            _native.report_can_regroup(_native.members(), True)
+        else:
             self._state.watch_likeness(self._timing.step)
             _recovery.arm(self)
-        self._has_counted = True
 
     def on_batch(self) -> None:
         if _recovery.state.saver is self:
@@ -49,15 +70,13 @@ class Survival(_recovery.Saver):
     def meet(self) -> None:
         if _recovery.state.pending:
             _recovery.arm(self)
-            _recovery.meet(self._agree)
+            _recovery.meet((self._timing.changes_after_step, loaders.seeds()), self._agree)
 
-    def _agree(self, whole: podrun.Job) -> None:
-        own = self._timing.changes_after_step, loaders.seeds()
-        found = whole.all_gather_object(own)
+    def _agree(self, found: list[Any]) -> None:
         self._timing.count_anew(any(changes for changes, _ in found))
         # A replacement's loaders have drawn their seeds alone, and those of the others hold.
         loaders.set_seeds(found[_recovery.state.veteran][1])
-        self._state.watch_likeness_again(self._timing.step)
+        self._state.watch_likeness(self._timing.step, is_after_join=True)
 
     def cannot_save(self) -> str | None:
         return _recovery.SHARDED if self._state.is_sharded() else self._state.lacking()

@@ -56,6 +56,8 @@ class _BetweenSteps:
     changed: set[str] = field(default_factory=set)
     written: _Written | None = None
     is_temporary_wanted: bool = False
+    is_for_peer: bool = False
+    """Whether a temporary save goes to a peer's memory, and not to the disk."""
 
 
 class SaveTiming:
@@ -70,6 +72,7 @@ class SaveTiming:
         """`record` adds the loop's own fields to those that this class saves."""
         self._job, self._state, self._native, self._record = job, state, native, record
         self.is_wanted = False
+        self.peer_copy_every = 0
         self.changes_after_step: bool = resumed.get("is_late", False)
         """Whether the program has changed its state after `after_step`."""
         self.step = self._first_step = native.step()
@@ -106,15 +109,17 @@ class SaveTiming:
         self.is_wanted |= self._is_saved_in_step
         self._gap = gap = _BetweenSteps(loaders)
         self._is_saved_in_step, self.loader_order.last_asked = False, None
+        gap.is_for_peer = bool(self.peer_copy_every) and self.step % self.peer_copy_every == 0
         if not loaders:
             _recovery.forbid_in_place("a step takes no batch from a podrun loader")
-            if self.is_wanted:
-                self._write("step")
+            if self.is_wanted or gap.is_for_peer:
+                self._write("step", is_temporary=not self.is_wanted)
             return
         is_due_next = self._native.is_due_next()
         is_next_the_last = is_due_next and any(one._is_next_the_last() for one in loaders)
-        gap.is_temporary_wanted = is_next_the_last
-        is_saved, count = self.is_wanted or is_next_the_last, self.step - self._first_step
+        gap.is_temporary_wanted = is_next_the_last or gap.is_for_peer
+        gap.is_for_peer &= not is_next_the_last
+        is_saved, count = self.is_wanted or gap.is_temporary_wanted, self.step - self._first_step
         is_sampled = count <= _FIRST_WATCHED or consistency.is_due(count)
         if is_saved or (is_sampled and not self.changes_after_step):
             gap.watched = self._state.fingerprints()
@@ -206,9 +211,9 @@ class SaveTiming:
         is_waiting = point == "step" and self._gap.is_at_end
         if not is_waiting and point != "pass" and self._waited < _MAX_WAIT_STEPS:
             is_waiting = consistency.any_true(self._job, self._is_in_mid_update(point, is_repeat))
-            self._waited += is_waiting and point != "step"
+            self._waited += is_waiting and point != "step" and self.is_wanted
         debug("a save is due at the point %r; it waits for the loop: %s", point, is_waiting)
-        self._gap.is_temporary_wanted = False
+        self._gap.is_temporary_wanted = is_waiting and self._gap.is_for_peer
         if not is_waiting:
             self._write(point, is_temporary=not self.is_wanted)
         elif self._is_stopping() and not self._has_written_for_stop:
@@ -248,7 +253,11 @@ class SaveTiming:
         )
 
         def write() -> Callable[[], Snapshot]:
-            self._native.write(*(prepared := take()), is_temporary)
+            prepared = take()
+            if is_temporary and gap.is_for_peer and not self._is_stopping():
+                self._native.copy_to_peer(prepared[0])
+            else:
+                self._native.write(*prepared, is_temporary)
             if self._is_last:
                 self._native.flush()
             return prepared[0]

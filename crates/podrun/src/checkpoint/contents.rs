@@ -114,6 +114,7 @@ impl Contents {
         self.tied.extend(other.tied);
         self.files.extend(other.files);
         self.parts.extend(other.parts);
+        self.parts.dedup();
         self.num_parts = other.num_parts;
     }
 

@@ -13,6 +13,7 @@ mod lock;
 mod marker;
 mod options;
 mod part;
+mod peer_copy;
 mod resume;
 mod saved;
 mod search;
@@ -39,6 +40,8 @@ use self::agreement::broadcast;
 pub use self::export::export;
 use self::format::Lineage;
 pub use self::options::{CheckpointOptions, Every};
+use self::part::Part;
+use self::peer_copy::PeerCopies;
 pub use self::saved::Saved;
 use self::search::Search;
 use self::signals::SignalHandler;
@@ -75,6 +78,7 @@ pub struct Checkpoints {
     /// Whether it has told the launcher that survivors will save.
     offers_to_regroup: bool,
     is_sharded: bool,
+    peer_copies: Option<PeerCopies>,
     signals: Option<SignalHandler>,
 }
 
@@ -147,6 +151,7 @@ impl Checkpoints {
             has_stepped: false,
             offers_to_regroup: false,
             is_sharded: false,
+            peer_copies: None,
             signals: options.catches_signals.then(SignalHandler::new).flatten(),
         }
     }
@@ -243,13 +248,21 @@ impl Checkpoints {
             }
             other => other,
         };
-        self.serial += 1;
         if !is_temporary {
             (self.is_due, self.last_save) = (false, Instant::now());
         }
-        let role = Lineage { serial: self.serial, is_temporary, ..Lineage::default() };
+        let role = self.next_role(is_temporary);
         match guard {
-            Some(guard) if is_sharded => writer.start_sharded(guard, self.step, role, state()?)?,
+            Some(guard) if is_sharded => {
+                let state = state()?;
+                // The copies must never be older than what is on the disk.
+                if self.peer_copies.is_some() {
+                    self.copy_to_peer(state.clone())?;
+                }
+                let State { tensors, tied, values } = state;
+                let part = Part { instance: self.job.instance().0, tensors, tied };
+                writer.start_sharded(guard, (self.step, role), vec![part], values)?;
+            }
             Some(guard) => writer.start(guard, self.step, role, state()?),
             None => {}
         }
@@ -265,6 +278,11 @@ impl Checkpoints {
         // The barrier ensures that the agent finds every instance marked, whichever exits first.
         self.job.barrier()?;
         Err(podrun_collective::stopped(self.step, signal).into())
+    }
+
+    fn next_role(&mut self, is_temporary: bool) -> Lineage {
+        self.serial += 1;
+        Lineage { serial: self.serial, is_temporary, ..Lineage::default() }
     }
 
     /// Saves now, and returns once that is on the disk. Call it at the end of training.

@@ -15,6 +15,7 @@ use super::state::Tensor;
 const WORTH_A_FILE: usize = 64 << 10;
 
 /// An instance's tensors, or its slices of them.
+#[derive(Clone)]
 pub struct Part {
     pub instance: usize,
     pub tensors: BTreeMap<String, Tensor>,

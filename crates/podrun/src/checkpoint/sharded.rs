@@ -60,9 +60,9 @@ impl Plan {
         Ok((plan, draft))
     }
 
-    /// Writes `part`, the parts of which this instance keeps a copy, and the receipt.
-    pub fn write(&self, part: Part, directory_key: u64) -> io::Result<()> {
-        let written = self.write_parts(part, backup::tag(directory_key));
+    /// Writes `parts`, those of which this instance keeps a copy, and the receipt.
+    pub fn write(&self, parts: Vec<Part>, directory_key: u64) -> io::Result<()> {
+        let written = self.write_parts(parts, backup::tag(directory_key));
         let receipt = serde_json::to_vec(&written.as_ref().map_err(ToString::to_string))?;
         let path = self.draft.join(receipt_name(self.job.instance().0));
         let unfinished = path.with_extension("unfinished");
@@ -70,31 +70,22 @@ impl Plan {
         written.and(told)
     }
 
-    fn write_parts(&self, part: Part, tag: i64) -> io::Result<Contents> {
-        let Self { job, sites, draft, .. } = self;
-        let (own, previous) = (job.instance().0, self.previous.clone().and_then(Previous::read));
-        let mut all = part.write(draft, previous.as_ref());
-        if let Some(keeper) = backup::keeper(sites, own) {
-            // The peers wait for these transfers, so they go on after a failed write.
-            let exchange = || -> Result<()> {
-                let messenger = crate::job::messenger(job)?;
-                let sends = backup::send(job, &messenger, part, (keeper, tag))?;
-                let kept =
-                    (0..job.num_instances()).filter(|&it| backup::keeper(sites, it) == Some(own));
-                for instance in kept {
-                    let copy = backup::receive(job, &messenger, (instance, tag))?;
-                    if let Ok(so_far) = &mut all {
-                        match copy.write(draft, previous.as_ref()) {
-                            Ok(written) => so_far.merge(written),
-                            Err(error) => all = Err(error),
-                        }
-                    }
+    fn write_parts(&self, parts: Vec<Part>, tag: i64) -> io::Result<Contents> {
+        let previous = self.previous.clone().and_then(Previous::read);
+        let mut all = Ok(Contents::default());
+        // The peers wait for the transfers, so those go on after a failed write.
+        let mut write = |part: &Part| {
+            if let Ok(so_far) = &mut all {
+                match part.write(&self.draft, previous.as_ref()) {
+                    Ok(written) => so_far.merge(written),
+                    Err(error) => all = Err(error),
                 }
-                sends.iter().try_for_each(|send| send.wait(None).map(drop))
-            };
-            exchange().map_err(io::Error::other)?;
-        }
-        all.map(|all| Contents { num_parts: job.num_instances(), ..all })
+            }
+        };
+        parts.iter().for_each(&mut write);
+        backup::exchange(&self.job, (&self.sites, tag), parts, |kept| write(&kept))
+            .map_err(io::Error::other)?;
+        all.map(|all| Contents { num_parts: self.job.num_instances(), ..all })
     }
 
     /// On a leader: waits for the site's receipts, and returns what they list.

@@ -27,17 +27,22 @@ impl Checkpoints {
         let (Error::PeerLost { .. }, 1..) = (&error, self.step - self.first_step) else {
             return error.into();
         };
-        let obstacle = Some("it is a Rust program".into());
-        let wish =
-            Wish::Recover { position: self.step, error: Report::cut(&error.to_string()), obstacle };
-        if let Ok(Some((survivors, _))) = regroup(&self.job, wish) {
-            self.move_to(&survivors);
-            self.stop_signal = 0;
+        if self.join_survivors(self.step, &error.to_string(), "it is a Rust program") {
             let saved = self.write(false, state).and_then(|()| Ok(self.flush()?));
             let outcome = saved.map(|()| self.step).map_err(|_| "their save failed".into());
             podrun_collective::report(&self.job, Report::LastSave(outcome));
         }
         error.into()
+    }
+
+    /// Moves to the group that is to save, if the launcher forms one.
+    pub(super) fn join_survivors(&mut self, position: u64, error: &str, obstacle: &str) -> bool {
+        let (error, obstacle) = (Report::cut(error), Some(obstacle.into()));
+        let answer = regroup(&self.job, Wish::Recover { position, error, obstacle });
+        let Ok(Some((survivors, _))) = answer else { return false };
+        self.move_to(&survivors);
+        self.stop_signal = 0;
+        true
     }
 
     /// For adapters: the checkpoints of a replacement, which has its state from a peer.

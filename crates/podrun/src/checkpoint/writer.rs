@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use podrun_collective::{Error, Result, counters};
 use podrun_layout::Instance;
 use podrun_rendezvous::Report;
+use serde_json::{Map, Value};
 
 use super::agreement::{broadcast, fail_together};
 use super::contents::Contents;
@@ -97,15 +98,15 @@ impl Writer {
         self.spawn(guard, manifest, Box::new(work), true);
     }
 
-    /// Saves this instance's part of a sharded state. A collective call.
+    /// Saves what this instance holds of a sharded state. A collective call.
     pub fn start_sharded(
         &mut self,
         guard: SaveGuard,
-        step: u64,
-        mut role: Lineage,
-        state: State,
+        (step, mut role): (u64, Lineage),
+        parts: Vec<Part>,
+        mut values: Map<String, Value>,
     ) -> Result<()> {
-        let (job, State { tensors, tied, mut values }) = (&self.job, state);
+        let job = &self.job;
         let sites = self.sites.all(job, &mut self.folder)?;
         let has_backups = sites.len() > 1;
         if has_backups {
@@ -118,11 +119,9 @@ impl Writer {
         }
         let place = (&*self.sites.directory, self.folder.as_ref());
         let (plan, draft) = Plan::new(job, place, sites, step)?;
-        let (part, flag) =
-            (Part { instance: job.instance().0, tensors, tied }, plan.is_abandoned.clone());
-        let key = self.directory_key;
+        let (flag, key) = (plan.is_abandoned.clone(), self.directory_key);
         let work = move |_: Option<&Folder>| {
-            plan.write(part, key)?;
+            plan.write(parts, key)?;
             draft.map(|draft| Ok((draft, plan.collect()?))).transpose()
         };
         let manifest = Manifest::new(step, role, self.fingerprint.clone(), values);
