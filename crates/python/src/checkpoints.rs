@@ -195,12 +195,9 @@ impl Checkpoints {
         self.with(py, |checkpoints| Ok(checkpoints.copy_to_peer(from_python(&snapshot)?)?))
     }
 
-    fn save_peer_copies(&self, py: Python<'_>, error: &str) -> PyResult<()> {
+    fn save_peer_copies(&self, py: Python<'_>, error: &str) -> PyResult<bool> {
         // This makes no call in the failed group, as `with` would.
-        waiting::wait(py, || {
-            self.lock().iter_mut().for_each(|open| open.save_peer_copies(error));
-            Ok(())
-        })
+        waiting::wait(py, || Ok(self.lock().as_mut().is_some_and(|it| it.save_peer_copies(error))))
     }
 
     /// Waits for the last write, and gives up the directory. No collective call.

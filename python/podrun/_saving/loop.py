@@ -209,6 +209,7 @@ class LoopTracker:
         self._state.optimizer_steps.begin_step()
 
     def _end_step(self) -> None:
+        self._state.optimizer_steps.end_step(is_seen=bool(self._in_step))
         trained, self._in_step = self._in_step or self._claim_batches(), []
         self._end_resume()
         self._resumed = {}

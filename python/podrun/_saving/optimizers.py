@@ -17,6 +17,9 @@ class StepWatcher:
     def __init__(self) -> None:
         self.stepped: dict[int, Any] = {}
         self.has_trained = False
+        self.is_unseen = False
+        """Whether the program has made the last step's backward pass without podrun."""
+        self._since_count: dict[int, Any] = {}
         self._hook: Any = None
 
     def watch(self) -> None:
@@ -26,11 +29,18 @@ class StepWatcher:
     def begin_step(self) -> None:
         self.stepped, self.has_trained = {}, True
 
+    def end_step(self, is_seen: bool) -> None:
+        """A step that podrun has not seen begins where the last one has ended."""
+        if not is_seen:
+            self.stepped, self.has_trained = self._since_count, True
+        self._since_count, self.is_unseen = {}, not is_seen
+
     def close(self) -> None:
         if self._hook:
             self._hook.remove()
 
     def _on_step(self, optimizer: Any, *_: object) -> None:
+        self._since_count[id(optimizer)] = optimizer
         if self.has_trained:
             self.stepped[id(optimizer)] = optimizer
 
@@ -62,6 +72,10 @@ class OptimizerPart(Part):
             return {}
         parameters = enumerate(_parameters(self.holder))
         return {index: one.grad for index, one in parameters if one.grad is not None}
+
+    def may_accumulate(self) -> bool:
+        """FSDP2 keeps the gradients that it has not yet summed out of sight."""
+        return bool(self.waiting_gradients() or sharded.of_optimizer(self.holder))
 
     def check_not_superseded(self) -> None:
         if self.has_stepped():

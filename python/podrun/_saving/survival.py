@@ -34,10 +34,11 @@ class Survival(_recovery.Saver):
         _recovery.disarm(self)
         if not self._timing.peer_copy_every:
             return
-        if error := sys.exception() or getattr(sys, "last_value", None):
-            self._native.save_peer_copies(str(error))
-        else:
+        if not (error := sys.exception() or getattr(sys, "last_value", None)):
             _native.report_can_regroup(_native.members(), False)
+        elif self._native.save_peer_copies(str(error)) and sys.exception():
+            # A survivor's traceback says nothing of the cause.
+            raise SystemExit(1)
 
     def _move(self) -> None:
         self._native.move_to(_native.members())

@@ -113,7 +113,7 @@ class SaveTiming:
         if not loaders:
             _recovery.forbid_in_place("a step takes no batch from a podrun loader")
             if self.is_wanted or gap.is_for_peer:
-                self._write("step", is_temporary=not self.is_wanted)
+                self._save_if_ready("step")
             return
         is_due_next = self._native.is_due_next()
         is_next_the_last = is_due_next and any(one._is_next_the_last() for one in loaders)
@@ -211,12 +211,13 @@ class SaveTiming:
         is_waiting = point == "step" and self._gap.is_at_end
         if not is_waiting and point != "pass" and self._waited < _MAX_WAIT_STEPS:
             is_waiting = consistency.any_true(self._job, self._is_in_mid_update(point, is_repeat))
-            self._waited += is_waiting and point != "step" and self.is_wanted
+            is_last_look = point != "step" or not self._gap.loaders
+            self._waited += is_waiting and is_last_look and self.is_wanted
         debug("a save is due at the point %r; it waits for the loop: %s", point, is_waiting)
         self._gap.is_temporary_wanted = is_waiting and self._gap.is_for_peer
         if not is_waiting:
             self._write(point, is_temporary=not self.is_wanted)
-        elif self._is_stopping() and not self._has_written_for_stop:
+        elif self._is_stopping() and not (self._has_written_for_stop or self._has_own_gradients()):
             # The job may be killed before the wait ends, so write a temporary checkpoint.
             self._has_written_for_stop = True
             self._write(point, is_temporary=True)
@@ -230,7 +231,12 @@ class SaveTiming:
                 return True
         optimizers = self._state.optimizers()
         is_idle = not any(one.has_stepped() for one in optimizers)
-        return is_idle and any(one.waiting_gradients() for one in optimizers)
+        return is_idle and any(one.may_accumulate() for one in optimizers)
+
+    def _has_own_gradients(self) -> bool:
+        """Whether the instances may differ in gradients that wait. Only instance 0 saves its own."""
+        is_unseen = self._state.optimizer_steps.is_unseen and podrun.init().num_instances > 1
+        return is_unseen and self._is_in_mid_update("use", False)
 
     def _write(
         self,
@@ -278,6 +284,11 @@ class SaveTiming:
         self, point: Point, is_in_epoch: bool, is_unknown: bool
     ) -> tuple[Callable[[], Snapshot], bool]:
         """Prepares a save. See `State.prepare`."""
+        if self._has_own_gradients():
+            messages.not_repeatable(
+                "the optimizer has not applied the last gradients, and a checkpoint cannot hold "
+                "each instance's own; let it step before a save, or use `Replicas`"
+            )
         own: Record = {"point": point, "is_in_epoch": is_in_epoch}
         own["is_late"] = self.changes_after_step
         # A resume also runs the code around the earlier loaders, whose changes are not known.

@@ -127,7 +127,12 @@ class Run(TrainerCallback):
         if not self._saved:
             return
         self._trainer._tr_loss += self._saved["loss_since_log"]
-        self._trainer._total_loss_scalar -= self._saved["loss_since_log"]
+        # The trainer's last result would be the mean over the steps since the resume only.
+        if "logged_loss" in self._saved and hasattr(self._trainer, "_initial_global_step"):
+            self._trainer._total_loss_scalar = self._saved["logged_loss"]
+            self._trainer._initial_global_step = self._saved["first_step"]
+        else:
+            self._trainer._total_loss_scalar -= self._saved["loss_since_log"]
         self._trainer._globalstep_last_logged = self._saved["last_logged"]
         if hasattr(self._trainer, "_total_train_tokens"):
             self._trainer._total_train_tokens = self._saved["num_tokens"]
@@ -203,6 +208,8 @@ class Run(TrainerCallback):
             "global_batch_size": self.global_batch,
             "next": self.steps.next,
             "loss_since_log": float(self._loss),
+            "logged_loss": trainer._total_loss_scalar,
+            "first_step": getattr(trainer, "_initial_global_step", 0),
             "last_logged": trainer._globalstep_last_logged,
             "num_tokens": getattr(trainer, "_total_train_tokens", 0),
             "has_stopped": trainer.control.should_training_stop,

@@ -25,6 +25,7 @@ struct Held {
     values: Map<String, Value>,
 }
 
+#[derive(Default)]
 pub struct PeerCopies {
     /// The instances of each host. On one host, each instance counts as a host.
     hosts: Vec<Vec<usize>>,
@@ -99,19 +100,25 @@ impl Checkpoints {
     }
 
     /// For adapters: if a peer has died, saves the newest copy with the instances that are left.
+    /// Returns whether the launcher knows of that death.
     #[doc(hidden)]
-    pub fn save_peer_copies(&mut self, error: &str) {
+    pub fn save_peer_copies(&mut self, error: &str) -> bool {
         let has_left = |one| podrun_collective::has_left(&self.job, Instance(one));
         let has_lost_peer =
             podrun_collective::has_failed(&self.job) || (0..self.job.num_instances()).any(has_left);
-        let Some(copies) = self.peer_copies.take().filter(|_| has_lost_peer) else { return };
+        if !has_lost_peer {
+            return false;
+        }
+        let copies = self.peer_copies.take().unwrap_or_default();
         podrun_collective::leave(&self.job);
         // The copies tell how far each has come, so none counts as having fallen behind.
-        if self.join_survivors(0, error, "the state is sharded") {
+        let has_joined = self.join_survivors(0, error, "the state is sharded");
+        if has_joined {
             let saved = self.write_copies(copies).unwrap_or_else(|error| Err(error.to_string()));
             let outcome = saved.map_err(|why| Report::cut(&why));
             podrun_collective::report(&self.job, Report::LastSave(outcome));
         }
+        has_joined
     }
 
     fn write_copies(&mut self, copies: PeerCopies) -> Result<Result<u64, String>> {

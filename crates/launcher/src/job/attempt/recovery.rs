@@ -251,6 +251,10 @@ impl Attempt<'_> {
         if *phase == Phase::Over || !membership.silent().is_empty() || !dropped.is_empty() {
             return;
         } else if membership.members().is_empty() {
+            if self.recovery.survived.is_some() {
+                let why = "the last survivor has ended before a replacement had the state";
+                self.recovery.obstacle.get_or_insert(why.into());
+            }
             return self.give_up();
         }
         let behind = membership.behind();

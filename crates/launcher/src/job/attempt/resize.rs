@@ -17,9 +17,8 @@ use crate::resize::target::Target;
 use crate::setup::footprint::Footprint;
 use crate::supervision::supervisor::{Event, State};
 
-const CANNOT_SAVE: &str = "its steps would be lost, since the program does not have podrun's \
-                           checkpoints open; let it use podrun.Checkpoints or --exact, or try \
-                           again once it trains";
+const CANNOT_SAVE: &str = "its steps would be lost, since it has no checkpoints of podrun's open \
+                           yet; try again once it trains, with podrun.Checkpoints or --exact";
 const CANNOT_RESUME: &str = "its steps would be lost, since podrun cannot resume an Accelerate \
                              script; use `podrun stop`, and let a new start call `load_state`";
 
