@@ -35,6 +35,7 @@ REPLACED = {
     "scripts/test": "bash -nv scripts/test",
     # tests/hosts/test_manual.py runs these, and the blocks of hosts.md, on a cluster.
     "-H node0,node1": "-H localhost",
+    "python bench/links.py": "python bench/links.py --help",
     "python bench/hosts.py": "python bench/hosts.py --help",
 }
 # Blocks with one of these are long runs even so.

@@ -80,3 +80,30 @@ def test_a_signal_saves_the_last_step_of_an_epoch_and_a_stream_goes_on(shell, tm
     restarted = shell(f"podrun run --no-tags -r 3 --restarts 1 {program} SIGTERM 8")
     assert "resuming after step 8" in restarted.stderr
     assert restarted.stdout == unbroken
+
+
+def test_a_plain_backward_pass_keeps_what_it_has_accumulated(shell, script, tmp_path):
+    program = script("""
+        import sys, torch, podrun.torch
+
+        torch.manual_seed(0)
+        model, batches = torch.nn.Linear(4, 1), torch.randn(9, 2, 4)
+
+        def train(directory, last, period=3):
+            own = torch.nn.Linear(4, 1)
+            own.load_state_dict(model.state_dict())
+            state = {"model": own, "optimizer": torch.optim.SGD(own.parameters(), 0.1)}
+            with podrun.Checkpoints(f"{sys.argv[1]}/{directory}", state, every=1) as checkpoints:
+                for step in range(checkpoints.step, last):
+                    own(batches[step]).square().mean().backward()
+                    if step % period == period - 1:
+                        state["optimizer"].step()
+                        state["optimizer"].zero_grad()
+                    checkpoints.after_step()
+            return podrun.torch.weights_hash(own)
+
+        train("broken", 4)
+        print(train("broken", 9), train("unbroken", 9), train("control", 9, period=1))
+    """)
+    resumed, unbroken, control = shell(f"python {program} {tmp_path}").stdout.split()
+    assert resumed == unbroken != control

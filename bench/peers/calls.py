@@ -20,7 +20,7 @@ from peers.libraries import (
 Contenders = dict[str, Callable[[], dict[int, float]]]
 """Each runs once, and returns the time at each size."""
 
-FROM_PYTHON = [sys.executable, str(PROGRAMS / "all_reduce.py")]
+FROM_PYTHON = [sys.executable, str(PROGRAMS / "collectives.py")]
 BANDWIDTH_SIZE = 100 << 20
 ALL_SIZES = sorted([BANDWIDTH_SIZE, *(1 << power for power in range(3, 29))])
 FEWER_SIZES = [8, 64, 512, 4 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20]
@@ -49,7 +49,9 @@ def contenders(instances: int, name: str, sizes: list[int]) -> Contenders:
             found[", ".join(filter(None, [mpi.name, setting]))] = partial(printed, command, sizes)
     # The fastest MPI leaves it behind at all sizes, so its slow start is paid for in one table.
     if name == "all-reduce" and instances == 2:
-        found["Gloo"] = partial(printed, [*podrun_run(2), *FROM_PYTHON, "gloo"], sizes)
+        found["Gloo"] = partial(
+            printed, [*podrun_run(2), *FROM_PYTHON, "gloo", "all-reduce"], sizes
+        )
     return found
 
 
@@ -99,8 +101,10 @@ def others(rounds: int, is_quick: bool) -> Tables:
 
 
 def from_python(rounds: int, is_quick: bool) -> Tables:
-    commands = {f"mpi4py, {mpi.name}": [*mpi.job(2), *FROM_PYTHON, "mpi4py"] for mpi in MPIS}
-    commands[OURS] = [*podrun_run(2), *FROM_PYTHON, "podrun"]
+    commands = {
+        f"mpi4py, {mpi.name}": [*mpi.job(2), *FROM_PYTHON, "mpi4py", "all-reduce"] for mpi in MPIS
+    }
+    commands[OURS] = [*podrun_run(2), *FROM_PYTHON, "podrun", "all-reduce"]
     sizes = _cut([8, 64, 512, 4 << 10], is_quick)
     runs: Contenders = {name: partial(printed, one, sizes) for name, one in commands.items()}
     return {"python": in_turns(runs, rounds)}

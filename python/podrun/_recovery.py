@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, TypeVar
 
-from podrun import _native
+from podrun import _exchange, _native
 from podrun._debug import debug
 
 if TYPE_CHECKING:
@@ -172,7 +172,9 @@ def is_hand_over_due() -> bool:
     """Call it between steps, while the group is short. A collective call."""
     members = _native.members()
     is_ready = state.purpose == "await" or _native.are_replacements_ready(members)
-    return is_short() and repeat(lambda: any(members.all_gather_object(is_ready))) and is_short()
+    return (
+        is_short() and repeat(lambda: any(_exchange.all_gather(members, is_ready))) and is_short()
+    )
 
 
 def hand_over(send: Callable[[_native.Group, int], object]) -> None:
@@ -205,7 +207,7 @@ def meet(own: Any = None, agree: Callable[[list[Any]], None] = lambda found: Non
         _move_to(whole, "whole")
         state.is_in_unit = True
         with suppress(_native.PeerLostError):
-            positions, found = zip(*whole.all_gather_object((state.position, own)), strict=True)
+            positions, found = zip(*_exchange.all_gather(whole, (state.position, own)), strict=True)
             state.veteran = [bool(one) for one in positions].index(True)
             agree([*found])
             # Until here, a replacement would count as one that has fallen behind.
@@ -220,7 +222,7 @@ def _transfer(whole: _native.Job, send: Callable[[_native.Group, int], object]) 
 
 
 def _donor(whole: _native.Job) -> tuple[int, _native.Group | None]:
-    are_new = whole.all_gather_object(state.purpose == "join")
+    are_new = _exchange.all_gather(whole, state.purpose == "join")
     root, new = are_new.index(False), [at for at, is_new in enumerate(are_new) if is_new]
     return root, _native.subset(whole, [root, *new])
 

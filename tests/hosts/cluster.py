@@ -207,6 +207,21 @@ class Cluster:
     def unshape(self):
         self._set_queues("noqueue")
 
+    def switch_by(self, argv):
+        """Puts a program in the bridge's place, as bench/peers/programs/slow_switch.c is."""
+        taps = [f"tap{host._number}={host._number}" for host in self.everyone]
+        process = self._switch.popen([*argv, *taps], stdout=subprocess.PIPE)
+        assert process.stdout.readline() == b"up\n"
+        lines = []
+        for host in self.everyone:
+            bridge = f"bridge{host._number}"
+            lines += [
+                f"link add {bridge} up type bridge",
+                f"link set {host.name} master {bridge}",
+                f"link set tap{host._number} master {bridge} up",
+            ]
+        _batch(self._switch, "ip", lines)
+
     def _set_queues(self, queue):
         ports = [f"qdisc replace dev {host.name} root {queue}" for host in self.everyone]
         _batch(self._switch, "tc", ports)

@@ -211,7 +211,8 @@ def resumable(name="resumable", checkpoint=None, seed=42, epochs=3):
         name, callbacks=[Interrupting()], eval_strategy="epoch", logging_steps=3, seed=seed, **own
     )
     trainer.train(resume_from_checkpoint=checkpoint)
-    return digest(trainer.model, history(trainer)[:-1])
+    *lines, last = history(trainer)
+    return digest(trainer.model, lines, last["train_loss"])
 
 
 def longer():

@@ -12,9 +12,13 @@
 #include <time.h>
 
 enum { BATCHES = 7, BATCH_BYTES = 16 << 20, MAX_CALLS_PER_BATCH = 2000, PAGE = 4096 };
-enum kind { ALL_REDUCE, SHARED_ALL_REDUCE, BROADCAST, ALL_GATHER, BARRIER, UPDATE, KINDS };
+static const double BATCH_BARRIER_SECS = 3e-3;
+enum kind {
+    ALL_REDUCE, SHARED_ALL_REDUCE, BROADCAST, ALL_GATHER, BARRIER, UPDATE, REDUCE_SCATTER, KINDS
+};
 static const char *const NAMES[KINDS] = {"all-reduce", "shared-all-reduce", "broadcast",
-                                         "all-gather", "barrier",           "update"};
+                                         "all-gather", "barrier",           "update",
+                                         "reduce-scatter"};
 static int rank, ranks;
 
 static int32_t pattern(size_t index, uint32_t round) {
@@ -51,8 +55,20 @@ static void update(float *buffer, int count) {
         }
 }
 
+static int block_start(int count, int giver) {
+    return giver * (count / ranks) + (giver < count % ranks ? giver : count % ranks);
+}
+
+static void reduce_scatter(float *buffer, float *block, int count) {
+    int counts[ranks];
+    for (int one = 0; one < ranks; one++)
+        counts[one] = block_start(count, one + 1) - block_start(count, one);
+    MPI_Reduce_scatter(buffer, block, counts, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+}
+
 static void call(enum kind kind, float *buffer, float *gathered, int count) {
     switch (kind) {
+    case REDUCE_SCATTER: reduce_scatter(buffer, gathered, count); break;
     case BROADCAST: MPI_Bcast(buffer, count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
     case ALL_GATHER:
         MPI_Allgather(buffer, count, MPI_FLOAT, gathered, count, MPI_FLOAT, MPI_COMM_WORLD);
@@ -73,13 +89,27 @@ static void check(const float *values, size_t count, uint32_t round, int factor,
     }
 }
 
+static size_t most_calls(void) {
+    double least = 1;
+    for (int probe = 0; probe < 5; probe++) {
+        double start = now();
+        MPI_Barrier(MPI_COMM_WORLD);
+        double spent = now() - start;
+        least = spent < least ? spent : least;
+    }
+    MPI_Allreduce(MPI_IN_PLACE, &least, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return least < BATCH_BARRIER_SECS ? (size_t)(BATCH_BARRIER_SECS / least) : 1;
+}
+
 static double median_seconds(enum kind kind, size_t bytes) {
     size_t count = bytes / sizeof(float), most = MAX_CALLS_PER_BATCH / (size_t)ranks;
     size_t calls = BATCH_BYTES / (bytes ? bytes : 1);
+    size_t in_time = most_calls();
+    most = in_time < most ? in_time : most;
     calls = calls < 1 ? 1 : calls > most ? most : calls;
     int is_special = kind == SHARED_ALL_REDUCE || kind == UPDATE;
     float *buffer = is_special ? best_memory(bytes) : calloc(count + 1, sizeof(float));
-    float *gathered = calloc(kind == ALL_GATHER ? count * (size_t)ranks : 1, sizeof(float));
+    float *gathered = calloc(kind == ALL_GATHER ? count * (size_t)ranks : count + 1, sizeof(float));
     if (!buffer || !gathered) MPI_Abort(MPI_COMM_WORLD, 1);
     double times[BATCHES + 1] = {0};
     uint32_t round = 0;
@@ -96,7 +126,11 @@ static double median_seconds(enum kind kind, size_t bytes) {
         if (kind == ALL_GATHER)
             for (int giver = 0; giver < ranks; giver++)
                 check(gathered + count * (size_t)giver, count, round, 1, giver);
-        else if (kind == BROADCAST) check(buffer, count, round, 1, 0);
+        else if (kind == REDUCE_SCATTER) {
+            int start = block_start((int)count, rank), end = block_start((int)count, rank + 1);
+            check(gathered, (size_t)(end - start), round + (uint32_t)start, ranks,
+                  ranks * (ranks - 1) / 2);
+        } else if (kind == BROADCAST) check(buffer, count, round, 1, 0);
         else if (kind == UPDATE) check(buffer, count, round, 1, rank + 1);
         else check(buffer, count, round, ranks, ranks * (ranks - 1) / 2);
     }

@@ -7,6 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use podrun_console::{self as console, Error};
 use podrun_launcher::{HostChoice, Hosts, engine_names};
 use podrun_layout::hosts::{self, ListedHost};
+use podrun_net::PortRange;
 use podrun_rendezvous::Transport;
 use podrun_ssh::FileTree;
 
@@ -39,6 +40,9 @@ pub struct HostAccess {
     /// What starts the job [default: slurm in an allocation, or else ssh for other hosts]
     #[arg(long, ignore_case = true, value_parser = one_of(engine_names().zip(engine_names()).collect()))]
     pub engine: Option<&'static str>,
+    /// Listen only on these TCP ports, such as 20000-20100, for a firewall [default: any]
+    #[arg(long, value_name = "FIRST-LAST")]
+    pub ports: Option<PortRange>,
     /// First install your public key, with ssh-copy-id, on hosts that ask for a password
     #[arg(long)]
     pub copy_key: bool,
@@ -58,6 +62,9 @@ pub struct HostOptions {
     /// What moves tensors between hosts; on one host, between instances [default: mpi under that engine, or else tcp]
     #[arg(long, ignore_case = true, value_parser = one_of(Transport::ALL.into()))]
     transport: Option<Transport>,
+    /// Send tensors between hosts in the clear, which is faster; only for a network that you trust
+    #[arg(long)]
+    no_encryption: bool,
 }
 
 impl HostOptions {
@@ -69,7 +76,11 @@ impl HostOptions {
                  --sync-venv",
             ));
         }
-        self.access.open(HostChoice { transport: self.transport, ..rest })
+        self.access.open(HostChoice {
+            transport: self.transport,
+            is_unencrypted: self.no_encryption,
+            ..rest
+        })
     }
 }
 
@@ -78,7 +89,8 @@ impl HostAccess {
     /// if it lists any. If another task of `srun` runs the job, this process exits.
     pub fn open(&self, rest: HostChoice) -> Result<Hosts, Error> {
         let listed = if rest.listed.is_some() { rest.listed } else { self.listed()? };
-        let hosts = Hosts::choose(HostChoice { listed, engine: self.engine, ..rest })?;
+        let hosts =
+            Hosts::choose(HostChoice { listed, engine: self.engine, ports: self.ports, ..rest })?;
         if hosts.is_left_to_another_task() {
             std::process::exit(0);
         }

@@ -82,6 +82,11 @@ pub fn counters(group: &Group) -> &Counters {
     group.channel.endpoint.counters()
 }
 
+/// The frames and the bytes that this instance's collectives have sent to other hosts.
+pub fn traffic(group: &Group) -> [u64; 2] {
+    group.channel.endpoint.traffic()
+}
+
 /// This program's place, from 1, among those that a launch script runs in turn.
 pub fn program_number(group: &Group) -> u64 {
     group.channel.endpoint.run()
@@ -150,8 +155,7 @@ impl Group {
         // Small data takes one round: an all-gather, after which each member sums for itself. Large
         // data takes a reduce-scatter and an all-gather, which in a shared buffer are one pass.
         if let Some(span) = &self.channel.span {
-            let all = 0..data.len();
-            inter_host::reduce(&mut exchange, span, (data, all), op)?;
+            inter_host::all_reduce(&mut exchange, span, data, op)?;
         } else if bytes <= INLINE_BYTES {
             put(exchange.outbox(), data);
             exchange.sync()?;
@@ -199,14 +203,11 @@ impl Group {
     #[track_caller]
     pub fn reduce_scatter<T: Element>(&self, data: &mut [T], op: Op) -> Result<Range<usize>> {
         let mut exchange = self.begin_reduction(CallKind::ReduceScatter(op), op, data)?;
-        let (members, own) = (self.members().len(), self.channel.position);
-        let len = data.len();
-        let block = |position| even_share(len, members, position);
         if let Some(span) = &self.channel.span {
-            let kept = block(span.hosts[span.own].start + own);
-            return inter_host::reduce(&mut exchange, span, (data, kept.clone()), op)
-                .map(|()| kept);
+            return inter_host::reduce_scatter(&mut exchange, span, data, op);
         }
+        let (members, own, len) = (self.members().len(), self.channel.position, data.len());
+        let block = |position| even_share(len, members, position);
         // An all-to-all sends each member its block, a cell at a time, and the member sums it.
         let width = self.channel.cell_len::<T>();
         for piece in 0..block(0).len().div_ceil(width).max(1) {
@@ -359,13 +360,13 @@ pub(crate) fn reject<T>(mut exchange: Exchange<'_>, why: String) -> Result<T> {
 }
 
 /// Chunk number `index` of `whole`, in chunks of `width`. Those past its end are short or empty.
-fn chunk(whole: Range<usize>, index: usize, width: usize) -> Range<usize> {
+pub(crate) fn chunk(whole: Range<usize>, index: usize, width: usize) -> Range<usize> {
     let edge = |index: usize| (whole.start + index * width).min(whole.end);
     edge(index)..edge(index + 1)
 }
 
 /// Cuts `0..len` into pieces of `width`. Empty data has one piece.
-fn pieces(len: usize, width: usize) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn pieces(len: usize, width: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len.div_ceil(width).max(1)).map(move |index| chunk(0..len, index, width))
 }
 

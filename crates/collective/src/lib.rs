@@ -6,6 +6,7 @@
 //! `messages` go from one instance to another, beside the collectives.
 
 mod backoff;
+mod buffer;
 mod call;
 mod element;
 mod error;
@@ -21,15 +22,16 @@ mod regrouping;
 mod schedule;
 mod shm;
 mod span;
+mod sum_plan;
 mod transport;
 mod tree;
 
 pub use element::{Element, Float, Op};
 pub use error::{Error, Result, stopped};
-pub use external::{Bootstrap, join_external};
+pub use external::{Bootstrap, free_port, join_external};
 pub use group::{
     Group, allows_threads, alone, counters, has_failed, has_left, join, local_instances,
-    program_number, report, subset,
+    program_number, report, subset, traffic,
 };
 pub use half::{bf16, f16};
 pub use hooks::{Hooks, set_hooks};

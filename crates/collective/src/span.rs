@@ -1,20 +1,32 @@
-//! How a group is spread over hosts, and which additions of a sum each host can do alone.
+//! How a group is spread over hosts, and how its data is cut up for them.
 
 use std::ops::Range;
+use std::sync::OnceLock;
+use std::time::Duration;
 
 use podrun_layout::Instance;
 use podrun_rendezvous::{Network, TransportConfig};
 
-use crate::transport::Frame;
+use crate::element::{Arithmetic, Element, Op};
+use crate::inter_host::rounds::{self, Round};
+use crate::sum_plan::MemberPlan;
+use crate::transport::{MAX_FRAME_BYTES, mpi};
 
-/// The bytes of all pieces in flight, unless that would make each piece too small.
-const WINDOW_BYTES: usize = 16 << 20;
-const MIN_PIECE_BYTES: usize = 16 << 10;
-/// Above 64 KiB, Open MPI's TCP asks the receiver first, which cost half of a 1 Gbit/s link.
-pub(crate) const MPI_PIECE_BYTES: usize = 60 << 10;
-const MIN_WINDOW: usize = 32;
+/// An owner holds all hosts' parts of a piece, which should stay in its cache.
+const PARTS_BYTES: usize = 4 << 20;
+const MIN_PIECE_BYTES: usize = 8 << 10;
+/// Between near hosts, the system calls count most. Between distant ones, a piece's time does.
+const DISTANT_PIECE_BYTES: usize = 256 << 10;
+const MIN_PIECES: usize = 8;
+const EARLY_PIECE_BYTES: usize = 128 << 10;
+/// A further stripe pays only if it has this much for each host.
+const MIN_STRIPE_BYTES: usize = 64 << 10;
+const MAX_STRIPES: usize = 16;
+/// With fewer peers than this, a host sends to each on two connections, so that a lost packet slows
+/// only some of its data.
+const MIN_CONNECTIONS: usize = 4;
 
-/// A group with members on several hosts. The first member on each is that host's *leader*.
+/// A group with members on several hosts.
 pub(crate) struct HostSpan {
     /// The members on all hosts, in ascending order.
     pub members: Vec<Instance>,
@@ -22,9 +34,19 @@ pub(crate) struct HostSpan {
     pub hosts: Vec<Range<usize>>,
     /// The index of this instance's host in `hosts`.
     pub own: usize,
-    /// The other hosts' leaders, from the next host on, so that not all send to one host first.
-    pub peers: Vec<Instance>,
+    pub round_trip: Duration,
+    /// How many teams of hosts merge in one of `rounds`.
+    pub radix: usize,
+    pub rounds: Vec<Round>,
+    /// The most frames that a host receives in those.
+    pub frames_per_butterfly: usize,
+    /// Over how many lanes of a kind two members deal their pieces.
+    pub lanes: usize,
+    pub max_frame_bytes: usize,
     max_piece_bytes: usize,
+    max_stripes: usize,
+    /// For operations in which the order does not matter, and for those in which it does.
+    plans: [OnceLock<MemberPlan>; 2],
 }
 
 impl HostSpan {
@@ -35,121 +57,112 @@ impl HostSpan {
             let start = hosts.last().map_or(0, |before| before.end);
             hosts.push(start..start + here.len());
         }
+        let count = Some(hosts.len()).filter(|&count| count > 1)?;
         let own = hosts.partition_point(|host| members[host.end - 1] < instance);
-        let others = (own + 1..hosts.len()).chain(0..own);
-        let peers: Vec<_> = others.map(|host| members[hosts[host].start]).collect();
-        let max_piece_bytes = match network.transport {
-            TransportConfig::Tcp(_) => Frame::MAX_VALUE_BYTES,
-            TransportConfig::Mpi(_) => MPI_PIECE_BYTES,
+        let max_stripes = hosts.iter().map(Range::len).fold(MAX_STRIPES, usize::min);
+        let is_distant = network.is_near() == Some(false);
+        let (max_frame_bytes, max_piece_bytes, lanes) = match network.transport {
+            TransportConfig::Tcp { .. } => {
+                let piece = if is_distant { DISTANT_PIECE_BYTES } else { MAX_FRAME_BYTES };
+                let lanes = if (count - 1) * max_stripes < MIN_CONNECTIONS { 2 } else { 1 };
+                (MAX_FRAME_BYTES, piece, lanes)
+            }
+            TransportConfig::Mpi(_) => (mpi::MAX_FRAME_BYTES, mpi::PIECE_BYTES, 1),
         };
-        let members = members.to_vec();
-        (!peers.is_empty()).then_some(Self { members, hosts, own, peers, max_piece_bytes })
+        // Between distant hosts, a round costs more than the frames to seven of them.
+        let radix = if is_distant { 8 } else { 2 };
+        Some(Self {
+            members: members.to_vec(),
+            hosts,
+            own,
+            round_trip: network.round_trip,
+            radix,
+            rounds: rounds::rounds(0..count, own, radix),
+            frames_per_butterfly: rounds::most_received(0..count, radix, &|_| 1),
+            lanes,
+            max_frame_bytes,
+            max_piece_bytes: (PARTS_BYTES / count).clamp(MIN_PIECE_BYTES, max_piece_bytes),
+            max_stripes,
+            plans: Default::default(),
+        })
     }
 
     pub fn on_host(&self, host: usize) -> &[Instance] {
         &self.members[self.hosts[host].clone()]
     }
 
-    pub fn leader(&self, host: usize) -> Instance {
-        self.on_host(host)[0]
-    }
-
     pub fn host_of(&self, position: usize) -> usize {
         self.hosts.partition_point(|host| host.end <= position)
     }
 
-    /// How `len` elements of `T` are cut into pieces.
-    pub fn pieces<T>(&self, len: usize) -> Pieces {
-        let (hosts, window) = (self.hosts.len(), MIN_WINDOW.max(4 * self.hosts.len()));
-        let bytes = (len.saturating_mul(size_of::<T>()).div_ceil(hosts)).min(WINDOW_BYTES / window);
-        let bytes = bytes.next_multiple_of(512).clamp(MIN_PIECE_BYTES, self.max_piece_bytes);
-        let width = bytes / size_of::<T>();
-        let count = len.div_ceil(width).max(1);
-        Pieces { len, width, count, window: window.min(count) }
+    /// The members on the host of `member`.
+    pub fn neighbours(&self, member: Instance) -> &[Instance] {
+        self.on_host(self.host_of(self.members.partition_point(|&one| one < member)))
+    }
+
+    /// The other hosts, from the next one on, so that not all send to one host first.
+    pub fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.own + 1..self.hosts.len()).chain(0..self.own)
+    }
+
+    /// How many members on each host share the work of a call on so many `bytes`.
+    pub fn stripes(&self, bytes: usize) -> usize {
+        (bytes / self.hosts.len() / MIN_STRIPE_BYTES).clamp(1, self.max_stripes)
+    }
+
+    /// How one term of each member is combined by `op`.
+    pub fn member_plan<T: Element>(&self, op: Op) -> &MemberPlan {
+        let is_ordered = T::Wide::IS_FLOAT && matches!(op, Op::Sum | Op::Mean);
+        let new = || MemberPlan::new(&self.hosts, self.own, (&self.rounds, self.radix), is_ordered);
+        self.plans[usize::from(is_ordered)].get_or_init(new)
+    }
+
+    /// The pieces of `blocks`, of which each host owns one.
+    pub fn pieces_of<T>(&self, blocks: Vec<Range<usize>>) -> Pieces {
+        let width = self.piece_len::<T>(blocks.iter().map(Range::len).max().unwrap_or(0));
+        Pieces::new(blocks, width, width)
+    }
+
+    /// A stripe's pieces of `len` elements, which are dealt out to all stripes and hosts in turn.
+    /// So the data is needed from its start to its end.
+    pub fn dealt_pieces<T>(&self, len: usize, (stripe, stripes): (usize, usize)) -> Pieces {
+        let hosts = self.hosts.len();
+        let width = self.piece_len::<T>(len.div_ceil(hosts * stripes));
+        let blocks = (0..hosts).map(|host| (stripe * hosts + host) * width..len).collect();
+        Pieces::new(blocks, width, stripes * hosts * width)
+    }
+
+    /// Cuts `len` elements into equal pieces, in whole cache lines.
+    fn piece_len<T>(&self, len: usize) -> usize {
+        // With more than two hosts, an owner passes pieces on, and should begin to do so early.
+        let early = (len * size_of::<T>() / MIN_PIECES).max(EARLY_PIECE_BYTES);
+        let bytes = self.max_piece_bytes.min(if self.hosts.len() > 2 { early } else { usize::MAX });
+        let count = len.div_ceil(bytes / size_of::<T>() / 64 * 64).max(1);
+        len.div_ceil(count).max(1).next_multiple_of(64)
     }
 }
 
-/// Data that is cut into pieces, so that every host has some to reduce. Empty data has one piece.
-#[derive(Clone, Copy)]
+/// Data that is cut into pieces, which the hosts own in turn.
 pub(crate) struct Pieces {
-    len: usize,
+    /// For each host, the start of its first piece, and the end of its last.
+    blocks: Vec<Range<usize>>,
     pub width: usize,
+    /// From the start of one of a host's pieces to that of the next.
+    pub stride: usize,
+    /// This includes the empty ones.
     pub count: usize,
-    /// How many pieces are in flight at once.
-    pub window: usize,
 }
 
 impl Pieces {
-    pub fn range(&self, piece: usize) -> Range<usize> {
-        piece * self.width..self.len.min((piece + 1) * self.width)
+    fn new(blocks: Vec<Range<usize>>, width: usize, stride: usize) -> Self {
+        let turns = blocks.iter().map(|block| block.len().div_ceil(stride)).max().unwrap_or(0);
+        Self { count: turns * blocks.len(), blocks, width, stride }
     }
 
-    /// For each stage of the pipeline: the piece whose result is due, and the piece to send next.
-    pub fn stages(&self) -> impl Iterator<Item = (Option<usize>, Option<usize>)> + use<> {
-        let Self { count, window, .. } = *self;
-        (0..count + window)
-            .map(move |stage| (stage.checked_sub(window), (stage < count).then_some(stage)))
+    /// A piece's range and its owner, unless it is empty.
+    pub fn get(&self, piece: usize) -> Option<(Range<usize>, usize)> {
+        let (turn, owner) = (piece / self.blocks.len(), piece % self.blocks.len());
+        let (start, end) = (self.blocks[owner].start + turn * self.stride, self.blocks[owner].end);
+        (start < end).then(|| (start..end.min(start + self.width), owner))
     }
-}
-
-/// One sum, split between the hosts without a change in its tree.
-pub(crate) struct SumPlan {
-    /// This host's parts. Each is a whole subtree: its terms, by their numbers, with their merges.
-    pub own: Vec<Vec<(usize, usize)>>,
-    /// All hosts' parts, in the order of merging: the host, and the merges.
-    pub parts: Vec<(usize, usize)>,
-    /// The number of parts that each host has.
-    pub counts: Vec<usize>,
-}
-
-impl SumPlan {
-    /// `terms` are a tree (see [`crate::tree`]), each with its host, in ascending order of hosts.
-    pub fn new(span: &HostSpan, terms: &[(usize, usize)]) -> Self {
-        let mut plan =
-            Self { own: Vec::new(), parts: Vec::new(), counts: vec![0; span.hosts.len()] };
-        let mut numbers = 0..;
-        for here in terms.chunk_by(|one, next| one.0 == next.0) {
-            let host = here[0].0;
-            for (subtree, merges) in subtrees(here.iter().map(|term| term.1).zip(&mut numbers)) {
-                plan.parts.push((host, merges));
-                plan.counts[host] += 1;
-                plan.own.extend((host == span.own).then_some(subtree));
-            }
-        }
-        plan
-    }
-
-    /// The plan for the members at `positions`. Unless `is_ordered`, any order of merging gives the
-    /// same bits, so each host makes one part.
-    pub fn of_members(span: &HostSpan, positions: Range<usize>, is_ordered: bool) -> Self {
-        let hosts = positions.clone().map(|position| span.host_of(position));
-        let terms: Vec<_> = if is_ordered {
-            hosts.zip(crate::tree::leaf_merges(positions.len())).collect()
-        } else {
-            let merges = |(host, position): (usize, usize)| {
-                let start = span.hosts[host].start.max(positions.start);
-                let is_last = position + 1 == span.hosts[host].end.min(positions.end);
-                let joins_earlier_hosts = is_last && start > positions.start;
-                (host, usize::from(position > start) + usize::from(joins_earlier_hosts))
-            };
-            hosts.zip(positions.clone()).map(merges).collect()
-        };
-        Self::new(span, &terms)
-    }
-}
-
-/// Does the merges that need no earlier term. Returns each subtree, with the merges left to it.
-fn subtrees(terms: impl Iterator<Item = (usize, usize)>) -> Vec<(Vec<(usize, usize)>, usize)> {
-    let (mut sealed, mut open) = (Vec::new(), Vec::<Vec<(usize, usize)>>::new());
-    for (merges, number) in terms {
-        let here = merges.min(open.len());
-        let mut subtree = open.split_off(open.len() - here).concat();
-        subtree.push((number, here));
-        match merges - here {
-            0 => open.push(subtree),
-            left => sealed.push((subtree, left)),
-        }
-    }
-    sealed.extend(open.into_iter().map(|subtree| (subtree, 0)));
-    sealed
 }

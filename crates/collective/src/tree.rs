@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-fn halves(node: &Range<usize>) -> [Range<usize>; 2] {
+pub(crate) fn halves(node: &Range<usize>) -> [Range<usize>; 2] {
     let middle = node.start + node.len() / 2;
     [node.start..middle, middle..node.end]
 }

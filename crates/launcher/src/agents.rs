@@ -65,7 +65,11 @@ impl Agents {
         }
         let (spared, next_heartbeat) = (inbox.spared.clone(), Instant::now() + HEARTBEAT);
         let mut agents = Self { generation, all, local, engine, spared, next_heartbeat };
-        agents.local.start(here).and_then(|()| agents.engine.start(elsewhere)).map(|()| agents)
+        agents
+            .local
+            .start(here, None)
+            .and_then(|()| agents.engine.start(elsewhere, hosts.ports))
+            .map(|()| agents)
     }
 
     pub fn engine_of(&mut self, host: usize) -> &mut dyn Engine {

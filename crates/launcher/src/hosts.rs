@@ -2,7 +2,7 @@
 
 use podrun_console::Error;
 use podrun_layout::hosts::ListedHost;
-use podrun_net::{Key, Subnets, is_this_host};
+use podrun_net::{Key, PortRange, Subnets, is_this_host};
 use podrun_protocol::MpiOptions;
 use podrun_rendezvous::{Transport, TransportConfig};
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,10 @@ pub struct HostChoice {
     pub min_hosts: Option<usize>,
     /// The hosts' addresses must be in each of these.
     pub subnets: Vec<Subnets>,
+    /// The ports on which the job may listen.
+    pub ports: Option<PortRange>,
+    /// Whether tensors travel over TCP without encryption.
+    pub is_unencrypted: bool,
     /// The options for Open MPI.
     pub mpi: MpiOptions,
 }
@@ -57,6 +61,8 @@ pub struct Hosts {
     /// The user's `--min-hosts`.
     pub(crate) min_hosts: Option<usize>,
     pub(crate) subnets: Vec<Subnets>,
+    pub(crate) ports: Option<PortRange>,
+    is_unencrypted: bool,
     pub(crate) mpi: MpiOptions,
 }
 
@@ -68,7 +74,16 @@ impl Hosts {
 
     /// Fills in what the user has left open. In an allocation, the hosts come from that.
     pub fn choose(choice: HostChoice) -> Result<Self, Error> {
-        let HostChoice { listed, engine, transport, min_hosts, subnets, mpi } = choice;
+        let HostChoice {
+            listed,
+            engine,
+            transport,
+            min_hosts,
+            subnets,
+            ports,
+            is_unencrypted,
+            mpi,
+        } = choice;
         let needs_mpi = transport == Some(Transport::Mpi);
         let uses_mpi = engine.map_or(needs_mpi, |name| name == MPI_ENGINE);
         if needs_mpi && !uses_mpi {
@@ -100,14 +115,34 @@ impl Hosts {
             transport,
             min_hosts,
             subnets,
+            ports,
+            is_unencrypted,
             mpi,
         })
     }
 
     /// Returns what the same options mean with other hosts.
     pub(crate) fn with_list(self, list: Vec<ListedHost>) -> Result<Self, Error> {
-        let Self { named_engine: engine, transport, min_hosts, subnets, mpi, .. } = self;
-        Self::choose(HostChoice { listed: Some(list), engine, transport, min_hosts, subnets, mpi })
+        let Self {
+            named_engine: engine,
+            transport,
+            min_hosts,
+            subnets,
+            ports,
+            is_unencrypted,
+            mpi,
+            ..
+        } = self;
+        Self::choose(HostChoice {
+            listed: Some(list),
+            engine,
+            transport,
+            min_hosts,
+            subnets,
+            ports,
+            is_unencrypted,
+            mpi,
+        })
     }
 
     /// Returns whether a scheduler has started several of us, and another runs the job.
@@ -138,6 +173,6 @@ impl Hosts {
     /// Returns the transport where shared memory does not serve, if `count` hosts have instances.
     pub(crate) fn transport(&self, count: usize, key: Key) -> Option<TransportConfig> {
         let usual = if self.uses_mpi { Transport::Mpi } else { Transport::Tcp };
-        self.transport.or((count > 1).then_some(usual))?.config(key)
+        self.transport.or((count > 1).then_some(usual))?.config(key, !self.is_unencrypted)
     }
 }

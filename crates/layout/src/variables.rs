@@ -16,6 +16,10 @@ pub const MEMORY_LIMIT: &str = "PODRUN_MEMORY_LIMIT";
 pub const RENDEZVOUS: &str = "PODRUN_RENDEZVOUS";
 /// The secret with which instances authenticate each other under an external launcher.
 pub const SECRET: &str = "PODRUN_SECRET";
+/// The range of TCP ports on which the job may listen, such as `20000-20100`.
+pub const PORTS: &str = "PODRUN_PORTS";
+/// If it is 1 on all instances under an external launcher, their traffic is not encrypted.
+pub const NO_ENCRYPTION: &str = "PODRUN_NO_ENCRYPTION";
 /// If set, all checkpoints go below this folder, and not where the program says.
 pub const CHECKPOINT_DIR: &str = "PODRUN_CHECKPOINT_DIR";
 /// If set, the frameworks' trainers are made exact.

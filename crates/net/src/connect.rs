@@ -53,8 +53,9 @@ pub fn connect(
     key: &Key,
     timeout: Duration,
 ) -> Result<SecureStream, ConnectError> {
-    let deadline = Instant::now() + timeout;
-    SecureStream::client(TcpStream::connect_timeout(&address, timeout)?, key, deadline)
+    let start = Instant::now();
+    let (stream, round_trip) = (TcpStream::connect_timeout(&address, timeout)?, start.elapsed());
+    Ok(SecureStream { round_trip, ..SecureStream::client(stream, key, start + timeout)? })
 }
 
 /// Returns the connection that succeeds first, or else each address's error, in their order.
@@ -92,12 +93,12 @@ pub fn retry<T, E>(
     }
 }
 
-/// For each address, whether it leads to the listener.
+/// For each address, the time of a round trip if it leads to the listener.
 pub fn connect_to_all(
     addresses: &[SocketAddr],
     key: &Key,
     timeout: Duration,
-) -> Vec<Result<(), ConnectError>> {
+) -> Vec<Result<Duration, ConnectError>> {
     let mut results: Vec<_> = addresses.iter().map(|_| Err(timed_out())).collect();
     let (attempts, start) = (connect_in_parallel(addresses, key, timeout), Instant::now());
     let mut timeout = 2 * timeout;
@@ -106,7 +107,7 @@ pub fn connect_to_all(
             // On a slow or busy network, all answers are slow.
             timeout = timeout.min(2 * start.elapsed() + GRACE_PERIOD);
         }
-        results[index] = result.map(drop);
+        results[index] = result.map(|connection| connection.round_trip);
     }
     results
 }

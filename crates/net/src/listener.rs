@@ -9,7 +9,7 @@ use std::{io, thread};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::de::DeserializeOwned;
 
-use crate::{Key, SecureStream, message};
+use crate::{Key, PortClaim, PortRange, SecureStream, message};
 
 /// The time that a client has for the handshake and its first message.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -22,9 +22,22 @@ const PAUSE: Duration = Duration::from_millis(5);
 pub struct Listener {
     socket: Arc<TcpListener>,
     port: u16,
+    claim: Option<PortClaim>,
 }
 
 impl Listener {
+    /// Like [`open`](Self::open), on a free port in `range`, or on any.
+    pub fn open_in<Hello: DeserializeOwned>(
+        key: Key,
+        range: Option<PortRange>,
+        admit: impl Fn(Hello, SecureStream) + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let claim = range.map(|_| PortClaim::new(range)).transpose()?;
+        let mut listener = Self::open(key, claim.as_ref().map_or(0, |claim| claim.port), admit)?;
+        listener.claim = claim;
+        Ok(listener)
+    }
+
     /// Listens on `port`, or on a free one for 0. Each client that proves the key and sends a first
     /// message is passed to `admit`, on a thread of its own.
     pub fn open<Hello: DeserializeOwned>(
@@ -38,7 +51,8 @@ impl Listener {
             }
             other => other?,
         });
-        let listener = Self { port: socket.local_addr()?.port(), socket: Arc::clone(&socket) };
+        let port = socket.local_addr()?.port();
+        let listener = Self { port, socket: Arc::clone(&socket), claim: None };
         let admit = Arc::new(admit);
         let check = move |stream, pending: Arc<Arc<TcpStream>>| {
             let deadline = Instant::now() + HANDSHAKE_TIMEOUT;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use snow::{Builder, HandshakeState, StatelessTransportState};
 
-use crate::{ConnectError, Key};
+use crate::{ConnectError, Key, Tampered};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const MAGIC: &[u8; 8] = b"podrun1\n";
@@ -24,6 +24,8 @@ pub struct SecureStream {
     pub reader: Reader,
     /// The outgoing half.
     pub writer: Writer,
+    /// On the client's side, the time that TCP took to connect.
+    pub(crate) round_trip: Duration,
 }
 
 /// The decrypting half. It reads no further than the record that it needs.
@@ -125,7 +127,7 @@ impl SecureStream {
         let cipher = Arc::new(noise.into_stateless_transport_mode().map_err(io::Error::other)?);
         let half = || Half { stream: Arc::clone(&stream), cipher: Arc::clone(&cipher), nonce: 0 };
         let reader = Reader { half: half(), record: io::Cursor::default(), deadline: None };
-        Ok(Self { reader, writer: Writer(half()) })
+        Ok(Self { reader, writer: Writer(half()), round_trip: Duration::ZERO })
     }
 
     /// The underlying socket. What is written to it directly is not encrypted.
@@ -147,7 +149,7 @@ impl Reader {
         let mut ciphertext = vec![0; usize::from(u16::from_le_bytes(len))];
         read_with_deadline(stream, &mut ciphertext, self.deadline)?;
         let mut plain = vec![0; ciphertext.len()];
-        let len = cipher.read_message(*nonce, &ciphertext, &mut plain).map_err(io::Error::other)?;
+        let len = cipher.read_message(*nonce, &ciphertext, &mut plain).map_err(|_| Tampered)?;
         *nonce += 1;
         plain.truncate(len);
         Ok(plain)

@@ -9,7 +9,7 @@ use std::time::Duration;
 use podrun_console::Error;
 use podrun_devices::claims::{ClaimRequest, CurrentClaims};
 use podrun_layout::{HostPlan, Instance, Inventory, Shape};
-use podrun_net::{Interface, Key, Subnets};
+use podrun_net::{Interface, Key, PortRange, Subnets};
 use podrun_process::ExitReason;
 use podrun_rendezvous::{AttemptInfo, GroupNews, InstanceStatus, Network, NewGroup, Report};
 use serde::{Deserialize, Serialize};
@@ -152,6 +152,7 @@ pub struct HostQuery {
     pub uses_mpi: bool,
     pub wants_facts: bool,
     pub subnets: Vec<Subnets>,
+    pub ports: Option<PortRange>,
     /// Without other hosts, a subnet that this one lacks does no harm.
     pub has_other_hosts: bool,
 }
@@ -180,8 +181,9 @@ pub struct HostInfo {
 /// A host's id, and the addresses at which its agent may be listening.
 pub type HostAddresses = (usize, Vec<SocketAddr>);
 
-/// A bit for each of a host's addresses that answers, or else the error of each.
-pub type ProbeResult = Result<u32, String>;
+/// A bit for each of a host's addresses that answers, and the shortest round trip. Otherwise the
+/// error of each.
+pub type ProbeResult = Result<(u32, Duration), String>;
 
 /// Where the instances of a framework such as PyTorch find each other.
 #[derive(Clone, Serialize, Deserialize)]
@@ -191,6 +193,8 @@ pub struct FrameworkEndpoint {
     pub master: SocketAddr,
     /// The network interface by which this host reaches the others.
     pub interface: String,
+    /// The ports on which anything else may listen.
+    pub ports: Option<PortRange>,
 }
 
 /// One host's part of the job.

@@ -159,8 +159,8 @@ impl Checkpoints {
         self.with(py, |checkpoints| Ok(checkpoints.step()))
     }
 
-    fn count_step(&self, py: Python<'_>) -> PyResult<bool> {
-        self.with(py, |checkpoints| Ok(checkpoints.count_step()?))
+    fn count_step(&self, py: Python<'_>, mut votes: Vec<i64>) -> PyResult<(bool, Vec<i64>)> {
+        self.with(py, |checkpoints| Ok((checkpoints.count_step(&mut votes)?, votes)))
     }
 
     fn is_due_next(&self, py: Python<'_>) -> bool {

@@ -29,6 +29,19 @@ pub fn set_is_absent(is_absent: bool) {
     IS_ABSENT.store(is_absent, Relaxed);
 }
 
+/// Returns the `data` of instance `root`.
+#[pyfunction]
+pub fn broadcast_bytes(py: Python<'_>, group: &Group, data: &[u8], root: i64) -> PyResult<Vec<u8>> {
+    let root = instance(root)?;
+    let own = if root == group.instance() { data } else { &[] };
+    group.call(py, |members| strings::broadcast(members, own, root))
+}
+
+#[pyfunction]
+pub fn all_gather_bytes(py: Python<'_>, group: &Group, data: &[u8]) -> PyResult<Vec<Vec<u8>>> {
+    group.call(py, |members| strings::all_gather(members, data, group.instance()))
+}
+
 /// How many barriers the program has made itself, and how many other calls.
 #[pyfunction]
 pub fn own_calls() -> (u64, u64) {
@@ -186,8 +199,7 @@ impl Group {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (py, pickled) = (value.py(), objects::pickle(value)?);
         let own = pickled.as_bytes();
-        let all = self.call(py, |group| strings::all_gather(group, own, self.instance()))?;
-        all.iter().map(|bytes| objects::unpickle(py, bytes)).collect()
+        all_gather_bytes(py, self, own)?.iter().map(|bytes| objects::unpickle(py, bytes)).collect()
     }
 
     /// Returns NumPy zeros in shared memory, where `all_reduce` needs no copy. All members call it.

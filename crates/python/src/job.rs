@@ -193,6 +193,12 @@ pub fn mlperf_line(
     })
 }
 
+/// It is 0, for any, unless the job has a range of ports.
+#[pyfunction]
+pub fn free_port() -> PyResult<u16> {
+    Ok(podrun_collective::free_port()?)
+}
+
 #[pyfunction]
 pub fn count_step(job: &Job) {
     counters(&job.now()).count_step();

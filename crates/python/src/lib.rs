@@ -30,13 +30,14 @@ mod _native {
     use crate::error::{CheckpointError, Error, MismatchError, PeerLostError};
     #[pymodule_export]
     use crate::group::{
-        Group, allows_threads, narrow, own_calls, reduce_scatter, subset, with_timeout,
+        Group, all_gather_bytes, allows_threads, broadcast_bytes, narrow, own_calls,
+        reduce_scatter, subset, with_timeout,
     };
     #[pymodule_export]
     use crate::job::{
-        Job, bare_place, count_loading, count_step, init, local_place, members, mlperf_line,
-        replica_memory, report_at, report_memory_advice, report_not_repeatable, report_sharded,
-        report_software, request_stop,
+        Job, bare_place, count_loading, count_step, free_port, init, local_place, members,
+        mlperf_line, replica_memory, report_at, report_memory_advice, report_not_repeatable,
+        report_sharded, report_software, request_stop,
     };
     #[pymodule_export]
     use crate::messages::{Messenger, Transfer};

@@ -36,6 +36,6 @@ pub use network::{
 };
 pub use processor::{InstructionSet, Simd, processor};
 pub use regrouping::{NewGroup, Purpose, Seat, Wish};
-pub use router::{Hello, Router, measure_bandwidth};
+pub use router::{Caller, Hello, Router, measure_bandwidth};
 pub use server::Server;
 pub use status_table::{CallWords, InstanceFailure, StatusTable};

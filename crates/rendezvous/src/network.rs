@@ -22,6 +22,8 @@ pub struct Network {
     pub transport: TransportConfig,
     /// How long a host may be silent.
     pub timeout: Duration,
+    /// The shortest round trip between two hosts, or zero if that is not known.
+    pub round_trip: Duration,
 }
 
 /// One host of a [`Network`].
@@ -51,10 +53,10 @@ impl Transport {
     pub const ALL: [(&str, Self); 3] = [("shm", Self::Shm), ("tcp", Self::Tcp), ("mpi", Self::Mpi)];
 
     /// Returns what instances need in order to use it. Shared memory needs no network.
-    pub fn config(self, key: Key) -> Option<TransportConfig> {
+    pub fn config(self, key: Key, is_encrypted: bool) -> Option<TransportConfig> {
         match self {
             Self::Shm => None,
-            Self::Tcp => Some(TransportConfig::Tcp(key)),
+            Self::Tcp => Some(TransportConfig::Tcp { key, is_encrypted }),
             Self::Mpi => Some(TransportConfig::Mpi(None)),
         }
     }
@@ -63,8 +65,13 @@ impl Transport {
 /// A [`Transport`] between hosts, with what it needs.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum TransportConfig {
-    /// TCP, with the job's key.
-    Tcp(Key),
+    /// TCP.
+    Tcp {
+        /// The job's key.
+        key: Key,
+        /// Without encryption, only the start of a connection proves that key.
+        is_encrypted: bool,
+    },
     /// Open MPI, with the library that belongs to the job's `mpirun`, if that is known.
     Mpi(Option<PathBuf>),
 }
@@ -78,6 +85,11 @@ impl Network {
     /// takes to notice a silent host, so that the launcher's better diagnosis comes first.
     pub fn link_timeout(&self) -> Duration {
         self.timeout + Duration::from_secs(5)
+    }
+
+    /// Whether the hosts are as close as those of one cluster, if that is known.
+    pub fn is_near(&self) -> Option<bool> {
+        (!self.round_trip.is_zero()).then(|| self.round_trip < Duration::from_micros(300))
     }
 
     /// The host on which `instance` runs.

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use podrun_layout::Instance;
-use podrun_net::{Key, Listener, SecureStream, message};
+use podrun_net::{Key, Listener, PortRange, Secret, SecureStream, message};
 use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 
@@ -26,10 +26,21 @@ const MEASURING_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant describes its fields")]
 pub enum Hello {
-    /// Instance `to` asks for what `from` sends it.
-    Pull { run: u64, from: Instance, to: Instance },
+    /// The connection is for instance `to`.
+    Connect { run: u64, to: Instance, caller: Caller },
     /// The router reads and drops all that follows. This is used to measure bandwidth.
     Drain,
+}
+
+/// What an instance gets with a connection from its accept queue.
+#[derive(Serialize, Deserialize)]
+pub struct Caller {
+    /// The instance that has connected.
+    pub instance: Instance,
+    /// Which of the two instances' connections it is.
+    pub lane: u8,
+    /// With this, all that follows is encrypted.
+    pub secret: Option<Secret>,
 }
 
 /// Accepts and routes connections until it is dropped.
@@ -71,11 +82,11 @@ fn lock(queues: &Mutex<AcceptQueues>) -> MutexGuard<'_, AcceptQueues> {
 
 impl Router {
     /// Listens on a free port, for the host with this [`id`](crate::NetworkHost::id).
-    pub fn open(key: &Key, host_id: usize) -> io::Result<Self> {
+    pub fn open(key: &Key, host_id: usize, ports: Option<PortRange>) -> io::Result<Self> {
         let queues = Arc::new(Mutex::default());
         let shared = Arc::clone(&queues);
         let admit = move |hello, connection| drop(route(&shared, &hello, &connection));
-        Ok(Self { listener: Listener::open(key.for_host(host_id), 0, admit)?, queues })
+        Ok(Self { listener: Listener::open_in(key.for_host(host_id), ports, admit)?, queues })
     }
 
     /// The port on which the router listens.
@@ -104,11 +115,11 @@ impl Router {
 }
 
 fn route(queues: &Mutex<AcceptQueues>, hello: &Hello, connection: &SecureStream) -> io::Result<()> {
-    let &Hello::Pull { run, from, to } = hello else {
+    let Hello::Connect { run, to, caller } = hello else {
         return io::copy(&mut connection.socket(), &mut io::sink()).map(drop);
     };
-    let accept_queue = Arc::clone(&lock(queues).get(run, from)?.0);
-    datagram::send(accept_queue, &to, Some(connection.socket().as_fd()), SendFlags::empty())
+    let accept_queue = Arc::clone(&lock(queues).get(*run, *to)?.0);
+    datagram::send(accept_queue, caller, Some(connection.socket().as_fd()), SendFlags::empty())
 }
 
 /// The bytes per second that one stream carries to the router of host `host_id`.

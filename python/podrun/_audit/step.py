@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import podrun
-from podrun import _background, _native
+from podrun import _background, _exchange, _native
 from podrun._audit import choice, ending, verdict
 from podrun._audit.verdict import Fault, Result
 from podrun._debug import debug
@@ -88,12 +88,14 @@ class Audit:
         firsts = {index: self._result(index) for index in self._pickles}
         seconds = dict(self._compute_again(compute, one) for one in self._exchange())
         debug("%r: the audit has computed micro-batches %s again", self._batch, [*seconds])
-        of_all = job.all_gather_object((firsts, seconds))
-        again = {index: one.digest for _, own in of_all for index, one in own.items()}
+        of_all = _exchange.all_gather(job, (firsts, seconds))
+        again = {index: digest for _, own in of_all for index, (digest, _) in own.items()}
         disputes = [
             (owner, min(differing))
             for owner, (own, _) in enumerate(of_all)
-            if (differing := [index for index, one in own.items() if one.digest != again[index]])
+            if (
+                differing := [index for index, (digest, _) in own.items() if digest != again[index]]
+            )
         ]
         if not disputes:
             if self._suspicion:
@@ -116,14 +118,15 @@ class Audit:
     ) -> tuple[Fault, str]:
         """All instances compute a disputed micro-batch. Returns who erred, and in what."""
         job, batch = self._job, self._batch
-        pickled = job.broadcast_object(self._pickles.get(index, b""), owner)
+        pickled = _exchange.broadcast(job, self._pickles.get(index, b""), owner)
         own = [*earlier, *(self._compute_again(compute, pickled) for _ in range(_NUM_TRIES))]
-        results = job.all_gather_object([one for at, one in own if at == index])
+        of_all = _exchange.all_gather(job, [one for at, one in own if at == index])
+        results = [[*map(Result._make, some)] for some in of_all]
         subject = f"micro-batch {index} of step {batch._step} of epoch {batch._epoch}"
         if (fault := verdict.fault_in(results)) is None:
             ending.unexplained(job, verdict.without_fault(subject, results))
         # The survivors of a death are numbered anew, and the launcher knows their first numbers.
-        numbers = job.all_gather_object(podrun.init().instance)
+        numbers = _exchange.all_gather(job, podrun.init().instance)
         return fault._replace(instance=numbers[fault.instance]), subject
 
     def _hash(self, value: Any) -> Any:
@@ -157,7 +160,7 @@ class Audit:
         if not distance:
             return own
         receiver, sender = ((job.instance + at) % job.num_instances for at in (distance, -distance))
-        lens = job.all_gather_object([*map(len, own)])[sender]
+        lens = _exchange.all_gather(job, [*map(len, own)])[sender]
         received, messenger = [bytearray(size) for size in lens], _background.messenger()
         transfers = [messenger.receive(job, one, sender, _TAG) for one in received]
         transfers += [messenger.send(job, bytearray(one), receiver, _TAG) for one in own]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from podrun import _native, _recovery
+from podrun import _exchange, _native, _recovery
 from podrun._data.indexed import Epoch, IndexedSource
 from podrun._data.source import SourcePass
 from podrun._training import generators
@@ -51,7 +51,7 @@ class BatchSampledSource(IndexedSource):
         indices = np.fromiter(chain.from_iterable(lists), "i8")
         # The sampler may have a generator of its own, which the seed does not reach.
         own = indices, np.cumsum([0, *map(len, lists)])
-        first = _recovery.repeat(lambda: self._job.broadcast_object(own))
+        first = _recovery.repeat(lambda: _exchange.broadcast(self._job, own))
         self._check_unsplit(indices, first[0])
         return first
 

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import podrun
+from podrun import _exchange
 from podrun._training import messages
 from podrun._values import checksums, encoding, kinds
 
@@ -102,7 +103,7 @@ class Comparison:
         read_again: Callable[[int], tuple[list[Digests], dict[str, Any]]],
     ) -> None:
         """Compares the digests of some micro-batches. A slow instance may have read fewer."""
-        gathered = self._job.all_gather_object(found)
+        gathered = _exchange.all_gather(self._job, found)
         for index, of_one in enumerate(zip(*gathered, strict=False)):
             if suspects := _differing(of_one) - self._explained:
                 self._explain(suspects, of_one, *read_again(index))
@@ -116,12 +117,12 @@ class Comparison:
     ) -> None:
         job = self._job
         own = _differing([first[job.instance], *again])
-        if random := set().union(*job.all_gather_object(own)):
+        if random := set().union(*_exchange.all_gather(job, own)):
             messages.not_repeatable(OWN_GENERATOR)
             self._explained |= random
         for path in sorted(suspects - random):
-            theirs, ours = job.broadcast_object(numbers.get(path)), numbers.get(path)
-            if not all(job.all_gather_object(_are_close(ours, theirs))):
+            theirs, ours = _exchange.broadcast(job, numbers.get(path)), numbers.get(path)
+            if not all(_exchange.all_gather(job, _are_close(ours, theirs))):
                 other = [one.get(path) == first[0].get(path) for one in first].index(False)
                 raise podrun.MismatchError(
                     f"the instances differ in their data: instances 0 and {other} read the same "

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import podrun
-from podrun import _native, _recovery
+from podrun import _exchange, _native, _recovery
 from podrun._data import comparison
 from podrun._data.source import Source, SourcePass, position_key
 from podrun._data.trees import Trees
@@ -232,7 +232,8 @@ class IndexedSource(Source):
         are_numbers = all(isinstance(index, int | np.integer) for index in sampled)
         own = np.array(sampled, "i8") if are_numbers else sampled
         # The sampler may have a generator of its own, which the seed does not reach.
-        first = _recovery.repeat(lambda: self._job.broadcast_object(own))
+        send = _exchange.broadcast if are_numbers else podrun.Job.broadcast_object
+        first = _recovery.repeat(lambda: send(self._job, own))
         self._check_unsplit(own, first)
         return first
 

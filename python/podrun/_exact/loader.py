@@ -15,7 +15,7 @@ from torch.utils.data import (
 )
 
 import podrun
-from podrun import _native, _recovery
+from podrun import _exchange, _native, _recovery
 from podrun._data.position import Position
 from podrun._training.batch import Batch
 from podrun.torch._loader import Loader
@@ -60,7 +60,7 @@ def is_shuffled(loader: DataLoader[Any]) -> bool:
 
 def seed_of_script(number: int = 0) -> int:
     """Follows `torch.manual_seed`, and draws nothing. `number` tells a script's loaders apart."""
-    seed = _recovery.repeat(lambda: _native.members().broadcast_object(torch.initial_seed()))
+    seed = _recovery.repeat(lambda: _exchange.broadcast(_native.members(), torch.initial_seed()))
     return _native.seed(seed, "sampling", (number,)) >> 1
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import podrun
 import podrun.torch
-from podrun import _native, _recovery
+from podrun import _exchange, _native, _recovery
 from podrun._saving.signals import StopSignals
 from podrun.torch import _devices
 
@@ -58,7 +58,7 @@ class Training(_recovery.Saver):
         """What a replacement has been told beside that."""
         if _recovery.state.purpose == "join":
             self.newest_checkpoint, self.handed_over = _recovery.take_over(
-                lambda group, root: group.broadcast_object(("", None), root)
+                lambda group, root: _exchange.broadcast(group, ("", None), root)
             )
 
     def __enter__(self) -> Self:
@@ -102,7 +102,7 @@ class Training(_recovery.Saver):
         if _recovery.is_short() and not self.must_stop and _recovery.is_hand_over_due():
             told = os.path.abspath(save()), more
             if _recovery.is_short():
-                _recovery.hand_over(lambda group, root: group.broadcast_object(told, root))
+                _recovery.hand_over(lambda group, root: _exchange.broadcast(group, told, root))
         if self.must_stop:
             save()
             self._stop()

@@ -134,10 +134,10 @@ class Checkpoints:
     def after_step(self) -> None:
         """Counts a step. If a save is due, copies the state, and writes it in the background."""
         loop = self._open_loop()
-        loop.before_count()
-        is_due = _recovery.repeat(self._native.count_step)
+        own = loop.before_count()
+        is_due, votes = _recovery.repeat(lambda: self._native.count_step(own))
         self._step += 1
-        loop.after_step(is_due)
+        loop.after_step(is_due, votes)
 
     def save(self) -> None:
         """Saves now, and returns once that is on the disk."""

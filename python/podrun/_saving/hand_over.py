@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from podrun import _native
+from podrun import _exchange, _native
 from podrun._saving.instances import Packed
 from podrun._saving.state import Snapshot
 
 
 def send(step: int, take: Callable[[], Snapshot], group: _native.Group, root: int) -> None:
     text, tensors = take()
-    group.broadcast_object((step, text, [(one.name, one.num_bytes) for one in tensors]), root)
+    _exchange.broadcast(group, (step, text, [(one.name, one.num_bytes) for one in tensors]), root)
     for tensor in tensors:
         # A broadcast takes no array that is read-only, as JAX's are.
         group.broadcast(np.require(tensor.read(), "u1", ["C", "W"]), root)
@@ -19,6 +19,6 @@ def send(step: int, take: Callable[[], Snapshot], group: _native.Group, root: in
 
 def receive(group: _native.Group, root: int) -> tuple[int, Packed]:
     """Returns the step, and the state after it."""
-    step, text, sizes = group.broadcast_object((0, "", list[tuple[str, int]]()), root)
+    step, text, sizes = _exchange.broadcast(group, (0, "", list[tuple[str, int]]()), root)
     tensors = {name: group.broadcast(np.empty(size, "u1"), root) for name, size in sizes}
     return step, Packed(text, tensors)

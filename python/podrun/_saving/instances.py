@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import podrun
+from podrun import _exchange
 from podrun._saving.modules import ModulePart
 from podrun._saving.parts import Part
 from podrun._training import consistency, messages
@@ -37,17 +38,20 @@ class PerInstanceState:
         own = _fingerprints(entries)
         if consistency.all_equal(job, sorted(own.items())):
             return {}
-        first = job.broadcast_object(own)
+        first = _exchange.broadcast(job, own)
         differing = {label for label, _ in first.items() ^ own.items()}
         changed = {label for label in differing if own.get(label) != self._first.get(label)}
-        reports = job.all_gather_object((differing, changed))
+        reports = _exchange.all_gather(job, (differing, changed))
         differing = set().union(*(report[0] for report in reports))
         self._changed = self._changed.union(*(report[1] for report in reports[1:]))
         values = {label: entries[label] for label in sorted(differing & entries.keys())}
         places = {label: (part.name, key) for label, (part, key, _) in values.items()}
+        # The keys are the program's own objects.
         places = {key: one for part in job.all_gather_object(places) for key, one in part.items()}
         exact = [label for label, (part, _, one) in values.items() if not _may_vary(part, one)]
-        packed = job.all_gather_object(_packed({label: one for label, (*_, one) in values.items()}))
+        packed = _exchange.all_gather(
+            job, _packed({label: one for label, (*_, one) in values.items()})
+        )
         changes = sorted(self._changed & differing)
         return {"places": places, "changed": changes, "exact": exact, "values": packed}
 

@@ -3,10 +3,8 @@
 import time
 from collections.abc import Callable
 
-import numpy as np
-
 import podrun
-from podrun import _recovery
+from podrun import _exchange, _recovery
 from podrun._saving.parts import Fingerprints
 from podrun._training import consistency
 from podrun._values.attributes import differences
@@ -25,6 +23,7 @@ class Likeness:
         self.own: set[str] = set()
         """The entries that an instance changes in its own way."""
         self._base: Fingerprints = {}
+        self._changed: Fingerprints = {}
         self._cost, self._watched_at, self._num_watched = 0.0, 0.0, 0
         self._compared, self._next_step = (0, 0.0), 0
         self._at_top: Fingerprints | None = None
@@ -39,24 +38,24 @@ class Likeness:
         now = self._timed()
         return {label: now.get(label, 0) for label in differences(self._base, now)}
 
-    def compare(self, step: int) -> None:
-        """Call it after each step. It is collective in some."""
+    def votes(self, step: int) -> list[int]:
+        """Call it as each step ends. If there are any, give `compare` the greatest of all."""
         if step < self._next_step or self.own:
-            return
-        changed, (last_step, last_time) = self.changed(), self._compared
+            return []
+        self._changed, (last_step, last_time) = self.changed(), self._compared
         secs = (time.monotonic() - last_time) / max(step - last_step, 1)
-        digest = consistency.digest(sorted(changed.items()))
-        interval = min(int(self._cost / (_MAX_TIME_SHARE * secs)), _MAX_INTERVAL)
+        digest = consistency.digest(sorted(self._changed.items()))
+        return [digest, -digest, min(int(self._cost / (_MAX_TIME_SHARE * secs)), _MAX_INTERVAL)]
 
-        def agree() -> int:
-            votes = self._job.all_reduce(np.array([digest, -digest, interval]), "max").tolist()
-            if votes[0] != -votes[1]:
-                first, *others = self._job.all_gather_object(changed)
-                self.own |= {label for other in others for label in differences(first, other)}
-            return int(votes[2])
-
-        self._next_step = step + 1 + _recovery.repeat(agree)
-        self._compared = step, time.monotonic()
+    def compare(self, step: int, votes: list[int]) -> None:
+        """It is a collective call if the instances differ."""
+        most, least, interval = votes
+        if most != -least:
+            first, *others = _recovery.repeat(
+                lambda: _exchange.all_gather(self._job, self._changed)
+            )
+            self.own |= {label for other in others for label in differences(first, other)}
+        self._next_step, self._compared = step + 1 + interval, (step, time.monotonic())
 
     def at_top_of_loop(self) -> None:
         is_cheap = 2 * self._cost < _MAX_TIME_SHARE * (time.monotonic() - self._watched_at)

@@ -68,16 +68,18 @@ class LoopTracker:
         if self._resume:
             self._resume.is_step_read = True
 
-    def before_count(self) -> None:
-        """Makes the pending save of a step that was counted early. This is the last chance."""
+    def before_count(self) -> list[int]:
+        """Returns the votes whose greatest `after_step` takes."""
+        # This is the last chance for the pending save of a step that was counted early.
         self._end_counted_step()
         if self._counts_first and self._has_trained and not self._is_counted:
             self._timing.before_next_step("use")
+        return self._survival.votes()
 
-    def after_step(self, is_due: bool) -> None:
+    def after_step(self, is_due: bool, votes: list[int]) -> None:
         self._timing.step += 1
         self._timing.is_wanted |= is_due
-        self._survival.after_step()
+        self._survival.after_step(votes)
         if self._counts_first:
             self._is_counted = True
         else:

@@ -7,6 +7,7 @@ draws a number. The checkpoint holds the effects of that already, so they are un
 from typing import Any
 
 import podrun
+from podrun import _exchange
 from podrun._data.loader import BaseLoader
 from podrun._data.position import Pass
 from podrun._debug import debug
@@ -143,7 +144,7 @@ class Resume:
         if expected is not None:
             own = {one for one in own if one in expected or at_start.get(one, -1) == now.get(one)}
         automatic = {part.name for part in state.parts() if part.is_automatic}
-        labels = set().union(*self._job.all_gather_object(own))
+        labels = set().union(*_exchange.all_gather(self._job, own))
         rewound, self._rewound = self._rewound, set()
         names = self._waiting & {part.name for part in state.listed()} if is_at_loop else set()
         debug("restoring again, after code that ran twice: %s", sorted(labels | rewound | names))

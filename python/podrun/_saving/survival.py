@@ -43,9 +43,13 @@ class Survival(_recovery.Saver):
     def _move(self) -> None:
         self._native.move_to(_native.members())
 
-    def after_step(self) -> None:
-        if _recovery.state.saver is self:
-            self._state.likeness.compare(self._timing.step)
+    def votes(self) -> list[int]:
+        is_watched = _recovery.state.saver is self
+        return self._state.likeness.votes(self._timing.step + 1) if is_watched else []
+
+    def after_step(self, votes: list[int]) -> None:
+        if votes:
+            self._state.likeness.compare(self._timing.step, votes)
         elif not self._has_counted and podrun.init().num_instances > 1:
             self._prepare_for_deaths()
         self._has_counted = True

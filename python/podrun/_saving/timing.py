@@ -234,7 +234,7 @@ class SaveTiming:
         return is_idle and any(one.may_accumulate() for one in optimizers)
 
     def _has_own_gradients(self) -> bool:
-        """Whether the instances may differ in gradients that wait. Only instance 0 saves its own."""
+        """Whether the instances may differ in gradients that wait. Only the first's are saved."""
         is_unseen = self._state.optimizer_steps.is_unseen and podrun.init().num_instances > 1
         return is_unseen and self._is_in_mid_update("use", False)
 

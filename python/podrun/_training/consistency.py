@@ -1,6 +1,7 @@
 """Collective checks that the instances have the same settings, software, model and weights."""
 
 import hashlib
+import pickle
 import zlib
 from collections.abc import Iterable
 from itertools import zip_longest
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 
 import podrun
-from podrun import _recovery
+from podrun import _exchange, _recovery
 from podrun._training import messages
 
 # A difference that nothing else gives away shows within this many steps.
 MAX_CHECK_INTERVAL = 256
+_FIX = "all must run the same code on the same settings"
 
 
 def is_due(count: int) -> bool:
@@ -44,17 +46,25 @@ def check_equal(
     job: podrun.Job,
     subject: str,
     local: str,
-    fix: str = "all must run the same code on the same settings",
+    fix: str = _FIX,
     payload: object = None,
 ) -> list[Any]:
     """Checks that all instances have the same `local`, and prints their pending messages.
 
-    Returns the `payload` of each instance that has one.
+    Returns the `payload` of each instance that has one. That may hold the program's own objects.
     """
     if all_equal(job, (subject, local), has_veto=bool(messages.pending or payload)):
         return []
-    own = subject, local, payload, messages.pending
-    reports = _recovery.repeat(lambda: job.all_gather_object(own))
+    return share_news(job, (subject, local), payload, fix=fix)[0]
+
+
+def share_news(
+    job: podrun.Job, step: tuple[str, str], payload: object, data: object = None, fix: str = _FIX
+) -> tuple[list[Any], list[Any]]:
+    """`check_equal`, once there is known to be something to say. Also gathers plain `data`."""
+    subject = step[0]
+    own = *step, pickle.dumps(payload) if payload else b"", data, messages.pending
+    reports = _recovery.repeat(lambda: _exchange.all_gather(job, own))
     messages.flush(job, [line for *_, lines in reports for line in lines])
     first = reports[0]
     for instance, report in enumerate(reports):
@@ -63,7 +73,7 @@ def check_equal(
                 f"the instances differ in {subject}: instance 0 has {first[1]}, and instance "
                 f"{instance} has {report[1]}; {fix}"
             )
-    return [report[2] for report in reports if report[2]]
+    return [pickle.loads(one[2]) for one in reports if one[2]], [one[3] for one in reports]
 
 
 def checksum(arrays: Iterable[Any]) -> int:
@@ -82,7 +92,7 @@ def first_differing_instance(job: podrun.Job, local: int) -> int | None:
 
 
 def check_versions(job: podrun.Job, name: str, version: str) -> None:
-    versions = dict.fromkeys(job.all_gather_object(version))
+    versions = dict.fromkeys(_exchange.all_gather(job, version))
     if len(versions) > 1:
         messages.not_repeatable(
             f"the instances have {name} {' and '.join(versions)}; the bits may differ from those "
@@ -91,8 +101,8 @@ def check_versions(job: podrun.Job, name: str, version: str) -> None:
 
 
 def check_models(job: podrun.Job, description: list[str]) -> None:
-    pairs = zip_longest(job.broadcast_object(description), description, fillvalue="nothing")
-    differences = job.all_gather_object(next((one for one in pairs if one[0] != one[1]), None))
+    pairs = zip_longest(_exchange.broadcast(job, description), description, fillvalue="nothing")
+    differences = _exchange.all_gather(job, next((one for one in pairs if one[0] != one[1]), None))
     for instance, difference in enumerate(differences):
         if difference:
             raise podrun.MismatchError(

@@ -115,7 +115,7 @@ class LossSums:
             metrics: Are summed too, and so are `counts`.
         """
         self.flush()
-        own_names, payloads = {*self._sums}, []
+        own_names, payloads = {*self._sums}, list[Any]()
         has_news = bool(payload or messages.pending or own_names.difference(self._names))
         digests = [consistency.digest(subject), consistency.digest(witness)]
 
@@ -128,9 +128,8 @@ class LossSums:
         sums, numbers = exchange()
         are_equal = [numbers[at] == own * job.num_instances for at, own in enumerate(digests)]
         if numbers[2] or not are_equal[0]:
-            news = consistency.check_equal(job, *subject, payload=(payload, own_names))
-            payloads = [one for one, _ in news if one]
-            names = sorted({name for _, of_one in news for name in of_one}, key=str)
+            payloads, of_all = consistency.share_news(job, subject, payload, own_names)
+            names = sorted({name for of_one in of_all for name in of_one}, key=str)
             if names != self._names:
                 self._names[:] = names
                 sums, numbers = exchange()

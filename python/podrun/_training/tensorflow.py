@@ -7,6 +7,7 @@ import secrets
 import tensorflow as tf
 
 import podrun
+from podrun import _exchange
 from podrun._debug import debug
 from podrun._patches import tensorflow as patches
 from podrun._training import process
@@ -35,7 +36,7 @@ def make_deterministic(job: podrun.Job) -> None:
     num_gpus = len(tf.config.list_logical_devices("GPU"))
     process.require_gpus("TensorFlow", num_gpus, "tensorflow[and-cuda]")
     # In this mode, random operations refuse to run without a seed.
-    seed = job.broadcast_object(secrets.randbits(31))
+    seed = _exchange.broadcast(job, secrets.randbits(31))
     if patches.global_seed() is None:
         tf.random.set_seed(seed)
     tf.config.experimental.enable_op_determinism()

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 import podrun
-from podrun import _native
+from podrun import _exchange, _native
 from podrun._saving import global_generators
 from podrun._saving.parts import Fingerprints, Part
 from podrun._values.decoding import Decoder
@@ -104,8 +104,8 @@ class FitCheckpoints(Part):
         metrics = self._progress.metrics if self._progress else None
         self._metrics = metrics.so_far() if metrics else None
         if self._loggers:
-            self._log_sizes = _native.members().broadcast_object(
-                [*map(_csv_logs.size, self._loggers)]
+            self._log_sizes = _exchange.broadcast(
+                _native.members(), [*map(_csv_logs.size, self._loggers)]
             )
 
     def content(self) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from podrun import _native
+from podrun import _exchange, _native
 from podrun._data.loader import BaseLoader
 from podrun._data.source import Source
 from podrun._patches.keras import pythonify_logs, train_validation_split
@@ -106,7 +106,7 @@ class _Run:
         model.stop_training = False
         callbacks.on_train_begin()
         trainer.broadcast()
-        first = trainer.job.broadcast_object(model._initial_epoch or epochs.start)
+        first = _exchange.broadcast(trainer.job, model._initial_epoch or epochs.start)
         stateful = [*_callbacks.listed(given), model.history]
         validation = self._validation.source if self._validation else None
         progress = FitProgress(model, stateful, self._loader, validation, first)

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 import podrun
+from podrun import _exchange
 from podrun._data.items import Batching
 from podrun._patches.keras import pythonify_logs
 from podrun._training import consistency, messages
@@ -33,7 +34,7 @@ class Trainer:
         self.model._assert_compile_called(call)
         _unsupported.check(self.model)
         consistency.check_equal(self.job, "their call", call + messages.format_settings(settings))
-        return self.job.broadcast_object(random.getrandbits(63))
+        return int(_exchange.broadcast(self.job, random.getrandbits(63)))
 
     def build(self, example: Any) -> None:
         """Makes the variables that are still missing, and gives all instances the same values."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import podrun
-from podrun import _background, _native, _recovery
+from podrun import _background, _exchange, _native, _recovery
 from podrun._background import messenger
 from podrun._patches import torch as patches
 from podrun.torch import _devices
@@ -340,7 +340,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         """Each rank in turn broadcasts all its blocks, and each other rank keeps its own."""
         own = torch.cat([block.flatten() for block in inputs])
-        lens = self.group.all_gather_object([block.numel() for block in inputs])
+        lens = _exchange.all_gather(self.group, [block.numel() for block in inputs])
         for output, sender, sent in zip(outputs, self.members, lens, strict=True):
             whole = own if sender == self.members[self.rank()] else own.new_empty(sum(sent))
             _fill([output], [self.group.broadcast(whole, sender).split(sent)[self.rank()]])

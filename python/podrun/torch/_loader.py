@@ -15,7 +15,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from podrun import _native, _recovery
+from podrun import _exchange, _native, _recovery
 from podrun._checks import check_int
 from podrun._data import comparison
 from podrun._data.batch_sampler import BatchSampledSource
@@ -103,7 +103,7 @@ class Loader(BaseLoader):
         _native.DataOrder(sizes[0], *sizes, None)
         if seed is None:
             drawn = int(torch.randint(2**63 - 1, ()))
-            seed = _recovery.repeat(lambda: job.broadcast_object(drawn))
+            seed = _recovery.repeat(lambda: _exchange.broadcast(job, drawn))
         order, collate = Order(*sizes, shuffle, drop_last, sampler), collate_fn or default_collate
         workers = DataLoaderWorkers(
             num_workers=check_int("num_workers", num_workers, least=0),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import podrun
-from podrun import _recovery
+from podrun import _exchange, _recovery
 from podrun._bytes import as_bytes
 from podrun._training import consistency
 from podrun._values import checksums
@@ -71,7 +71,7 @@ def broadcast_reachable(job: podrun.Job, model: nn.Module, reachable: Reachable)
     own = {name: (str(t.dtype), t.shape, checksums.sampled(t)) for name, t in tensors.items()}
     if consistency.all_equal(job, own):
         return
-    first, *others = job.all_gather_object(own)
+    first, *others = _exchange.all_gather(job, own)
     for name, form in first.items():
         forms = [other.get(name, ()) for other in others]
         if all(one[:2] == form[:2] for one in forms) and any(one != form for one in forms):

@@ -13,7 +13,7 @@ import torch
 from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
 import podrun
-from podrun import _native, _recovery
+from podrun import _exchange, _native, _recovery
 from podrun.torch import _devices
 
 _CONNECT_TIMEOUT = timedelta(minutes=10)
@@ -74,11 +74,13 @@ def _rendezvous(job: podrun.Job) -> tuple[Any, object]:
     """Makes the store. On one host that is a private folder, and no port that others reach."""
     if _native.local_place(job)[1] == job.num_instances:
         folder = tempfile.TemporaryDirectory(prefix="podrun-") if job.instance == 0 else None
-        return FileStore(job.broadcast_object(f"{folder.name}/store" if folder else "")), folder
+        return FileStore(_exchange.broadcast(job, f"{folder.name}/store" if folder else "")), folder
     # `MASTER_ADDR` is the first host of the whole job, which may have no member now.
     is_on_first = _recovery.state.purpose == "whole" or os.environ["GROUP_RANK"] == "0"
     host = (is_on_first and os.environ.get("MASTER_ADDR")) or socket.gethostname()
     timeout = _CONNECT_TIMEOUT
-    server = TCPStore(host, 0, is_master=True, timeout=timeout) if job.instance == 0 else None
-    host, port = job.broadcast_object((host, server.port if server else 0))
+    server = None
+    if job.instance == 0:
+        server = TCPStore(host, _native.free_port(), is_master=True, timeout=timeout)
+    host, port = _exchange.broadcast(job, (host, server.port if server else 0))
     return server or TCPStore(host, port, timeout=timeout), None

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState, TrainerControl
 
 import podrun
-from podrun import _native, _recovery
+from podrun import _exchange, _native, _recovery
 from podrun._exact.loader import StandIn, StockLoader
 from podrun._exact.training import Training
 from podrun._patches.accelerate import as_member, one_process
@@ -67,7 +67,7 @@ class Run(TrainerCallback):
         self.begin_step = self._training.begin_step
         self._arguments: tuple[Any, Any] = None, None
         """The model and the trial of the last step."""
-        self.checkpoint = self._job.broadcast_object(self._choose(given))
+        self.checkpoint = _exchange.broadcast(self._job, self._choose(given))
         state = _state_of(self.checkpoint) if self.checkpoint else None
         self._callbacks: dict[str, Any] = (state or {}).get("stateful_callbacks") or {}
         self._saved: dict[str, Any] = self._callbacks.get(_KEY, {})

@@ -71,6 +71,15 @@ pub(super) fn mpirun_command(assignment: &Assignment, mpirun: &Path) -> Command 
         command.env(format!("{prefix}_plm_{shell}_no_tree_spawn"), "1");
         command.env(format!("{prefix}_plm_{shell}_agent"), &proxy);
     }
+    if let Some(ports) = assignment.endpoint.ports {
+        let all: Vec<_> = ports.cycle_from(0).collect();
+        for (version, prefix) in [("v4", "ipv4"), ("v6", "ipv6")] {
+            command.env(format!("OMPI_MCA_btl_tcp_port_min_{version}"), all[0].to_string());
+            command.env(format!("OMPI_MCA_btl_tcp_port_range_{version}"), all.len().to_string());
+            command.env(format!("OMPI_MCA_oob_tcp_dynamic_{prefix}_ports"), ports.to_string());
+            command.env(format!("PRTE_MCA_prte_dynamic_{prefix}_ports"), ports.to_string());
+        }
+    }
     // Proxies need no time to end.
     command.env("OMPI_MCA_odls_base_sigkill_timeout", "0");
     command.env("OMPI_MCA_orte_leave_session_attached", "1");

@@ -1,7 +1,6 @@
 //! Finds out what this host has, and whether it can run the job.
 
 use std::fs::File;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -9,14 +8,13 @@ use std::time::Duration;
 use podrun_console::Error;
 use podrun_devices::claims::CurrentClaims;
 use podrun_log::debug;
-use podrun_net::Interface;
+use podrun_net::{Interface, PortClaim};
 use podrun_process::child;
 use podrun_protocol::facts::Facts;
 use podrun_protocol::{HostInfo, HostQuery, Program, facts};
 use podrun_rendezvous::Router;
 use rustix::process::{Resource, getrlimit};
 
-use super::port;
 use crate::mpi::find_open_mpi;
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
@@ -26,7 +24,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
 pub(crate) struct JobResources {
     pub router: Option<Router>,
     pub mpirun: Option<PathBuf>,
-    port_claim: Option<OwnedFd>,
+    port_claim: Option<PortClaim>,
     cache_lock: Option<File>,
 }
 
@@ -42,8 +40,8 @@ pub(super) fn collect(query: &HostQuery, resources: &mut JobResources) -> Result
     debug!("{} cores, {} GPUs", inventory.usable_cores, inventory.gpus.len());
     file.iter().for_each(|file| debug!("the program is {}", file.display()));
     let no_port = |error| Error::new(format!("cannot get a port: {error}"));
-    let (framework_port, claim) = port::claim().map_err(no_port)?;
-    resources.port_claim = Some(claim);
+    let claim = PortClaim::new(query.ports).map_err(no_port)?;
+    let framework_port = resources.port_claim.insert(claim).port;
     let mut info = HostInfo {
         machine: podrun_net::network_id(),
         inventory,
@@ -70,7 +68,7 @@ pub(super) fn collect(query: &HostQuery, resources: &mut JobResources) -> Result
         info.facts.insert(facts::MPI.into(), version);
     }
     if let Some((key, id)) = query.listener {
-        let router = resources.router.insert(Router::open(&key, id).map_err(no_port)?);
+        let router = resources.router.insert(Router::open(&key, id, query.ports).map_err(no_port)?);
         (info.interfaces, info.port) = (podrun_net::interfaces(), router.port());
     }
     choose_interfaces(query, &mut info)?;

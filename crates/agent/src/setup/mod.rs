@@ -2,7 +2,6 @@
 
 pub(crate) mod host_info;
 pub(crate) mod partition_reset;
-mod port;
 pub(crate) mod reachability;
 
 use std::io;

@@ -18,10 +18,11 @@ pub(super) fn probe(hosts: &[HostAddresses], key: &Key, own: usize) -> Vec<(usiz
         let results = podrun_net::connect_to_all(addresses, &key.for_host(*id), PROBE_TIMEOUT);
         let numbered = results.iter().zip(0..u32::BITS);
         let bits = numbered.map(|(result, bit)| u32::from(result.is_ok()) << bit).sum();
+        let round_trip = results.iter().flatten().min().copied();
         let errors: Vec<_> = results.into_iter().filter_map(Result::err).collect();
         debug!("probed host {id} at {addresses:?}, of which {} failed", errors.len());
         let tried = || podrun_net::describe_errors(addresses, &errors);
-        (*id, if bits == 0 { Err(tried()) } else { Ok(bits) })
+        (*id, round_trip.map(|time| (bits, time)).ok_or_else(tried))
     })
 }
 

@@ -43,6 +43,7 @@ pub(crate) fn variables(
     fixed.extend(numbers(assignment, placement).map(|(name, value)| (name, value.to_string())));
     fixed.extend(assignment.partition_id.clone().map(|id| (partition_reset::VARIABLE, id)));
     fixed.extend(assignment.gpu_sharers.map(|most| ("PODRUN_SHARES_GPUS", most.to_string())));
+    fixed.extend(endpoint.ports.map(|ports| (variables::PORTS, ports.to_string())));
     let limit = assignment.memory_limit_bytes;
     fixed.extend(limit.map(|bytes| (variables::MEMORY_LIMIT, bytes.to_string())));
     let local_instance = placement.instance.0 - host.instance_numbers().start;

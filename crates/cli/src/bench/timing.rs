@@ -17,6 +17,8 @@ pub const BATCHES: usize = 7;
 const BATCH_BYTES: usize = 16 << 20;
 /// The limit is divided by the number of instances.
 const MAX_CALLS_PER_BATCH: usize = 2000;
+const BATCH_BARRIER_TIME: Duration = Duration::from_millis(3);
+const PROBES: usize = 5;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Collective {
@@ -26,6 +28,7 @@ pub enum Collective {
     Broadcast,
     /// The size is that of each instance's input
     AllGather,
+    ReduceScatter,
     Barrier,
 }
 
@@ -33,6 +36,7 @@ pub enum Collective {
 pub fn time_batches(job: &Job, collective: Collective, bytes: usize) -> Result<Vec<f64>> {
     let (own, instances) = (job.instance().0 as i32, job.num_instances());
     let calls = (BATCH_BYTES / bytes.max(1)).min(MAX_CALLS_PER_BATCH / instances).max(1);
+    let calls = calls.min(most_calls(job)?);
     let len = bytes / size_of::<f32>();
     let mut owner: Box<dyn DerefMut<Target = [f32]>> = match collective {
         Collective::SharedAllReduce => Box::new(job.shared_buffer(len)?),
@@ -41,7 +45,7 @@ pub fn time_batches(job: &Job, collective: Collective, bytes: usize) -> Result<V
     let buffer = &mut **owner;
     let mut gathered =
         vec![0.0; if collective == Collective::AllGather { instances * len } else { 0 }];
-    let (mut times, mut round) = (Vec::new(), 0);
+    let (mut times, mut round, mut kept) = (Vec::new(), 0, 0..len);
     for _ in 0..=BATCHES {
         let mut spent = Duration::ZERO;
         for _ in 0..calls {
@@ -57,6 +61,9 @@ pub fn time_batches(job: &Job, collective: Collective, bytes: usize) -> Result<V
                 }
                 Collective::Broadcast => job.broadcast(buffer, Instance(0)),
                 Collective::AllGather => job.all_gather(buffer, &mut gathered),
+                Collective::ReduceScatter => {
+                    job.reduce_scatter(buffer, Op::Sum).map(|own| kept = own)
+                }
                 Collective::Barrier => job.barrier(),
             }?;
             spent += start.elapsed();
@@ -71,7 +78,10 @@ pub fn time_batches(job: &Job, collective: Collective, bytes: usize) -> Result<V
                 .zip(0..)
                 .map(|(block, sender)| num_wrong(block, round, 1, sender))
                 .sum(),
-            _ => num_wrong(buffer, round, count, count * (count - 1) / 2),
+            _ => {
+                let first = round + kept.start as u32;
+                num_wrong(&buffer[kept.clone()], first, count, count * (count - 1) / 2)
+            }
         };
         ensure!(wrong == 0, "{wrong} values are wrong at {bytes} bytes; please report this");
     }
@@ -79,6 +89,19 @@ pub fn time_batches(job: &Job, collective: Collective, bytes: usize) -> Result<V
     job.all_reduce(&mut times, Op::Max)?;
     times.sort_by(f64::total_cmp);
     Ok(times)
+}
+
+/// Fewer calls make a batch where each takes long, as between distant hosts.
+fn most_calls(job: &Job) -> Result<usize> {
+    let mut least = Duration::MAX;
+    for _ in 0..PROBES {
+        let start = Instant::now();
+        job.barrier()?;
+        least = least.min(start.elapsed());
+    }
+    let mut calls = [(BATCH_BARRIER_TIME.div_duration_f64(least) as u64).max(1)];
+    job.all_reduce(&mut calls, Op::Min)?;
+    Ok(calls[0] as usize)
 }
 
 fn num_wrong(values: &[f32], round: u32, factor: i32, addend: i32) -> usize {

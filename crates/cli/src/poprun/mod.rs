@@ -142,7 +142,7 @@ fn resources(
         engine,
         copy_key: options.hosts.distribute_ssh_key == Some(true),
         sync_venv: options.hosts.synchronise_python_venv == Some(true),
-        sync: false,
+        ..HostAccess::default()
     };
     let listed = access.listed()?;
     listed

@@ -149,7 +149,7 @@ fn a_save_that_has_begun_is_finished_after_a_peers_death() {
         let (mut checkpoints, _) = Checkpoints::open(&job, "saved", every_step())?;
         // Instance 0 makes its copy only once the other is dead, and later than the usual grace.
         // Without `after_step`, no survivor is awaited.
-        checkpoints.count_step()?;
+        checkpoints.count_step(&mut [])?;
         checkpoints.write(false, || {
             eventually(|| Path::new("dying").exists() && env::var_os("HANG").is_none());
             std::thread::sleep(std::time::Duration::from_secs(2));
@@ -232,7 +232,7 @@ fn a_temporary_checkpoint_pushes_out_no_other_and_goes_with_the_next() {
     let sandbox = sandbox_with(|job| {
         let (mut checkpoints, _) = Checkpoints::open(&job, "saved", every_step().keep(2))?;
         for kind in env::var("KINDS").unwrap().chars() {
-            checkpoints.count_step()?;
+            checkpoints.count_step(&mut [])?;
             checkpoints.write(kind == 't', || state_of(&[1]))?;
         }
         Ok(())
@@ -248,15 +248,15 @@ fn a_temporary_checkpoint_leaves_a_due_save_and_an_agreed_stop_to_the_next_write
     let sandbox = sandbox_with(|job| {
         let options = CheckpointOptions::default().every(Every::Steps(2));
         let (mut checkpoints, _) = Checkpoints::open(&job, "saved", options)?;
-        assert!(!checkpoints.count_step()? && checkpoints.count_step()?);
+        assert!(!checkpoints.count_step(&mut [])? && checkpoints.count_step(&mut [])?);
         checkpoints.write(true, || state_of(&[1]))?;
-        assert!(checkpoints.count_step()?);
+        assert!(checkpoints.count_step(&mut [])?);
         checkpoints.write(false, || state_of(&[1]))?;
 
         podrun_collective::counters(&job).request_stop(Signal::USR1.as_raw());
-        assert!(checkpoints.count_step()? && checkpoints.is_stopping());
+        assert!(checkpoints.count_step(&mut [])? && checkpoints.is_stopping());
         checkpoints.write(true, || state_of(&[1]))?;
-        assert!(checkpoints.count_step()? && checkpoints.is_stopping());
+        assert!(checkpoints.count_step(&mut [])? && checkpoints.is_stopping());
         let stopped = checkpoints.write(false, || state_of(&[1]));
         assert!(matches!(stopped, Err(Error::Stopped { .. })));
         stopped

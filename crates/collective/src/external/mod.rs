@@ -9,10 +9,11 @@ use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::thread;
+use std::time::Duration;
 
-use podrun_layout::{Instance, limits};
+use podrun_layout::{Instance, limits, variables};
 use podrun_log::debug;
-use podrun_net::Key;
+use podrun_net::{Key, PortClaim, PortRange};
 use podrun_rendezvous::{Address, Network, NetworkHost, Router, Server, TransportConfig};
 use procfs::process::Process;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -56,11 +57,22 @@ pub fn join_external(
     group.barrier().map(|()| (group, local))
 }
 
+/// A port on which a framework may listen. It is 0, for any, unless the job has a range.
+pub fn free_port() -> io::Result<u16> {
+    port_range()?.map_or(Ok(0), |range| Ok(PortClaim::new(Some(range))?.port))
+}
+
+fn port_range() -> io::Result<Option<PortRange>> {
+    let range = variables::text(variables::PORTS).map(|text| text.parse()).transpose();
+    range.map_err(|why| io::Error::other(format!("{}: {why}", variables::PORTS)))
+}
+
 fn find_server(
     bootstrap: &Bootstrap,
     instance: Instance,
     instances: usize,
 ) -> io::Result<(Address, Vec<Instance>)> {
+    let ports = port_range()?;
     let (mut tcp, transport) = match bootstrap {
         Bootstrap::Mpi => {
             debug!("looking for the other instances through Open MPI");
@@ -70,8 +82,11 @@ fn find_server(
         }
         Bootstrap::Tcp { hosts, first_port, key } => {
             debug!("looking for the other instances over TCP, through instance 0");
-            let tcp = TcpBootstrap::open(hosts, *first_port, key, instance, instances)?;
-            (Some(tcp), TransportConfig::Tcp(*key))
+            let root = (&hosts[..], *first_port, ports);
+            let mut tcp = Some(TcpBootstrap::open(root, key, instance, instances)?);
+            let is_trusted = variables::text(variables::NO_ENCRYPTION).is_some_and(|it| it == "1");
+            let is_encrypted = all_gather(&mut tcp, &is_trusted)?.contains(&false);
+            (tcp, TransportConfig::Tcp { key: *key, is_encrypted })
         }
     };
     let machines: Vec<(String, String)> =
@@ -87,7 +102,9 @@ fn find_server(
         let is_crowded =
             thread::available_parallelism().is_ok_and(|cores| local.len() > cores.get());
         let router = match transport {
-            TransportConfig::Tcp(key) if blocks.len() > 1 => Some(Router::open(&key, host_id)?),
+            TransportConfig::Tcp { key, .. } if blocks.len() > 1 => {
+                Some(Router::open(&key, host_id, ports)?)
+            }
             _ => None,
         };
         served = Some((Server::open(blocks[host_id].clone(), is_crowded)?, router));
@@ -104,7 +121,8 @@ fn find_server(
         };
         let hosts: Vec<_> = blocks.into_iter().enumerate().map(host).collect();
         if hosts.len() > 1 {
-            let network = Network { hosts, transport, timeout: Network::DEFAULT_TIMEOUT };
+            let (timeout, round_trip) = (Network::DEFAULT_TIMEOUT, Duration::ZERO);
+            let network = Network { hosts, transport, timeout, round_trip };
             rendezvous.connect(&network, router)?;
         }
         rendezvous.server = Some(instance);

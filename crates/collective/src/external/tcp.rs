@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use podrun_layout::{Instance, ranges};
-use podrun_net::{ConnectError, Key, Listener, SecureStream, message};
+use podrun_net::{ConnectError, Key, Listener, PortRange, SecureStream, message};
 
 use crate::hooks;
 
@@ -26,17 +26,19 @@ pub(super) enum TcpBootstrap {
 
 impl TcpBootstrap {
     pub fn open(
-        hosts: &[String],
-        first_port: u16,
+        (hosts, first_port, range): (&[String], u16, Option<PortRange>),
         key: &Key,
         instance: Instance,
         instances: usize,
     ) -> io::Result<Self> {
-        let ports = (0..PORTS).map(|offset| first_port.wrapping_add(offset).max(1024));
+        let ports: Vec<_> = match range {
+            Some(range) => range.cycle_from(first_port.into()).take(PORTS.into()).collect(),
+            None => (0..PORTS).map(|offset| first_port.wrapping_add(offset).max(1024)).collect(),
+        };
         if instance == Instance(0) {
-            return accept_all(ports, key, instances).map(Self::Root);
+            return accept_all(ports.into_iter(), key, instances).map(Self::Root);
         }
-        let mut root = connect_to_root(hosts, &ports.collect::<Vec<_>>(), key)?;
+        let mut root = connect_to_root(hosts, &ports, key)?;
         message::send(&mut root.writer, &(instance.0, instances))?;
         // Instance 0 answers when all instances have connected.
         let mut timer = StartTimer::new();

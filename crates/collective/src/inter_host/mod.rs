@@ -1,145 +1,99 @@
-//! The collectives of a group that spans hosts. Each is a hierarchical all-reduce.
+//! The collectives of a group that spans hosts.
 //!
-//! On each host, the *followers* pass their data through shared memory to the host's *leader*. The
-//! leaders all-reduce it over the network, and each broadcasts the result on its host. The data is
-//! cut into *pieces*, so that the three phases overlap. A *term* is one member's input for a piece.
-//!
-//! A broadcast is a sum of one term. An all-gather is a sum of bytes, in which each member has
-//! zeros outside its own block. A reduce-scatter keeps only one block of the result.
+//! A small call takes log(H) rounds among the hosts' *leaders*, their first members (`small`). A
+//! large one sends the fewest bytes, and is shared among *stripes*: the hosts' first members, their
+//! second ones, and so on (`large`). Either way the additions are those of the one tree.
 
-mod leader_call;
-mod pipelined_sum;
+mod butterfly;
+mod large;
+mod pipeline;
+pub(crate) mod rounds;
+mod small;
+mod stripe;
 
 use std::ops::Range;
-use std::sync::Arc;
 
-pub(crate) use self::leader_call::LeaderCall;
-pub(crate) use self::pipelined_sum::PipelinedSum;
+use podrun_layout::even_share;
+
+use self::butterfly::HEAD_BYTES;
+pub(crate) use self::pipeline::{Operands, Pattern, Pipeline};
+pub(crate) use self::stripe::Stripe;
 use crate::element::{Arithmetic, Element, Op};
 use crate::error::Result;
-use crate::shm::Exchange;
-use crate::span::{HostSpan, SumPlan};
+use crate::group::pieces;
+use crate::shm::{Exchange, MAILBOX_BYTES};
+use crate::span::HostSpan;
 
-/// What is summed, and where the result goes.
-trait Payload<T> {
-    /// The positions of the members that have a term in this range.
-    fn contributors(&self, range: &Range<usize>) -> Range<usize>;
-    fn read_term(&self, range: Range<usize>, term: &mut [T]);
-    fn write_sum(&mut self, range: Range<usize>, sum: &[T]);
+/// A frame costs its sender and its receiver about as much time as so many bytes.
+const FRAME_BYTES: usize = 16 << 10;
+/// With fewer hosts, one butterfly after another loses more to latency than it saves in frames.
+const MANY_HOSTS: usize = 16;
+
+/// Whether `count` butterflies, in which a host receives `bytes` in all, cost less than a pipeline
+/// that has so many `stages`, and a call of `call_bytes`.
+fn is_small(
+    span: &HostSpan,
+    (count, bytes): (usize, usize),
+    stages: usize,
+    call_bytes: usize,
+) -> bool {
+    let hosts = span.hosts.len();
+    let of_stage = (hosts - 1) * (FRAME_BYTES + call_bytes / hosts / span.stripes(call_bytes));
+    let further_frames = count.saturating_sub(1) * span.frames_per_butterfly;
+    (count <= 1 || hosts >= MANY_HOSTS) && further_frames * FRAME_BYTES + bytes <= stages * of_stage
 }
 
-/// The hierarchical all-reduce. In each round, the followers post their terms of one piece, and the
-/// leader posts the sum of an earlier piece.
-fn all_reduce<T: Element>(
+/// The most bytes of each of `parts` in one butterfly.
+fn small_bytes(span: &HostSpan, parts: usize) -> usize {
+    MAILBOX_BYTES.min((span.max_frame_bytes - HEAD_BYTES) / parts)
+}
+
+/// Replaces `data` with all members' `data`, combined.
+pub(crate) fn all_reduce<T: Element>(
     exchange: &mut Exchange<'_>,
     span: &HostSpan,
-    (op, len): (Op, usize),
-    data: &mut dyn Payload<T>,
+    data: &mut [T],
+    op: Op,
 ) -> Result<()> {
-    let (pieces, here) = (span.pieces::<T>(len), &span.hosts[span.own]);
-    let position = here.start + exchange.channel.position;
-    let Some(leaders) = LeaderCall::new(exchange) else {
-        for (due, next) in pieces.stages() {
-            let range = next.map(|piece| pieces.range(piece));
-            if let Some(range) = range.filter(|range| data.contributors(range).contains(&position))
-            {
-                data.read_term(range.clone(), &mut exchange.outbox()[..range.len()]);
-            }
-            exchange.sync()?;
-            if let Some(range) = due.map(|piece| pieces.range(piece)) {
-                data.write_sum(range.clone(), &exchange.inbox(0)[..range.len()]);
-            }
-        }
-        return Ok(());
-    };
-    let mut pipeline = PipelinedSum::<T>::new(leaders, op, pieces, false);
-    let (mut own, mut last_plan) = (vec![T::zeroed(); pieces.range(0).len()], None);
-    for (due, next) in pieces.stages() {
-        if let Some(piece) = due {
-            let sum = pipeline.result(piece)?;
-            if here.len() > 1 {
-                exchange.outbox()[..pieces.range(piece).len()].copy_from_slice(sum.values::<T>());
-            }
-            data.write_sum(pieces.range(piece), sum.values());
-        }
-        exchange.sync()?;
-        let Some(piece) = next else { continue };
-        let (range, contributors) = (pieces.range(piece), data.contributors(&pieces.range(piece)));
-        if contributors.contains(&position) {
-            data.read_term(range.clone(), &mut own[..range.len()]);
-        }
-        last_plan.take_if(|(last, _)| *last != contributors);
-        let (_, plan) = last_plan.get_or_insert_with(|| {
-            let is_ordered = T::Wide::IS_FLOAT && op == Op::Sum;
-            let plan = SumPlan::of_members(span, contributors.clone(), is_ordered);
-            (contributors.clone(), Arc::new(plan))
-        });
-        pipeline.send_piece(piece, plan, |term| match contributors.start + term - here.start {
-            0 => &own,
-            follower => exchange.inbox(follower),
-        })?;
-    }
-    Ok(())
+    let len = data.len();
+    reduce(exchange, span, (data, 0..len), op, Pattern::AllReduce, || {
+        large::even_blocks(len, span.hosts.len())
+    })
 }
 
-/// The payload of an all-reduce or a reduce-scatter. Partial sums travel in the wide type.
-struct Reduction<'a, T> {
-    data: &'a mut [T],
-    members: usize,
-    is_mean: bool,
-    kept: Range<usize>,
+/// Like [`all_reduce`], but for this member's block of `data` only. Returns where that lies.
+pub(crate) fn reduce_scatter<T: Element>(
+    exchange: &mut Exchange<'_>,
+    span: &HostSpan,
+    data: &mut [T],
+    op: Op,
+) -> Result<Range<usize>> {
+    let len = data.len();
+    let block = |position| even_share(len, span.members.len(), position);
+    let kept = block(span.hosts[span.own].start + exchange.channel.position);
+    let of_host = |host: &Range<usize>| block(host.start).start..block(host.end - 1).end;
+    let blocks = || span.hosts.iter().map(of_host).collect();
+    reduce(exchange, span, (data, kept.clone()), op, Pattern::ReduceScatter, blocks).map(|()| kept)
 }
 
-impl<T: Element> Payload<T::Wide> for Reduction<'_, T> {
-    fn contributors(&self, _: &Range<usize>) -> Range<usize> {
-        0..self.members
-    }
-
-    fn read_term(&self, range: Range<usize>, term: &mut [T::Wide]) {
-        term.iter_mut().zip(&self.data[range]).for_each(|(wide, value)| *wide = value.widen());
-    }
-
-    fn write_sum(&mut self, range: Range<usize>, sum: &[T::Wide]) {
-        let Some((here, inside)) = overlap(&range, &self.kept) else { return };
-        let pairs = self.data[self.kept.clone()][inside].iter_mut().zip(&sum[here]);
-        if self.is_mean {
-            pairs
-                .for_each(|(value, sum)| *value = T::narrow(sum.divided(self.members).canonical()));
-        } else {
-            pairs.for_each(|(value, &sum)| *value = T::narrow(sum));
-        }
-    }
-}
-
-/// Replaces the range `kept` of `data` with all members' `data`, combined.
-pub(crate) fn reduce<T: Element>(
+fn reduce<T: Element>(
     exchange: &mut Exchange<'_>,
     span: &HostSpan,
     (data, kept): (&mut [T], Range<usize>),
     op: Op,
+    pattern: Pattern,
+    blocks: impl FnOnce() -> Vec<Range<usize>>,
 ) -> Result<()> {
-    let (len, members, is_mean) = (data.len(), span.members.len(), op == Op::Mean);
-    let op = if is_mean { Op::Sum } else { op };
-    all_reduce(exchange, span, (op, len), &mut Reduction { data, members, is_mean, kept })
-}
-
-struct Broadcast<'a> {
-    data: &'a mut [u8],
-    source: usize,
-}
-
-impl Payload<u8> for Broadcast<'_> {
-    fn contributors(&self, _: &Range<usize>) -> Range<usize> {
-        self.source..self.source + 1
+    let (plan, len) = (span.member_plan::<T>(op), data.len());
+    let width = small_bytes(span, plan.most_parts) / size_of::<T::Wide>();
+    let cost = (len.div_ceil(width), plan.parts_received * len * size_of::<T::Wide>());
+    if !is_small(span, cost, 1 + usize::from(pattern == Pattern::AllReduce), size_of_val(data)) {
+        return large::reduce(exchange, span, (pattern, &blocks()), (data, kept), op);
     }
-
-    fn read_term(&self, range: Range<usize>, term: &mut [u8]) {
-        term.copy_from_slice(&self.data[range]);
-    }
-
-    fn write_sum(&mut self, range: Range<usize>, sum: &[u8]) {
-        self.data[range].copy_from_slice(sum);
-    }
+    pieces(len, width).try_for_each(|piece| {
+        let kept = overlap(&piece, &kept).map_or(0..0, |(inside, _)| inside);
+        small::reduce(exchange, span, (&mut data[piece], kept), op)
+    })
 }
 
 pub(crate) fn broadcast(
@@ -148,32 +102,12 @@ pub(crate) fn broadcast(
     data: &mut [u8],
     source: usize,
 ) -> Result<()> {
-    all_reduce(exchange, span, (Op::Sum, data.len()), &mut Broadcast { data, source })
-}
-
-struct Gather<'a> {
-    input: &'a [u8],
-    /// Where `input` belongs in `output`.
-    block: Range<usize>,
-    output: &'a mut [u8],
-}
-
-impl Payload<u8> for Gather<'_> {
-    fn contributors(&self, range: &Range<usize>) -> Range<usize> {
-        let width = self.input.len().max(1);
-        range.start / width..range.end.div_ceil(width)
+    let (len, width) = (data.len(), small_bytes(span, 1));
+    if !is_small(span, (len.div_ceil(width), span.frames_per_butterfly * len), 2, len) {
+        return large::broadcast(exchange, span, data, source);
     }
-
-    fn read_term(&self, range: Range<usize>, term: &mut [u8]) {
-        term.fill(0);
-        if let Some((here, inside)) = overlap(&range, &self.block) {
-            term[here].copy_from_slice(&self.input[inside]);
-        }
-    }
-
-    fn write_sum(&mut self, range: Range<usize>, sum: &[u8]) {
-        self.output[range].copy_from_slice(sum);
-    }
+    pieces(len, width)
+        .try_for_each(|piece| small::broadcast(exchange, span, &mut data[piece], source))
 }
 
 pub(crate) fn all_gather(
@@ -182,16 +116,44 @@ pub(crate) fn all_gather(
     input: &[u8],
     output: &mut [u8],
 ) -> Result<()> {
-    let start = (span.hosts[span.own].start + exchange.channel.position) * input.len();
-    let (len, block) = (output.len(), start..start + input.len());
-    all_reduce(exchange, span, (Op::Sum, len), &mut Gather { input, block, output })
+    let (len, width) = (input.len(), small_bytes(span, 1) / span.members.len());
+    let received = output.len() - output.len() / span.hosts.len();
+    if !is_small(span, (len.div_ceil(width), received), 1, output.len()) {
+        return large::all_gather(exchange, span, input, output);
+    }
+    pieces(len, width).try_for_each(|piece| {
+        small::all_gather(exchange, span, &input[piece.clone()], |all| {
+            let blocks = output.chunks_mut(len.max(1)).zip(all.chunks(piece.len().max(1)));
+            blocks.for_each(|(block, values)| block[piece.clone()].copy_from_slice(values));
+        })
+    })
 }
 
 /// Returns once all members, on any host, have made the call of `exchange`.
 pub(crate) fn barrier(exchange: &mut Exchange<'_>) -> Result<()> {
     match &exchange.channel.span {
-        Some(span) => all_gather(exchange, span, &[], &mut []),
+        Some(span) => small::all_gather(exchange, span, &[], |_| ()),
         None => exchange.sync(),
+    }
+}
+
+/// The operation that gives partial results of `op`.
+fn partial(op: Op) -> Op {
+    if op == Op::Mean { Op::Sum } else { op }
+}
+
+/// Partial sums travel in the wide type, so that they are rounded once.
+fn widen<T: Element>(target: &mut [T::Wide], values: &[T]) {
+    target.iter_mut().zip(values).for_each(|(wide, value)| *wide = value.widen());
+}
+
+/// Fills `target` from the [`partial`] results of all `members`.
+fn finished<T: Element>(target: &mut [T], sums: &[T::Wide], op: Op, members: usize) {
+    let pairs = target.iter_mut().zip(sums);
+    if op == Op::Mean {
+        pairs.for_each(|(value, sum)| *value = T::narrow(sum.divided(members).canonical()));
+    } else {
+        pairs.for_each(|(value, &sum)| *value = T::narrow(sum));
     }
 }
 

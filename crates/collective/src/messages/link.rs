@@ -1,15 +1,12 @@
 //! Gives shared memory and the network one face: packets that keep their order, without a wait.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 
 use podrun_layout::Instance;
 
 use crate::error::Result;
 use crate::shm::Rings;
-use crate::transport::{Disconnect, Frame, FrameKind, NetState, Traffic};
-
-/// The packets for one peer that the network may hold unsent.
-const WINDOW: usize = 8;
+use crate::transport::{Disconnect, Lane, NetState, Route};
 
 pub(super) trait Link {
     /// Sends the two `parts` as one packet. Returns whether there was room.
@@ -43,27 +40,37 @@ impl Link for Rings {
     }
 }
 
-impl Link for NetState {
-    fn send(&mut self, peer: Instance, [head, rest]: [&[u8]; 2]) -> Result<bool> {
-        if self.transport.num_unsent(peer, Traffic::Messages) >= WINDOW {
-            return Ok(false);
+/// The network, for one look at it.
+pub(super) struct Remote<'a> {
+    pub net: &'a mut NetState,
+    pub unsent: Vec<Route>,
+    /// The peers whose end has been read.
+    pub ends: &'a mut HashMap<Instance, Disconnect>,
+}
+
+impl Link for Remote<'_> {
+    fn send(&mut self, peer: Instance, parts: [&[u8]; 2]) -> Result<bool> {
+        let route = (peer, Lane::MESSAGES);
+        let has_room = self.net.transport.has_room(route);
+        if has_room {
+            self.net.transport.send(route, &parts);
+            // The next look reports an error.
+            self.unsent = self.net.flush().unwrap_or_else(|_| vec![route]);
         }
-        let mut frame = Frame::blank(FrameKind::Message, head.len() + rest.len());
-        frame.values_mut()[..head.len()].copy_from_slice(head);
-        frame.values_mut()[head.len()..].copy_from_slice(rest);
-        self.transport.send(peer, Arc::new(frame));
-        Ok(true)
+        Ok(has_room)
     }
 
     fn is_flushed(&self, peer: Instance) -> bool {
-        self.transport.num_unsent(peer, Traffic::Messages) == 0
+        !self.unsent.contains(&(peer, Lane::MESSAGES))
     }
 
     fn receive<T>(&mut self, peer: Instance, take: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
-        Ok(self.inbox.take(peer, FrameKind::Message).map(|frame| take(frame.values())))
+        let frame = self.net.transport.receive((peer, Lane::MESSAGES));
+        let frame = frame.map_err(|end| self.ends.insert(peer, end)).ok().flatten();
+        Ok(frame.map(|frame| take(frame.values())))
     }
 
     fn disconnect(&self, peer: Instance) -> Option<Disconnect> {
-        self.inbox.disconnect(peer).cloned()
+        self.ends.get(&peer).cloned()
     }
 }

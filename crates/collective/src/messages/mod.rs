@@ -9,6 +9,7 @@
 mod link;
 mod queues;
 
+use std::collections::HashMap;
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -18,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use podrun_layout::Instance;
 
-use self::link::Link;
+use self::link::{Link, Remote};
 use self::queues::{Envelope, Outcome, Queues, Request};
 use crate::backoff::{Backoff, MAX_SLEEP};
 use crate::call::{Call, CallKind};
@@ -27,6 +28,7 @@ use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::hooks;
 use crate::shm::{CHECK_INTERVAL, Endpoint, Rings};
+use crate::transport::Disconnect;
 
 /// Most transfers are waited for at once, so the thread leaves a new one alone for this long.
 const HEAD_START: Duration = Duration::from_micros(200);
@@ -41,6 +43,7 @@ pub struct Messenger {
 struct Shared {
     endpoint: Arc<Endpoint>,
     state: Mutex<(Queues, Rings)>,
+    ends: Mutex<HashMap<Instance, Disconnect>>,
     num_waiters: AtomicUsize,
     should_stop: AtomicBool,
 }
@@ -59,8 +62,8 @@ impl Messenger {
         let endpoint = Arc::clone(&group.channel.endpoint);
         let second = || Error::InvalidArgument("this instance has a messenger; use that".into());
         let state = Mutex::new((Queues::default(), Rings::claim(&endpoint).ok_or_else(second)?));
-        let (num_waiters, should_stop) = Default::default();
-        let shared = Arc::new(Shared { endpoint, state, num_waiters, should_stop });
+        let (ends, num_waiters, should_stop) = Default::default();
+        let shared = Arc::new(Shared { endpoint, state, ends, num_waiters, should_stop });
         let spawn = || {
             let shared = Arc::clone(&shared);
             thread::Builder::new().name("podrun-messages".into()).spawn(move || shared.run())
@@ -191,17 +194,13 @@ impl Shared {
         }
         let mut net = self.endpoint.net();
         net.is_shared = true;
-        // The sockets are read only when the packets in hand are used up, or these would pile up.
-        if serve(queues, &mut *net, peers)? {
-            return Ok(true);
-        }
-        net.progress(peers, Duration::ZERO).map_err(|error| {
+        let unsent = net.flush().map_err(|error| {
             let instance = self.endpoint.instance;
             Error::Setup(format!(
                 "instance {instance} cannot use the network for messages: {error}"
             ))
         })?;
-        serve(queues, &mut *net, peers)
+        serve(queues, &mut Remote { net: &mut net, unsent, ends: &mut lock(&self.ends) }, peers)
     }
 }
 

@@ -49,7 +49,8 @@ pub fn gradient_sums<T: Float>(
         return reject(exchange, why);
     }
     let local = replicas_of(shape, &channel.members);
-    let Some(layout) = StoreLayout::new(parameter_lens, local.len(), longest.slot_bound()) else {
+    let (slots, spans_hosts) = (longest.slot_bound(), channel.span.is_some());
+    let Some(layout) = StoreLayout::new(parameter_lens, local.len(), slots, spans_hosts) else {
         return reject(exchange, format!("the limit is {} elements", StoreLayout::MAX_ELEMENTS));
     };
     inter_host::barrier(&mut exchange)?;

@@ -1,7 +1,7 @@
 //! One step of the gradient sums, from the first contribution to the result.
 //!
 //! A replica that completes a parameter goes on to combine those of its buckets that all have
-//! completed, and `finish` does what is left. In a job that spans hosts, the leader's
+//! completed, and `finish` does what is left. In a job that spans hosts, each stripe's
 //! [`ProgressThread`] does the combining as the pieces travel.
 
 use std::fmt;
@@ -16,10 +16,9 @@ use super::inter_host_reduce::InterHostReduce;
 use super::progress_thread::ProgressThread;
 use super::{GradientReducer, Sums, replicas_of};
 use crate::call::{Call, CallKind};
-use crate::element::{Float, Op};
+use crate::element::Float;
 use crate::error::{Error, Result};
 use crate::group::reject;
-use crate::inter_host::{self, LeaderCall};
 use crate::schedule::{Addition, Part, Schedule};
 use crate::shm::{Exchange, GradientStore, SlotWriter, StepId};
 
@@ -40,7 +39,7 @@ pub struct Step<'a, T: Float> {
     parts: Vec<Part>,
     /// This instance's replicas, each with its share of the micro-batches.
     states: Vec<(Range<usize>, Mutex<ReplicaState<'a, T>>)>,
-    /// Only a host's leader has this, and only in a job that spans hosts.
+    /// Only in a job that spans hosts, and only the instances that have a stripe of the step.
     progress: Option<ProgressThread<T>>,
     is_finished: bool,
 }
@@ -57,6 +56,9 @@ impl<T: Float> ReplicaState<'_, T> {
     fn publish(&mut self) -> bool {
         let waiting = &self.done[self.writer.published()..];
         let complete = waiting.iter().take_while(|&&done| done == self.additions.len()).count();
+        if complete > 0 && complete == waiting.len() {
+            self.writer.write_flags(self.additions.last().map_or(0, |last| last.slot + 1));
+        }
         if complete > 0 {
             self.writer.publish(self.writer.published() + complete);
         }
@@ -90,9 +92,10 @@ impl<'a, T: Float> Step<'a, T> {
         };
         let states = replicas.map(Replica).zip(writers).map(state).collect();
         let (shape, parts) = (sums.shape, schedule.parts());
-        let len = store.layout.flat_len;
-        let reduce = |call| InterHostReduce::begin(call, store.host_reader(id), len, shape, &parts);
-        let progress = LeaderCall::new(&exchange).map(reduce).map(ProgressThread::new);
+        let mut reduce = InterHostReduce::begin(&exchange, (store, id), shape, &parts);
+        // The hosts compare their calls while they compute. An error shows again in `finish`.
+        let _ = reduce.as_mut().map(InterHostReduce::advance);
+        let progress = reduce.map(ProgressThread::new);
         Ok(Self {
             exchange,
             store,
@@ -161,6 +164,7 @@ impl<'a, T: Float> Step<'a, T> {
     /// Waits for all instances, and returns the sums.
     pub fn finish(mut self) -> Result<Sums<'a, T>> {
         let mut writers = self.take_writers()?;
+        self.exchange.channel.endpoint.check_not_failed()?;
         self.progress.iter().for_each(ProgressThread::wake);
         // Instances that are in different calls find out here, and not by waiting for ever.
         self.exchange.sync()?;
@@ -173,17 +177,16 @@ impl<'a, T: Float> Step<'a, T> {
         }
         let parameters = self.store.layout.parameters.len();
         self.wait_for(parameters)?;
-        let mut flags: Vec<_> =
-            (0..parameters).map(|index| u8::from(self.store.has_gradient(index))).collect();
-        if let Some(span) = span {
-            self.progress.take().map_or(Ok(()), ProgressThread::complete)?;
-            inter_host::reduce(&mut self.exchange, span, (&mut flags, 0..parameters), Op::Max)?;
-        }
+        let (store, has_parts) = (self.store, !self.parts.is_empty());
+        let flags = || (0..parameters).map(|at| has_parts && store.has_gradient(at)).collect();
+        // After the closing round, a peer may reset its flags for the next step.
+        let on_host = span.is_none().then(flags);
+        self.progress.take().map_or(Ok(()), ProgressThread::complete)?;
         self.exchange.sync()?;
         debug!("finished gradient step {}, with {} partial sums", self.id.number, self.parts.len());
         self.is_finished = true;
         self.exchange.channel.endpoint.counters().count_step();
-        Ok(Sums { store: self.store, has_gradient: flags.iter().map(|&flag| flag != 0).collect() })
+        Ok(Sums { store: self.store, has_gradient: on_host.unwrap_or_else(flags) })
     }
 
     fn take_writers(&mut self) -> Result<Vec<SlotWriter<'a, T>>> {

@@ -72,6 +72,8 @@ pub(crate) struct Channel {
     round: AtomicU64,
     /// How many of those rounds swapped the cells.
     swaps: AtomicU64,
+    /// How many ids have been given out. The number of rounds differs from host to host.
+    ids: AtomicU64,
 }
 
 impl Channel {
@@ -90,7 +92,7 @@ impl Channel {
         let cell_bytes = (CELLS_BYTES / count / CACHE_LINE * CACHE_LINE).min(MAX_CELL_BYTES);
         let bytes = count * 2 * MAILBOX_STRIDE + count * count * (cell_bytes + CACHE_LINE);
         let mapping = endpoint.map(id, bytes, &members)?;
-        let (buffers, round, swaps) = Default::default();
+        let (buffers, round, swaps, ids) = Default::default();
         Ok(Some(Self {
             endpoint,
             members,
@@ -102,6 +104,7 @@ impl Channel {
             cell_bytes,
             round,
             swaps,
+            ids,
         }))
     }
 
@@ -283,8 +286,8 @@ impl Exchange<'_> {
         Err(channel.endpoint.fail_to_match(&calls, caller))
     }
 
-    /// A number that all members now agree on, and that no other call yields.
+    /// A number that no other call yields. It is the same on all members, if all ask for it.
     pub fn unique_id(&self) -> u64 {
-        call::digest([self.channel.id, self.channel.round.load(Relaxed)])
+        call::digest([self.channel.id, self.channel.ids.fetch_add(1, Relaxed)])
     }
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::panic::Location;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ use super::yielding::Yielding;
 use crate::call::{self, Call};
 use crate::error::{Error, Result};
 use crate::hooks;
-use crate::transport::{self, Disconnect, NetState};
+use crate::transport::{Disconnect, NetState};
 
 /// This spins for about ten microseconds. A peer that is running answers well within that.
 const SPINS: usize = 512;
@@ -41,6 +41,8 @@ pub(crate) struct Endpoint {
     net: Option<Mutex<NetState>>,
     /// Held while a thread waits for `net`, so that one which locks it in a loop cannot starve it.
     next_for_net: Mutex<()>,
+    /// The frames and the bytes that collectives have sent.
+    traffic: [AtomicU64; 2],
     /// `None` in a job of one without a launcher.
     client: Option<Client>,
     is_busy: AtomicBool,
@@ -109,6 +111,7 @@ impl Endpoint {
             table,
             net,
             next_for_net: Mutex::default(),
+            traffic: Default::default(),
             network,
             client,
             is_busy: AtomicBool::new(false),
@@ -148,6 +151,20 @@ impl Endpoint {
         self.net.is_none() || self.net().transport.allows_threads()
     }
 
+    pub fn count_frame(&self, bytes: usize) {
+        self.traffic[0].fetch_add(1, Relaxed);
+        self.traffic[1].fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub fn traffic(&self) -> [u64; 2] {
+        self.traffic.each_ref().map(|count| count.load(Relaxed))
+    }
+
+    /// See [`Yielding::until`].
+    pub fn yield_until(&self, more_time: Duration, is_done: impl FnMut() -> bool) {
+        self.yielding.until(more_time, is_done);
+    }
+
     /// Returns true only the first time.
     pub(super) fn claim_messages(&self) -> bool {
         !self.has_messenger.swap(true, Acquire)
@@ -155,7 +172,7 @@ impl Endpoint {
 
     fn close(&self, failure: Option<&Error>) {
         if self.net.is_some() {
-            self.net().close(transport::close_frame(self.instance, failure));
+            self.net().close(self.instance, failure);
         }
     }
 
@@ -279,7 +296,7 @@ impl Endpoint {
         has_arrived: &dyn Fn(usize) -> bool,
     ) -> Result<()> {
         let mut missing = (0..members.len()).peekable();
-        self.yielding.until(|| {
+        self.yield_until(Duration::ZERO, || {
             while missing.next_if(|&position| has_arrived(position)).is_some() {}
             missing.peek().is_none()
         });
@@ -335,14 +352,15 @@ impl Endpoint {
         Ok(())
     }
 
-    /// A follower waits for its leader, so report the instances that the leader waits for.
+    /// A host's first members use the network for all, so report whom those wait for.
     fn awaited_by_leader(&self, missing: &[Instance]) -> Option<String> {
         let here = self.network.as_ref()?.local_instances(self.instance);
-        let &[leader] = missing else { return None };
-        let counters = (here.start..self.instance.0)
-            .contains(&leader.0)
-            .then(|| self.table.counters(leader))?;
-        counters.waits_in.get().and(counters.waits_for.get())
+        let awaited = |leader: &Instance| {
+            let is_ahead = (here.start..self.instance.0).contains(&leader.0);
+            let counters = is_ahead.then(|| self.table.counters(*leader))?;
+            counters.waits_in.get().and(counters.waits_for.get())
+        };
+        missing.iter().map(awaited).collect::<Option<Vec<_>>>()?.into_iter().next()
     }
 
     /// Fails because `calls` differ. All their callers see that, and each publishes its call site.
@@ -404,18 +422,23 @@ impl Endpoint {
     /// The error of `call`, which needs a `peer` that has disconnected.
     pub fn loss(&self, peer: Instance, disconnect: Disconnect, call: Call) -> Error {
         let own = self.instance;
-        match (disconnect, &self.network) {
-            (Disconnect::Failed(error), _) => error,
-            (Disconnect::Unreachable(why), Some(network)) => {
-                let [here, there] = [own, peer].map(|one| &network.host_of(one).name);
-                let message = format!(
-                    "instance {own} on host {here} cannot reach instance {peer} on host {there} \
-                     ({why})"
-                );
-                Error::PeerLost { instance: peer, message }
-            }
-            _ => Error::left(peer, own, call),
-        }
+        let [here, there] = [own, peer].map(|one| {
+            let host = self.network.as_ref().map_or("", |network| &network.host_of(one).name);
+            format!("instance {one} on host {host}")
+        });
+        let message = match disconnect {
+            Disconnect::Failed(error) => return error,
+            Disconnect::Left => return Error::left(peer, own, call),
+            Disconnect::Unreachable(why) => format!("{here} cannot reach {there} ({why})"),
+            Disconnect::Tampered => format!(
+                "{}, on its way from {there} to {here}; look for faulty hardware or an intruder",
+                podrun_net::Tampered
+            ),
+            Disconnect::Garbled => format!(
+                "{there} sent what does not fit {call}; use one version of podrun on all hosts"
+            ),
+        };
+        Error::PeerLost { instance: peer, message }
     }
 }
 

@@ -13,4 +13,4 @@ pub(crate) use buffer::SharedRange;
 pub(crate) use channel::{Channel, Exchange, INLINE_BYTES, MAILBOX_BYTES};
 pub(crate) use endpoint::{CHECK_INTERVAL, Endpoint};
 pub(crate) use rings::{PACKET_BYTES, Rings};
-pub(crate) use store::{GradientStore, HostReader, SlotWriter, StepId, StoreLayout};
+pub(crate) use store::{GradientStore, SlotWriter, StepId, StoreLayout, StripeReader};

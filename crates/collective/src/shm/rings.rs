@@ -17,10 +17,10 @@ use podrun_rendezvous::mapping::{Atomic, Mapping};
 use super::endpoint::Endpoint;
 use crate::call;
 use crate::error::Result;
-use crate::span::MPI_PIECE_BYTES;
+use crate::transport::mpi;
 
 /// A packet has the same limit on every transport.
-pub(crate) const PACKET_BYTES: usize = MPI_PIECE_BYTES;
+pub(crate) const PACKET_BYTES: usize = mpi::PIECE_BYTES;
 const SLOTS: usize = 8;
 const RING_BYTES: usize = size_of::<Header>() + SLOTS * PACKET_BYTES;
 /// This sets the segments' ids apart from those of groups.

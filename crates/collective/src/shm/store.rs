@@ -7,7 +7,8 @@
 //! In a step, a replica writes a parameter's slots until it *publishes* the parameter. Once all
 //! have published all that a bucket covers, its owner combines their parts into the result. The
 //! step's closing round then separates that from the reading of the result and from the next step.
-//! In a job that spans hosts, the host's leader reads all that is published, and writes the result.
+//! In a job that spans hosts, each stripe reads its share of what is published, and writes that of
+//! the result.
 //!
 //! Replicas are counted from the host's first.
 #![allow(unsafe_code, reason = "lends out slots under the protocol above")]
@@ -36,6 +37,8 @@ const BUCKET_LENS: (usize, usize) = (1 << 10, 1 << 16);
 pub(crate) struct StoreLayout {
     /// Each parameter's range in a flat buffer.
     pub parameters: Vec<Range<usize>>,
+    /// Between hosts, a number for each parameter follows, which is 0 if it has no gradient.
+    flags: Option<Range<usize>>,
     replicas: usize,
     slots: usize,
     pub flat_len: usize,
@@ -47,19 +50,20 @@ impl StoreLayout {
     pub const MAX_ELEMENTS: usize = 1 << 36;
 
     /// `None` if there are too many elements.
-    pub fn new(lens: &[usize], replicas: usize, slots: usize) -> Option<Self> {
+    pub fn new(lens: &[usize], replicas: usize, slots: usize, spans_hosts: bool) -> Option<Self> {
         let total = lens.iter().try_fold(0, |total: usize, &len| total.checked_add(len));
         total.filter(|&total| total <= Self::MAX_ELEMENTS)?;
         let mut flat_len = 0;
-        let place = |&len: &usize| {
+        let mut place = |&len: &usize| {
             let start = flat_len;
             flat_len += len.next_multiple_of(ALIGN);
             start..start + len
         };
-        let parameters = lens.iter().map(place).collect();
+        let parameters = lens.iter().map(&mut place).collect();
+        let flags = spans_hosts.then(|| place(&lens.len()));
         let even = flat_len.div_ceil(replicas).next_multiple_of(ALIGN);
         let bucket_len = even.clamp(BUCKET_LENS.0, BUCKET_LENS.1);
-        Some(Self { parameters, replicas, slots, flat_len, bucket_len })
+        Some(Self { parameters, flags, replicas, slots, flat_len, bucket_len })
     }
 
     fn buckets(&self) -> usize {
@@ -153,9 +157,17 @@ impl<T: Float> GradientStore<T> {
         self.mapping.use_huge_pages(start(first)..start(self.layout.buffer(replica, slots)));
     }
 
-    /// The leader takes this once in each step of a job that spans hosts. No writer combines there.
-    pub fn host_reader(self: &Arc<Self>, step: StepId) -> HostReader<T> {
-        HostReader { store: Arc::clone(self), step, ready: None }
+    /// For a job that spans hosts, where no writer combines. An instance takes it once in a step,
+    /// with its own `number`. All give the same `width` of a stripe, and the same `period`.
+    pub fn stripe_reader(
+        self: &Arc<Self>,
+        step: StepId,
+        number: usize,
+        width: usize,
+        period: usize,
+    ) -> StripeReader<T> {
+        let stripe = number * width..(number + 1) * width;
+        StripeReader { store: Arc::clone(self), step, stripe, period, ready: None }
     }
 
     /// Whether `replica` has published its first `parameters` in `step`.
@@ -165,15 +177,22 @@ impl<T: Float> GradientStore<T> {
             && published.micro_batches.load(Relaxed) == step.micro_batches as u64
     }
 
-    /// Whether any replica had a gradient for `parameter`, once all have published it.
+    /// Whether any replica had a gradient for `parameter`, once all have published it. Between
+    /// hosts, it is only for use after the closing round of a step that has micro-batches.
     pub fn has_gradient(&self, parameter: usize) -> bool {
+        if let Some(flags) = &self.layout.flags {
+            return bytemuck::bytes_of(&self.of_result(flags)[parameter]).iter().any(|&it| it != 0);
+        }
         let flag = |replica| self.flags(Replica(replica))[parameter].load(Relaxed) != 0;
         (0..self.layout.replicas).any(flag)
     }
 
     /// The sum for `parameter`. Only for use after a step's closing round.
     pub fn result(&self, parameter: usize) -> &[T] {
-        let place = &self.layout.parameters[parameter];
+        self.of_result(&self.layout.parameters[parameter])
+    }
+
+    fn of_result(&self, place: &Range<usize>) -> &[T] {
         // SAFETY: the result is next written when all replicas, ours too, have begun another step.
         // That takes `writers`, and so the end of this borrow.
         unsafe { self.mapping.slice(self.layout.offset::<T>(0, place.start), place.len()) }
@@ -214,15 +233,18 @@ pub(crate) struct SlotWriter<'a, T> {
     next_bucket: usize,
 }
 
-/// The right to read what all have published in a step, and to write that range of the result.
-pub(crate) struct HostReader<T> {
+/// The right to read what all have published in a step, and to write one stripe of the result.
+pub(crate) struct StripeReader<T> {
     store: Arc<GradientStore<T>>,
     step: StepId,
+    /// The stripe is this range of every `period` elements.
+    stripe: Range<usize>,
+    period: usize,
     /// The end of the range that all have published.
     ready: Option<usize>,
 }
 
-impl<T: Float> HostReader<T> {
+impl<T: Float> StripeReader<T> {
     /// Extends the readable range to `end` if all have published so far. Returns whether they have.
     pub fn extend_to(&mut self, end: usize) -> bool {
         let layout = &self.store.layout;
@@ -231,24 +253,26 @@ impl<T: Float> HostReader<T> {
         is_ready
     }
 
-    pub fn slot(&self, replica: Replica, slot: usize, range: Range<usize>) -> &[T] {
-        let GradientStore { layout, mapping, .. } = &*self.store;
-        assert!(
-            replica.0 < layout.replicas && slot < layout.slots && Some(range.end) <= self.ready
-        );
-        let offset = layout.offset::<T>(layout.buffer(replica, slot), range.start);
-        // SAFETY: it is published, so nobody writes it until the step is closed.
-        unsafe { mapping.slice(offset, range.len()) }
-    }
-
-    /// Writes a range of the result.
-    pub fn write_result(&mut self, range: Range<usize>, sums: &[T]) {
-        let GradientStore { layout, mapping, .. } = &*self.store;
+    /// A range of the stripe: in each of `slots`, and in the result.
+    pub fn lend(
+        &mut self,
+        slots: &[(Replica, usize)],
+        range: Range<usize>,
+    ) -> (SmallVec<[Values<'_, T>; 8]>, &mut [T]) {
+        let (GradientStore { layout, mapping, .. }, start) =
+            (&*self.store, range.start % self.period);
+        assert!(self.stripe.start <= start && start + range.len() <= self.stripe.end);
         assert!(Some(range.end) <= self.ready);
-        let offset = layout.offset::<T>(0, range.start);
-        // SAFETY: no writer combines in such a job, and all have begun this step, so none still reads
-        // the last step's result.
-        self.store.write_mode().copy(unsafe { mapping.slice_mut(offset, range.len()) }, sums);
+        let term = |&(replica, slot): &(Replica, usize)| {
+            assert!(replica.0 < layout.replicas && slot < layout.slots);
+            let offset = layout.offset::<T>(layout.buffer(replica, slot), range.start);
+            // SAFETY: it is published, so nobody writes it until the step is closed.
+            Values::Input(unsafe { mapping.slice(offset, range.len()) })
+        };
+        // SAFETY: no writer combines in such a job, and the other instances have other stripes. All
+        // have begun this step, so none still reads the last step's result.
+        let result = unsafe { mapping.slice_mut(layout.offset::<T>(0, range.start), range.len()) };
+        (slots.iter().map(term).collect(), result)
     }
 }
 
@@ -300,6 +324,20 @@ impl<T: Float> SlotWriter<'_, T> {
             let output = unsafe { mapping.slice_mut(offset, place.len()) };
             // x + -0.0 is x for every x. With +0.0, a sum of -0.0 would change its sign.
             output.fill(T::from(-0.0));
+        }
+    }
+
+    /// Writes which parameters had a gradient into the first `slots`, so that this is summed too.
+    pub fn write_flags(&mut self, slots: usize) {
+        let GradientStore { layout, mapping, .. } = self.store;
+        assert!(self.published < layout.parameters.len() && slots <= layout.slots);
+        let Some(place) = &layout.flags else { return };
+        for slot in 0..slots {
+            let offset = layout.offset::<T>(layout.buffer(self.replica, slot), place.start);
+            // SAFETY: until all parameters are published, only this writer uses the place.
+            let output = unsafe { mapping.slice_mut(offset, place.len()) };
+            let pairs = output.iter_mut().zip(self.store.flags(self.replica));
+            pairs.for_each(|(value, flag)| *value = T::from(f32::from(flag.load(Relaxed))));
         }
     }
 

@@ -22,14 +22,14 @@ pub(super) struct Yielding {
 }
 
 impl Yielding {
-    /// Yields until `is_done`, or for a short while, or not at all.
-    pub fn until(&self, mut is_done: impl FnMut() -> bool) {
+    /// Yields until `is_done`, or for a short while and `more_time`, or not at all.
+    pub fn until(&self, more_time: Duration, mut is_done: impl FnMut() -> bool) {
         if let Some(left) = self.waits_to_skip.load(Relaxed).checked_sub(1) {
             return self.waits_to_skip.store(left, Relaxed);
         }
         let (start, penalty) = (Instant::now(), self.penalty.load(Relaxed));
         let mut waited = Duration::ZERO;
-        while waited < LIMIT && !is_done() {
+        while waited < LIMIT + more_time && !is_done() {
             thread::yield_now();
             let before = std::mem::replace(&mut waited, start.elapsed());
             if waited - before > LIMIT {

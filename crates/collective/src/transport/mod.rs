@@ -1,13 +1,12 @@
 //! Moves frames between instances that share no memory: by TCP, or by Open MPI.
 //!
-//! Bytes move only while an instance is in a collective or a gradient step, or has a message open.
-//! Each of those ends only when the transport has sent all its frames.
+//! A *frame* is a string of bytes. Two instances have several *lanes*, in each of which frames keep
+//! their order. Bytes move only while an instance is in a collective or a gradient step, or has a
+//! message open. Each of those ends only when the transport has sent all its frames.
 
-mod frame;
 pub(crate) mod mpi;
 mod tcp;
 
-use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,8 +15,9 @@ use podrun_layout::{Instance, ranges};
 use podrun_log::debug;
 use podrun_rendezvous::{Client, InstanceStatus, Network, StatusTable, TransportConfig};
 
-pub(crate) use self::frame::{Frame, FrameKind, Traffic};
+pub(crate) use self::tcp::MAX_FRAME_BYTES;
 use self::tcp::Tcp;
+use crate::buffer::Buffer;
 use crate::error::Error;
 
 /// How long an instance that leaves tries to tell its peers why.
@@ -25,28 +25,69 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a collective that waits may keep the messages from the network.
 const SHARED_TIMEOUT: Duration = Duration::from_millis(1);
 
-/// What each transport implements: it sends and receives frames.
-pub(crate) trait FrameIo: Send {
-    /// Queues `frame`, without waiting. Frames to one peer keep their order.
-    fn send(&mut self, peer: Instance, frame: Arc<Frame>);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Lane(u8);
 
-    fn num_unsent(&self, peer: Instance, traffic: Traffic) -> usize;
+impl Lane {
+    /// For two that send each other a frame in the same call.
+    pub const PAIR: Self = Self(0);
+    /// For a frame that gets no answer.
+    pub const ONE_WAY: Self = Self(1);
+    /// For the packets of messages, which belong to no collective.
+    pub const MESSAGES: Self = Self(2);
+    /// This carries nothing but its end.
+    const WATCH: Self = Self(3);
+
+    /// For pieces on their way to their owners.
+    pub fn to_owner(number: usize) -> Self {
+        Self(4 + 2 * number as u8)
+    }
+
+    /// For pieces that their owners pass on.
+    pub fn from_owner(number: usize) -> Self {
+        Self(5 + 2 * number as u8)
+    }
+}
+
+pub(crate) type Route = (Instance, Lane);
+
+/// What each transport implements. Only `sleep`, `close` and the first use of a route may wait.
+pub(crate) trait Transport: Send {
+    /// Prepares for frames from a route, so that its peer can begin to send.
+    fn expect(&mut self, _from: Route) {}
+
+    /// Sends `chunks` as one frame. It keeps a copy of what it cannot send at once.
+    fn send(&mut self, to: Route, chunks: &[&[u8]]);
+
+    /// Whether a further frame would be sent soon, and not pile up.
+    fn has_room(&self, to: Route) -> bool;
+
+    /// Sends what it can. Returns the routes that have something left.
+    fn flush(&mut self) -> io::Result<Vec<Route>>;
+
+    /// The next frame, if it has come.
+    fn receive(&mut self, from: Route) -> Result<Option<Buffer>, Disconnect>;
+
+    /// Fills `target` with the next frame. Until it returns true, call it with the same target.
+    fn receive_into(&mut self, from: Route, target: &mut [u8]) -> Result<bool, Disconnect> {
+        let Some(frame) = self.receive(from)? else { return Ok(false) };
+        if frame.values::<u8>().len() != target.len() {
+            return Err(Disconnect::Garbled);
+        }
+        target.copy_from_slice(frame.values());
+        Ok(true)
+    }
+
+    /// Waits until more can be sent, or something comes from one of `routes`.
+    fn sleep(&mut self, routes: &[Route], timeout: Duration) -> io::Result<()>;
 
     /// Whether it may be used while the program's own threads run.
     fn allows_threads(&self) -> bool {
         true
     }
 
-    /// Sends to and receives from `peers`. If nothing can move, waits for up to `timeout`.
-    fn progress(
-        &mut self,
-        peers: &[Instance],
-        timeout: Duration,
-        inbox: &mut ReceivedFrames,
-    ) -> io::Result<()>;
-
-    /// Sends `close_frame` to all who may wait for this instance, and nothing after it.
-    fn close(&mut self, close_frame: Arc<Frame>);
+    /// Tells all who may wait for this instance its `reason`, and sends nothing after that.
+    fn close(&mut self, reason: &[u8]);
 }
 
 /// Why nothing more will come from a peer.
@@ -55,55 +96,25 @@ pub(crate) enum Disconnect {
     Left,
     Failed(Error),
     Unreachable(String),
+    /// A frame has failed its authentication.
+    Tampered,
+    /// A frame does not fit the protocol.
+    Garbled,
 }
 
-/// The received frames, by sender and kind. The collectives' windows bound their number.
-#[derive(Default)]
-pub(crate) struct ReceivedFrames {
-    queues: HashMap<(Instance, FrameKind), VecDeque<Arc<Frame>>>,
-    disconnects: HashMap<Instance, Disconnect>,
-}
-
-impl ReceivedFrames {
-    pub fn push(&mut self, peer: Instance, frame: Arc<Frame>) {
-        if frame.kind() != FrameKind::Close {
-            return self.queues.entry((peer, frame.kind())).or_default().push_back(frame);
-        }
-        let failure = postcard::from_bytes(frame.values()).ok();
-        let failure = failure.map(Error::from_failure);
-        self.end(peer, failure.map_or(Disconnect::Left, Disconnect::Failed));
-    }
-
-    /// Records why `peer` has disconnected. The first reason is kept.
-    pub fn end(&mut self, peer: Instance, disconnect: Disconnect) {
-        debug!("the connection from instance {peer} has ended: {disconnect:?}");
-        self.disconnects.entry(peer).or_insert(disconnect);
-    }
-
-    pub fn disconnect(&self, peer: Instance) -> Option<&Disconnect> {
-        self.disconnects.get(&peer)
-    }
-
-    pub fn count(&self, peer: Instance, kind: FrameKind) -> usize {
-        self.queues.get(&(peer, kind)).map_or(0, VecDeque::len)
-    }
-
-    pub fn peek(&self, peer: Instance, kind: FrameKind) -> Option<&Frame> {
-        self.queues.get(&(peer, kind))?.front().map(Arc::as_ref)
-    }
-
-    pub fn take(&mut self, peer: Instance, kind: FrameKind) -> Option<Arc<Frame>> {
-        self.queues.get_mut(&(peer, kind))?.pop_front()
+impl Disconnect {
+    fn of_reason(reason: &[u8]) -> Self {
+        postcard::from_bytes(reason).map(Error::from_failure).map_or(Self::Left, Self::Failed)
     }
 }
 
 /// One instance's side of the network.
 pub(crate) struct NetState {
-    pub transport: Box<dyn FrameIo>,
-    pub inbox: ReceivedFrames,
+    pub transport: Box<dyn Transport>,
     /// Whether messages use it too, so that a collective must not hold it for long.
     pub is_shared: bool,
-    is_closed: bool,
+    /// Another thread may have failed and closed the transport, which must not reconnect.
+    pub is_closed: bool,
 }
 
 impl NetState {
@@ -114,10 +125,10 @@ impl NetState {
         table: &Arc<StatusTable>,
         instance: Instance,
     ) -> io::Result<Self> {
-        let transport: Box<dyn FrameIo> = match &network.transport {
-            &TransportConfig::Tcp(key) => {
+        let transport: Box<dyn Transport> = match &network.transport {
+            &TransportConfig::Tcp { key, is_encrypted } => {
                 debug!("using TCP between {} hosts", network.hosts.len());
-                Box::new(Tcp::new(instance, client.clone(), Arc::clone(network), key))
+                Box::new(Tcp::new(instance, client.clone(), Arc::clone(network), key, is_encrypted))
             }
             TransportConfig::Mpi(_) if client.run > 1 => {
                 return Err(io::Error::other(
@@ -141,30 +152,31 @@ impl NetState {
                 Box::new(mpi::Mpi::new(leaders.collect(), move || table.mark_gone(instance))?)
             }
         };
-        Ok(Self { transport, inbox: ReceivedFrames::default(), is_shared: false, is_closed: false })
+        Ok(Self { transport, is_shared: false, is_closed: false })
     }
 
-    pub fn progress(&mut self, peers: &[Instance], timeout: Duration) -> io::Result<()> {
-        // Another thread has failed and closed the transport, which must not reconnect.
+    /// See [`Transport::flush`]. Each turn on the network begins with this.
+    pub fn flush(&mut self) -> io::Result<Vec<Route>> {
         if self.is_closed {
-            return Err(io::ErrorKind::NotConnected.into());
+            Err(io::ErrorKind::NotConnected.into())
+        } else {
+            self.transport.flush()
         }
+    }
+
+    pub fn sleep(&mut self, routes: &[Route], timeout: Duration) -> io::Result<()> {
         let timeout = if self.is_shared { timeout.min(SHARED_TIMEOUT) } else { timeout };
-        self.transport.progress(peers, timeout, &mut self.inbox)
+        self.transport.sleep(routes, timeout)
     }
 
-    pub fn close(&mut self, close_frame: Arc<Frame>) {
+    /// Tells the peers that `instance` has left, and why if it has failed.
+    pub fn close(&mut self, instance: Instance, failure: Option<&Error>) {
+        let encode = |error: &Error| {
+            let mut failure = error.to_failure(instance);
+            failure.message = failure.message.chars().take(4096).collect();
+            postcard::to_stdvec(&failure).ok()
+        };
         self.is_closed = true;
-        self.transport.close(close_frame);
+        self.transport.close(&failure.and_then(encode).unwrap_or_default());
     }
-}
-
-/// The last frame of `instance`, with the reason if it has failed.
-pub(crate) fn close_frame(instance: Instance, failure: Option<&Error>) -> Arc<Frame> {
-    let encode = |error: &Error| {
-        let mut failure = error.to_failure(instance);
-        failure.message = failure.message.chars().take(4096).collect();
-        postcard::to_stdvec(&failure).ok()
-    };
-    Frame::of(FrameKind::Close, &[&failure.and_then(encode).unwrap_or_default()])
 }

@@ -3,15 +3,18 @@
 
 mod buffers;
 mod collectives;
+mod encryption;
 mod faults;
 mod gradients;
 mod hosts;
 mod messages;
 mod schedule;
+mod traffic;
 
 use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use podrun_collective::{Group, join};
 use podrun_layout::Instance;
@@ -25,19 +28,32 @@ fn seeded(cases: u32) -> Config {
     Config { rng_seed: RngSeed::Fixed(1), cases, failure_persistence: None, ..Config::default() }
 }
 
-/// The number of instances on each host: often one host, and up to four.
+/// The number of instances on each host: often one host, and up to ten.
 fn placements() -> impl Strategy<Value = Vec<usize>> {
-    prop_oneof![(1..8usize).prop_map(|all| vec![all]), proptest::collection::vec(1..4usize, 2..5)]
+    let several = |each, hosts| proptest::collection::vec(each, hosts);
+    prop_oneof![
+        3 => (1..8usize).prop_map(|all| vec![all]),
+        3 => several(1..4usize, 2..5),
+        1 => several(2..4, 2..4),
+        1 => several(1..2, 2..8),
+        1 => several(1..3, 5..11),
+    ]
 }
 
 /// One for each host, with `counts` instances, joined over loopback.
 fn open_hosts(counts: &[usize]) -> Vec<Server> {
+    // Like the round trip, this goes by the counts, so that a test of several placements has both.
+    open_hosts_by(counts, counts[0] != 2, |port| port)
+}
+
+/// The hosts reach a router's port at the one that `relay` returns for it.
+fn open_hosts_by(counts: &[usize], is_encrypted: bool, relay: impl Fn(u16) -> u16) -> Vec<Server> {
     let key = Key::random().unwrap();
     let routers: Vec<_> =
-        (0..counts.len()).map(|host_id| Router::open(&key, host_id).unwrap()).collect();
+        (0..counts.len()).map(|host_id| Router::open(&key, host_id, None).unwrap()).collect();
     let host = |(host_id, router): (usize, &Router)| {
         let first = counts[..host_id].iter().sum();
-        let addresses = vec![(Ipv4Addr::LOCALHOST, router.port()).into()];
+        let addresses = vec![(Ipv4Addr::LOCALHOST, relay(router.port())).into()];
         NetworkHost {
             name: format!("host{host_id}"),
             instances: first..first + counts[host_id],
@@ -47,8 +63,10 @@ fn open_hosts(counts: &[usize]) -> Vec<Server> {
     };
     let network = Network {
         hosts: routers.iter().enumerate().map(host).collect(),
-        transport: TransportConfig::Tcp(key),
+        transport: TransportConfig::Tcp { key, is_encrypted },
         timeout: Network::DEFAULT_TIMEOUT,
+        // Distant hosts have other rounds and pieces.
+        round_trip: Duration::from_millis(u64::from(counts[counts.len() - 1] == 2)),
     };
     let open = |(host, router): (&NetworkHost, _)| {
         let mut rendezvous = Server::open(host.instances.clone(), counts != [2]).unwrap();
@@ -87,7 +105,15 @@ fn serving<T: Send>(
 
 /// Runs `body` as each instance of a job on hosts with `counts`, and returns what each returned.
 fn job_on<T: Send>(counts: &[usize], body: impl Fn(usize, Group) -> T + Sync) -> Vec<T> {
-    serving(open_hosts(counts), counts, |addresses| {
+    job_of(open_hosts(counts), counts, body)
+}
+
+fn job_of<T: Send>(
+    hosts: Vec<Server>,
+    counts: &[usize],
+    body: impl Fn(usize, Group) -> T + Sync,
+) -> Vec<T> {
+    serving(hosts, counts, |addresses| {
         let instances = addresses.len();
         let instance = |own| body(own, join(&addresses[own], Instance(own), instances).unwrap());
         thread::scope(|scope| {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Mutex;
 
-use podrun_net::{Key, Listener, SecureStream};
+use podrun_net::{Key, Listener, PortRange, SecureStream};
 use podrun_protocol::Link;
 use podrun_protocol::handshake::{Callback, check_version};
 
@@ -20,7 +20,12 @@ pub(super) struct CallbackListener {
 
 impl CallbackListener {
     /// See [`Callback`] for `host_variable` and `fix`.
-    pub fn open(targets: Vec<AgentTarget>, host_variable: &str, fix: &str) -> io::Result<Self> {
+    pub fn open(
+        targets: Vec<AgentTarget>,
+        ports: Option<PortRange>,
+        host_variable: &str,
+        fix: &str,
+    ) -> io::Result<Self> {
         let awaited: HashMap<_, _> =
             targets.into_iter().map(|one| (one.name, one.events)).collect();
         let (key, awaited) = (Key::random()?, Mutex::new(awaited));
@@ -34,7 +39,7 @@ impl CallbackListener {
                 Err(error) => events.send(LinkEvent::Closed(Some(error.to_string()))),
             }
         };
-        let listener = Listener::open(key, 0, admit)?;
+        let listener = Listener::open_in(key, ports, admit)?;
         let addresses = podrun_net::addresses(listener.port());
         let callback =
             Callback { key, addresses, host_variable: host_variable.into(), fix: fix.into() };

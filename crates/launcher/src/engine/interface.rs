@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use podrun_console::Error;
 use podrun_layout::hosts::ListedHost;
+use podrun_net::PortRange;
 use podrun_protocol::handshake::Login;
 use rustix::process::Pid;
 
@@ -43,7 +44,8 @@ pub(crate) trait Engine {
     fn add_variables(&self, _login: &mut Login) {}
 
     /// Starts the agents without waiting. Each link, or its failure, goes to the target's `events`.
-    fn start(&mut self, targets: Vec<AgentTarget>) -> io::Result<()>;
+    /// An engine that listens does so on one of `ports`.
+    fn start(&mut self, targets: Vec<AgentTarget>, ports: Option<PortRange>) -> io::Result<()>;
 
     /// The launcher calls this when the link to `host` is up.
     fn on_connected(&mut self, _host: usize) {}

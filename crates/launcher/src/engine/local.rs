@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use podrun_console::Error;
 use podrun_layout::hosts::{ListedHost, Slots};
+use podrun_net::PortRange;
 use podrun_net::is_this_host;
 use podrun_process::{ExitReason, child};
 use podrun_protocol::Link;
@@ -46,7 +47,7 @@ impl Engine for Local {
         })
     }
 
-    fn start(&mut self, targets: Vec<AgentTarget>) -> io::Result<()> {
+    fn start(&mut self, targets: Vec<AgentTarget>, _: Option<PortRange>) -> io::Result<()> {
         for AgentTarget { events, .. } in targets {
             let mut command = child::internal_command("agent");
             command.stderr(if self.is_detached { Stdio::null() } else { Stdio::inherit() });

@@ -12,6 +12,7 @@ use std::{env, io};
 use podrun_console::Error;
 use podrun_layout::hosts::ListedHost;
 use podrun_layout::variables::text;
+use podrun_net::PortRange;
 use podrun_process::child::{self, CapturedOutput};
 use podrun_protocol::handshake::{Callback, Login};
 
@@ -84,7 +85,7 @@ impl Engine for Slurm {
 
     /// A step asks for the same GPUs on all its nodes, so there is one for each kind of grant. A
     /// node that was lost gets a step of its own, since a dead node fails its whole step.
-    fn start(&mut self, targets: Vec<AgentTarget>) -> io::Result<()> {
+    fn start(&mut self, targets: Vec<AgentTarget>, ports: Option<PortRange>) -> io::Result<()> {
         let job_id = text("SLURM_JOB_ID").unwrap_or_default();
         let grants = slurm_job::grants(&job_id).ok_or_else(|| {
             let fix = "if that job has ended, unset SLURM_JOB_ID, or give `--engine local`";
@@ -97,7 +98,7 @@ impl Engine for Slurm {
         }
         let fix = "run podrun inside sbatch";
         let listener =
-            self.listener.insert(CallbackListener::open(targets, "SLURMD_NODENAME", fix)?);
+            self.listener.insert(CallbackListener::open(targets, ports, "SLURMD_NODENAME", fix)?);
         for nodes in steps.into_values() {
             self.steps.push(JobStep::start(nodes, &grants, &listener.value)?);
         }

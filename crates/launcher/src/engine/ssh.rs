@@ -9,6 +9,7 @@ use std::{env, thread};
 
 use podrun_console::Error;
 use podrun_layout::hosts::ListedHost;
+use podrun_net::PortRange;
 use podrun_process::child::{self, CapturedOutput};
 use podrun_protocol::Link;
 use podrun_protocol::handshake::Login;
@@ -57,7 +58,7 @@ impl Engine for Ssh {
             .extend(env::vars_os().filter(|(name, _)| !is_local(&name.to_string_lossy())));
     }
 
-    fn start(&mut self, targets: Vec<AgentTarget>) -> io::Result<()> {
+    fn start(&mut self, targets: Vec<AgentTarget>, _: Option<PortRange>) -> io::Result<()> {
         for AgentTarget { name, events, .. } in targets {
             let output = CapturedOutput::new()?;
             let (ssh, stream) = podrun_ssh::spawn(&name, "watchdog", &output)?;

@@ -74,16 +74,16 @@ pub(crate) fn prepare(
     }
     let mut missing: Vec<_> = agents.all.iter().map(|agent| agent.is_closed).collect();
     let mut warnings = Vec::new();
-    let (DevicePlan { layout, contended, claims }, interfaces) = loop {
+    let (DevicePlan { layout, contended, claims }, interfaces, round_trip) = loop {
         let plan =
             plan_and_claim(setup, resources, claims, &mut agents, &mut infos, &mut warnings)?;
         warnings.extend(close_idle(&plan.layout, &mut agents, &mut infos));
         if infos.len() == 1 {
-            break (plan, vec![vec![Interface::loopback()]]);
+            break (plan, vec![vec![Interface::loopback()]], None);
         }
         let routes = setup.probe(&mut agents, &infos, 0)?.0;
         let error = match routes.choose(&agents, &infos, &mut warnings) {
-            Ok(interfaces) => break (plan, interfaces),
+            Ok(interfaces) => break (plan, interfaces, routes.round_trip),
             Err(error) if setup.min_hosts.is_some_and(|least| infos.len() > least) => error,
             Err(error) => return Err(error),
         };
@@ -106,11 +106,13 @@ pub(crate) fn prepare(
         let addresses = own.iter().map(|one| (one.address, info.port).into()).collect();
         debug!("{name} gets instances {instances:?} and GPUs {:?}, on {}", plan.gpus, own[0].name);
         members.push(NetworkHost { name, instances, id, addresses });
-        let interface = own[0].name.clone();
-        endpoints.push((id, FrameworkEndpoint { job_id: key.label(), master, interface }));
+        let (interface, ports) = (own[0].name.clone(), hosts.ports);
+        endpoints.push((id, FrameworkEndpoint { job_id: key.label(), master, interface, ports }));
     }
     let (transport, timeout) = (hosts.transport(infos.len(), key), setup.host_timeout);
-    let network = transport.map(|transport| Network { hosts: members, transport, timeout });
+    let round_trip = round_trip.unwrap_or_default();
+    let network =
+        transport.map(|transport| Network { hosts: members, transport, timeout, round_trip });
     let gpus = infos.into_iter().map(|(_, info)| info.inventory.gpus).collect();
     let footprint = Footprint { extent: extent(&layout), missing, claims };
     Ok(Prepared {

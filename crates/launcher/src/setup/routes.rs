@@ -1,6 +1,7 @@
 //! Chooses each host's address from what the others have found. No name is ever resolved.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use podrun_console::Error;
 use podrun_net::Interface;
@@ -14,19 +15,22 @@ pub(crate) struct Routes {
     hosts: BTreeMap<usize, (u32, u32)>,
     /// For each host, those that it cannot reach, with what it has tried.
     pub unreachable: BTreeMap<usize, Vec<(usize, String)>>,
+    /// The shortest that any probe has taken.
+    pub round_trip: Option<Duration>,
 }
 
 impl Routes {
     pub fn new(hosts: impl Iterator<Item = usize>) -> Self {
         let hosts = hosts.map(|host| (host, (u32::MAX, 0))).collect();
-        Self { hosts, unreachable: BTreeMap::new() }
+        Self { hosts, unreachable: BTreeMap::new(), round_trip: None }
     }
 
     pub fn add(&mut self, prober: usize, results: Vec<(usize, ProbeResult)>) {
         for (target, reached) in results {
             match (reached, self.hosts.get_mut(&target)) {
-                (Ok(bits), Some((by_all, by_any))) => {
-                    (*by_all, *by_any) = (*by_all & bits, *by_any | bits)
+                (Ok((bits, time)), Some((by_all, by_any))) => {
+                    (*by_all, *by_any) = (*by_all & bits, *by_any | bits);
+                    self.round_trip = Some(self.round_trip.map_or(time, |least| least.min(time)));
                 }
                 (Err(tried), _) => {
                     self.unreachable.entry(prober).or_default().push((target, tried))
@@ -86,4 +90,5 @@ impl Routes {
     }
 }
 
-pub(crate) const FIX: &str = "let the firewall pass TCP between the hosts, on any port";
+pub(crate) const FIX: &str =
+    "let the firewall pass TCP between the hosts, on any port or on those of --ports";

@@ -89,6 +89,7 @@ impl<'a> Setup<'a> {
                 uses_mpi: hosts.uses_mpi,
                 wants_facts: has_remote || program.is_none(),
                 subnets: hosts.subnets.clone(),
+                ports: hosts.ports,
                 has_other_hosts: hosts.list.len() > 1,
             };
             agents.send(host, &AgentCommand::Describe(Box::new(query)));

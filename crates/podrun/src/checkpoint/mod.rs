@@ -171,7 +171,7 @@ impl Checkpoints {
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
         self.offer_to_regroup();
-        match self.count_step() {
+        match self.count_step(&mut []) {
             Ok(true) => self.write(false, state),
             Ok(false) => Ok(()),
             Err(error) => {
@@ -182,13 +182,14 @@ impl Checkpoints {
     }
 
     /// For adapters: the first half of [`after_step`](Self::after_step). Returns whether a save is
-    /// wanted, which stays so until one begins that is not temporary.
+    /// wanted, which stays so until one begins that is not temporary. It also replaces `more` with
+    /// the greatest of all instances, which saves the caller a collective call.
     #[doc(hidden)]
     #[track_caller]
-    pub fn count_step(&mut self) -> Result<bool> {
+    pub fn count_step(&mut self, more: &mut [i64]) -> Result<bool> {
         let step = self.step + 1;
         counters(&self.job).set_step(step, step - self.first_step);
-        self.vote(self.options.every.is_due(step, self.last_save.elapsed()))?;
+        self.vote(self.options.every.is_due(step, self.last_save.elapsed()), more)?;
         self.step = step;
         if !std::mem::replace(&mut self.has_stepped, true) {
             self.report_once(Report::FirstStep(step));
@@ -291,7 +292,7 @@ impl Checkpoints {
         &mut self,
         state: impl FnOnce() -> Result<State, E>,
     ) -> Result<(), E> {
-        self.vote(true)?;
+        self.vote(true, &mut [])?;
         self.write(false, state)?;
         Ok(self.flush()?)
     }
@@ -309,13 +310,14 @@ impl Checkpoints {
     }
 
     #[track_caller]
-    fn vote(&mut self, is_due: bool) -> Result<()> {
+    fn vote(&mut self, is_due: bool, more: &mut [i64]) -> Result<()> {
         let has_failed = self.writer.as_mut().is_some_and(Writer::has_failed);
         let caught = self.signals.as_ref().map_or(0, SignalHandler::take);
         let signal = caught.max(counters(&self.job).stop_request());
-        let mut votes = [signal, is_due.into(), has_failed.into()];
+        let mut votes = [&[signal.into(), is_due.into(), has_failed.into()], &*more].concat();
         self.job.all_reduce(&mut votes, Op::Max)?;
-        let [signal, is_due, has_failed] = votes;
+        let (signal, is_due, has_failed) = (votes[0] as i32, votes[1], votes[2]);
+        more.copy_from_slice(&votes[3..]);
         self.is_due |= is_due != 0;
         self.stop_signal = self.stop_signal.max(signal);
         if has_failed == 0 { Ok(()) } else { self.flush() }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import podrun
-from podrun import _native
+from podrun import _exchange, _native
 from podrun._patches import torch as patches
 from podrun._training import consistency, messages
 from podrun.torch import _devices, _model_sync, _randomness
@@ -66,7 +66,7 @@ def materialize(
     for one in {id(one): one for one in tensors.values() if one.is_meta}.values():
         _allocate(one, device, id(one) in sharded, is_marked=id(one) not in loaded)
     before = {name: one._version for name, one in tensors.items()}
-    seed = job.broadcast_object(int(torch.randint(2**62, (), device="cpu")))
+    seed = _exchange.broadcast(job, int(torch.randint(2**62, (), device="cpu")))
     with torch.no_grad(), _randomness.preserved([device]):
         _initialize(model, "", None, {*_prefixes(fresh)}, lambda name: _seed(seed, name, device))
     for name, one in _tensors(model).items():

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 import podrun
-from podrun import _background, _native, _site
+from podrun import _background, _exchange, _native, _site
 from podrun._background import messenger
 from podrun._patches import torch as patches
 from podrun._training import consistency
@@ -147,7 +147,7 @@ def _fail(job: podrun.Job, subject: str) -> None:
         # It leaves, so that the others' next call names it as the cause.
         raise podrun.MismatchError(subject)
     try:
-        places = job.all_gather_object(f"{subject} at {_site.describe()}")
+        places = _exchange.all_gather(job, f"{subject} at {_site.describe()}")
     except podrun.PeerLostError as error:
         error.add_note(f"podrun: this instance waited for all to come to {subject}")
         raise

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import podrun
+from podrun import _exchange
 from podrun._patches import torch as patches
 from podrun._training import consistency, messages
 from podrun.torch import _model_sync
@@ -67,7 +68,7 @@ def _shard(
             f"{held[0]} stays whole while a graph or another tensor refers to it, such as the "
             "outputs of a trial run or a loaded dictionary; `del` those"
         )
-    everywhere = set.intersection(*job.all_gather_object(free))
+    everywhere = set.intersection(*_exchange.all_gather(job, free))
     for parameter in (one for one in whole if names[id(one)] in everywhere):
         _model_sync.broadcast(job, [parameter])
         sharded = tensor.shard(parameter, device)

@@ -3,13 +3,12 @@
 
 use std::ffi::{OsStr, c_int, c_void};
 use std::path::Path;
-use std::sync::Arc;
 use std::{io, mem, ptr};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use podrun_rendezvous::MPI_LIBRARY;
 
-use crate::transport::Frame;
+use crate::buffer::Buffer;
 
 const RTLD_NOLOAD: c_int = 4;
 const THREAD_MULTIPLE: c_int = 3;
@@ -174,8 +173,9 @@ impl Communicator {
         Ok(all)
     }
 
-    pub fn send(&self, rank: usize, frame: Arc<Frame>) -> io::Result<Pending<Arc<Frame>>> {
-        let (start, len) = (frame.bytes().as_ptr().cast_mut(), frame.bytes().len() as c_int);
+    pub fn send(&self, rank: usize, frame: Buffer) -> io::Result<Pending<Buffer>> {
+        let (start, len) =
+            (frame.values::<u8>().as_ptr().cast_mut(), frame.values::<u8>().len() as c_int);
         let mut pending = Pending { request: NULL, memory: mem::ManuallyDrop::new(frame) };
         // SAFETY: a send only reads, and the frame stays as it is until the request has completed.
         let code = unsafe {

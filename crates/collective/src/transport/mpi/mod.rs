@@ -1,4 +1,5 @@
 //! Frames over Open MPI, so that the cluster's own fabric carries them. An instance is its rank.
+//! A frame's first byte is its lane.
 //!
 //! MPI belongs to the process, and may be finalized by the program. So the state is the process's.
 
@@ -8,30 +9,37 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, process};
 
 use podrun_layout::Instance;
 
 use self::library::{Communicator, Pending};
-use super::{CLOSE_TIMEOUT, Frame, FrameIo, ReceivedFrames, Traffic, close_frame};
+use super::{CLOSE_TIMEOUT, Disconnect, Lane, Route, Transport};
 use crate::backoff::Backoff;
+use crate::buffer::Buffer;
 
+pub(crate) const MAX_FRAME_BYTES: usize = 128 << 10;
+/// Above 64 KiB, Open MPI's TCP asks the receiver first, which cost half of a 1 Gbit/s link.
+pub(crate) const PIECE_BYTES: usize = 60 << 10;
+/// The frames of one route that may be unsent.
+const SENDS: usize = 32;
 /// Receives that are posted ahead, so that many frames can be on their way at once.
 const RECEIVES: usize = 64;
 
 static STATE: Mutex<Option<MpiState>> = Mutex::new(None);
 static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
 
-type Sending = (Traffic, Option<Pending<Arc<Frame>>>);
-
 struct MpiState {
     communicator: Communicator,
     process_id: u32,
     /// The posted receives, in the order in which MPI matches them.
     receives: VecDeque<Option<Pending<Vec<u8>>>>,
-    sends: HashMap<Instance, VecDeque<Sending>>,
+    sends: HashMap<Route, VecDeque<Option<Pending<Buffer>>>>,
+    /// The pipelines' windows bound the number of these frames.
+    inbox: HashMap<Route, VecDeque<Buffer>>,
+    ends: HashMap<Instance, Disconnect>,
     /// The instances that may wait for this one.
     peers: BTreeSet<Instance>,
     failure: Option<io::Error>,
@@ -65,13 +73,15 @@ pub(crate) fn start(
              put the library that belongs to mpirun first in LD_LIBRARY_PATH"
         )));
     }
-    let (receives, sends, peers, failure, on_leaving) = Default::default();
+    let (receives, sends, inbox, ends, peers, failure, on_leaving) = Default::default();
     let (process_id, backoff) = (process::id(), Backoff::new());
     *state = Some(MpiState {
         communicator,
         process_id,
         receives,
         sends,
+        inbox,
+        ends,
         peers,
         failure,
         backoff,
@@ -96,35 +106,40 @@ fn leave() {
     IS_FINALIZED.store(true, SeqCst);
     let Some(mut state) = STATE.try_lock().ok().and_then(|mut state| state.take()) else { return };
     state.on_leaving.take().into_iter().for_each(|tell| tell());
-    state.close(&close_frame(Instance(0), None));
+    state.close(&[]);
     state.receives.drain(..).flatten().for_each(|receive| state.communicator.cancel(receive));
 }
 
 impl MpiState {
-    fn send(&mut self, peer: Instance, frame: Arc<Frame>) {
+    fn send(&mut self, route @ (peer, lane): Route, chunks: &[&[u8]]) {
         self.backoff.note_change();
-        let traffic = frame.traffic();
+        let lane = [lane.0];
+        let frame = Buffer::of(&[&[&lane[..]], chunks].concat());
         match self.communicator.send(peer.0, frame) {
-            Ok(pending) => self.sends.entry(peer).or_default().push_back((traffic, Some(pending))),
+            Ok(pending) => self.sends.entry(route).or_default().push_back(Some(pending)),
             Err(error) => self.failure = Some(error),
         }
     }
 
     /// Returns whether anything has completed.
-    fn poll(&mut self, inbox: &mut ReceivedFrames) -> io::Result<bool> {
+    fn poll(&mut self) -> io::Result<bool> {
         self.failure.take().map_or(Ok(()), Err)?;
         let (communicator, mut has_changed) = (&self.communicator, false);
         while self.receives.len() < RECEIVES {
-            self.receives.push_back(Some(communicator.receive(vec![0; Frame::MAX_BYTES])?));
+            self.receives.push_back(Some(communicator.receive(vec![0; 1 + MAX_FRAME_BYTES])?));
         }
         while let Some((buffer, rank, len)) = communicator.test(&mut self.receives[0])? {
-            inbox.push(Instance(rank), Arc::new(Frame::parse(&buffer[..len.min(buffer.len())])?));
+            let (peer, lane, frame) = (Instance(rank), Lane(buffer[0]), &buffer[1..len.max(1)]);
+            match lane {
+                Lane::WATCH => _ = self.ends.entry(peer).or_insert(Disconnect::of_reason(frame)),
+                _ => self.inbox.entry((peer, lane)).or_default().push_back(Buffer::of(&[frame])),
+            }
             self.receives.pop_front();
             self.receives.push_back(Some(communicator.receive(buffer)?));
             has_changed = true;
         }
         for sends in self.sends.values_mut() {
-            while let Some((_, first)) = sends.front_mut()
+            while let Some(first) = sends.front_mut()
                 && communicator.test(first)?.is_some()
             {
                 sends.pop_front();
@@ -135,9 +150,9 @@ impl MpiState {
         Ok(has_changed)
     }
 
-    fn progress(&mut self, timeout: Duration, inbox: &mut ReceivedFrames) -> io::Result<()> {
+    fn sleep(&mut self, timeout: Duration) -> io::Result<()> {
         let start = Instant::now();
-        while !self.poll(inbox)? {
+        while !self.poll()? {
             if start.elapsed() >= timeout {
                 return Ok(());
             }
@@ -147,14 +162,14 @@ impl MpiState {
         Ok(())
     }
 
-    fn close(&mut self, close_frame: &Arc<Frame>) {
+    fn close(&mut self, reason: &[u8]) {
         for peer in std::mem::take(&mut self.peers) {
-            self.send(peer, Arc::clone(close_frame));
+            self.send((peer, Lane::WATCH), &[reason]);
         }
         let start = Instant::now();
         while !self.sends.is_empty()
             && let Some(timeout) = CLOSE_TIMEOUT.checked_sub(start.elapsed())
-            && self.progress(timeout, &mut ReceivedFrames::default()).is_ok()
+            && self.sleep(timeout).is_ok()
         {}
     }
 }
@@ -180,36 +195,48 @@ impl Mpi {
     }
 }
 
-impl FrameIo for Mpi {
-    fn send(&mut self, peer: Instance, frame: Arc<Frame>) {
-        // If MPI is finalized, `progress` reports that.
+// If MPI is finalized, `flush` reports that.
+impl Transport for Mpi {
+    fn send(&mut self, to: Route, chunks: &[&[u8]]) {
         let _ = with_state(|state| {
-            state.send(peer, frame);
-            Ok(state.peers.insert(peer))
+            state.send(to, chunks);
+            Ok(state.peers.insert(to.0))
         });
     }
 
-    fn num_unsent(&self, peer: Instance, traffic: Traffic) -> usize {
-        let count = |sends: &VecDeque<Sending>| sends.iter().filter(|one| one.0 == traffic).count();
-        with_state(|state| Ok(state.sends.get(&peer).map_or(0, count))).unwrap_or(usize::MAX)
+    fn has_room(&self, to: Route) -> bool {
+        with_state(|state| Ok(state.sends.get(&to).map_or(0, VecDeque::len) < SENDS))
+            .unwrap_or(false)
+    }
+
+    fn flush(&mut self) -> io::Result<Vec<Route>> {
+        with_state(|state| {
+            state.poll()?;
+            let routes = state.sends.keys().filter(|(peer, _)| !state.ends.contains_key(peer));
+            Ok(routes.copied().collect())
+        })
+    }
+
+    fn receive(&mut self, from: Route) -> Result<Option<Buffer>, Disconnect> {
+        let next = with_state(|state| {
+            let frame = state.inbox.get_mut(&from).and_then(VecDeque::pop_front);
+            let end = state.ends.get(&from.0).filter(|_| frame.is_none());
+            Ok(end.cloned().map_or(Ok(frame), Err))
+        });
+        next.unwrap_or(Ok(None))
+    }
+
+    fn sleep(&mut self, _: &[Route], timeout: Duration) -> io::Result<()> {
+        with_state(|state| state.sleep(timeout))
     }
 
     fn allows_threads(&self) -> bool {
         with_state(|state| state.communicator.allows_threads()).unwrap_or(false)
     }
 
-    fn progress(
-        &mut self,
-        _: &[Instance],
-        timeout: Duration,
-        inbox: &mut ReceivedFrames,
-    ) -> io::Result<()> {
-        with_state(|state| state.progress(timeout, inbox))
-    }
-
-    fn close(&mut self, close_frame: Arc<Frame>) {
+    fn close(&mut self, reason: &[u8]) {
         if let Some(state) = STATE.lock().unwrap_or_else(PoisonError::into_inner).as_mut() {
-            state.close(&close_frame);
+            state.close(reason);
         }
     }
 }

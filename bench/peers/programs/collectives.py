@@ -1,6 +1,7 @@
-"""Times an all-reduce from Python, by the method of `podrun bench`.
+"""Times a collective from Python, by the method of `podrun bench`.
 
-Usage: all_reduce.py podrun|mpi4py|gloo BYTES... Prints "bytes median_us" for each size.
+Usage: collectives.py podrun|mpi4py|gloo NAME BYTES... Prints "bytes median_us" for each size. Only
+Gloo has other collectives than the all-reduce here.
 """
 
 import statistics
@@ -23,6 +24,8 @@ class Library(NamedTuple):
     """From a buffer to the call that sums it."""
     max_calls_per_batch: int = 1000
     close: Callable[[], object] = lambda: None
+    other: Callable[[str, Any], tuple[Callable[[], object], Any]] | None = None
+    """From a name and a buffer to the call, and its output."""
 
 
 def with_podrun() -> Library:
@@ -50,6 +53,17 @@ def with_gloo() -> Library:
     import torch
     import torch.distributed as dist
 
+    def other(name: str, own: Any) -> tuple[Callable[[], object], Any]:
+        tensor, ranks = torch.from_numpy(own), dist.get_world_size()
+        if name == "broadcast":
+            return partial(dist.broadcast, tensor, 0), own
+        if name == "all-gather":
+            output = torch.zeros(len(own) * ranks)
+            return partial(dist.all_gather_into_tensor, output, tensor), output.numpy()
+        blocks = [*tensor.tensor_split(ranks)]
+        output = torch.zeros_like(blocks[dist.get_rank()])
+        return partial(dist.reduce_scatter, output, blocks), output.numpy()
+
     dist.init_process_group("gloo")
     return Library(
         dist.get_rank(),
@@ -57,17 +71,27 @@ def with_gloo() -> Library:
         dist.barrier,
         lambda own: partial(dist.all_reduce, torch.from_numpy(own)),
         # Its smallest call takes a thousand times as long as the others'.
-        max_calls_per_batch=5,
+        max_calls_per_batch=3,
         # A thread of Gloo's that is still at work when Python exits aborts the process.
         close=dist.destroy_process_group,
+        other=other,
     )
 
 
-def median_micros(library: Library, size: int) -> float:
-    rank, ranks, barrier, bind, most, _ = library
+def expected(name: str, first: Any, rank: int, ranks: int) -> Any:
+    """The result, where `first` is the input of rank 0."""
+    if name == "all-gather":
+        return np.concatenate([first + giver for giver in range(ranks)])
+    result = first if name == "broadcast" else ranks * first + sum(range(ranks))
+    return np.array_split(result, ranks)[rank] if name == "reduce-scatter" else result
+
+
+def median_micros(library: Library, name: str, size: int) -> float:
+    rank, ranks, barrier, bind, most, _, other = library
     pattern = ((np.arange(size // 4, dtype="u4") * np.uint32(2654435761)) >> 22).astype("f4")
     buffer = np.zeros_like(pattern)
-    call, calls = bind(buffer), max(1, min(BATCH_BYTES // size, most))
+    call, output = other(name, buffer) if other and name != "all-reduce" else (bind(buffer), buffer)
+    calls = max(1, min(BATCH_BYTES // size, most))
     times, round = np.zeros((ranks, BATCHES + 1), "f4"), 0
     for batch in range(BATCHES + 1):
         spent = 0
@@ -80,17 +104,17 @@ def median_micros(library: Library, size: int) -> float:
             spent += time.perf_counter_ns() - start
             barrier()
         times[rank, batch] = spent / calls / 1000
-        if not (buffer == ranks * (pattern + round) + sum(range(ranks))).all():
+        if not (output == expected(name, pattern + round, rank, ranks)).all():
             sys.exit(f"a value is wrong at {size} bytes")
     bind(times)()
     return float(statistics.median(times.max(axis=0)[1:]))
 
 
 def main() -> None:
-    which, *sizes = sys.argv[1:]
+    which, name, *sizes = sys.argv[1:]
     library = {"podrun": with_podrun, "mpi4py": with_mpi4py, "gloo": with_gloo}[which]()
     for size in sizes:
-        micros = median_micros(library, int(size))
+        micros = median_micros(library, name, int(size))
         if library.rank == 0:
             print(size, micros, flush=True)
     library.barrier()
