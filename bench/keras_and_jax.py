@@ -23,6 +23,9 @@ sys.path.append(str(Path(__file__).parent.parent / "examples" / "fashion_mnist")
 MICRO_BATCH, BATCHES, SAMPLES_IN_A_TURN, ROUNDS = 32, (32, 256), 2048, 21
 SIDES = [("plain", 1), ("podrun", 1), ("podrun", 2)]
 FRAMEWORKS = {"Keras on TensorFlow": "tensorflow", "Keras on JAX": "jax", "JAX with Optax": ""}
+# podrun sums between the gradients and the update, so it cannot compile the two as one.
+APART = "JAX, with the update compiled apart"
+FRAMEWORKS[APART] = ""
 Turn: TypeAlias = Callable[[], object]
 
 
@@ -60,16 +63,21 @@ def jax_turn(data: Any, batch: int, with_podrun: bool) -> Turn:
         return found["loss"] / count, (found, means)
 
     @jax.jit
-    def fused(params: Any, means: Any, moments: Any, samples: Any, step: int) -> Any:
+    def backward(params: Any, means: Any, samples: Any, step: int) -> Any:
         key = jax.random.fold_in(jax.random.key(0), step)
-        gradients, (found, means) = jax.grad(mean_loss, has_aux=True)(params, means, samples, key)
+        return jax.grad(mean_loss, has_aux=True)(params, means, samples, key)
+
+    def apart(params: Any, means: Any, moments: Any, samples: Any, step: int) -> Any:
+        gradients, (found, means) = backward(params, means, samples, step)
         params, moments = update(params, moments, gradients)
         return found, (params, means, moments)
+
+    train = apart if os.environ["ROW"] == APART else jax.jit(apart)
 
     def plain() -> object:
         state = start
         for step, own in enumerate(np.random.permutation(len(data[0])).reshape(-1, batch)):
-            _, state = fused(*state, (data[0][own], data[1][own]), step)
+            _, state = train(*state, (data[0][own], data[1][own]), step)
         return jax.block_until_ready(state)
 
     if not with_podrun:
@@ -105,14 +113,15 @@ def serve(num_samples: int, with_podrun: bool) -> None:
         print((time.perf_counter() - start) * 1000 * batch / num_samples)
 
 
-def measure(back_end: str, options: argparse.Namespace) -> Iterator[tuple[int, list[list[float]]]]:
+def measure(name: str, options: argparse.Namespace) -> Iterator[tuple[int, list[list[float]]]]:
     """For each batch size, the times of each side. Each has a process, and they take turns."""
 
     def start(side: str, replicas: int) -> subprocess.Popen[str]:
         launcher = ["podrun", "run", "--no-tags", "--stall-warning=0", f"-r{replicas}"]
         # Or each would keep off the others' cores.
         variables = os.environ | {
-            "KERAS_BACKEND": back_end,
+            "KERAS_BACKEND": FRAMEWORKS[name],
+            "ROW": name,
             "PODRUN_CLAIM_SCOPE": f"{side}{replicas}",
         }
         line, pipe = [*launcher, sys.executable, *sys.argv, f"--serve={side}"], subprocess.PIPE
@@ -136,6 +145,7 @@ def measure(back_end: str, options: argparse.Namespace) -> Iterator[tuple[int, l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
+    parser.add_argument("--only", nargs="+", choices=FRAMEWORKS, metavar="ROW")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
@@ -143,8 +153,8 @@ def main() -> None:
 
     print("| framework | batch | ratio | its own, ms | podrun, ms | with 2 replicas, ms |")
     print("|---|--:|--:|--:|--:|--:|")
-    for name, back_end in list(FRAMEWORKS.items())[options.quick :]:
-        for batch, times in measure(back_end, options):
+    for name in options.only or [*FRAMEWORKS][options.quick :]:
+        for batch, times in measure(name, options):
             ratios = [ours / theirs for theirs, ours in zip(*times[:2], strict=True)]
             ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
             medians = " | ".join(f"{statistics.median(side):.1f}" for side in times)

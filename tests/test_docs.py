@@ -24,6 +24,7 @@ REPLACED = {
     "python bench/resume.py": "python bench/resume.py --megabytes 10",
     "python bench/data_check.py": "python bench/data_check.py --steps 8",
     "python bench/recovery.py": "python bench/recovery.py --instances 2 --kills 1 --period 30",
+    "python bench/limits.py": "python bench/limits.py --rounds 1 --only broadcast",
     "python bench/audit.py": "python bench/audit.py --pairs 1",
     "--config resnet8_test": "--config resnet8_test --dataset-path $FEW_IMAGES",
     "ddp.py": "ddp.py --data $FEW_IMAGES",

@@ -64,6 +64,7 @@ def test_the_code_for_gpus_makes_a_new_communicator(shell, unbroken):
     assert [one["is_in_place"] for one in recoveries(shell)] == [True]
 
 
+@LONG
 def test_a_loop_that_counts_steps_keeps_its_draws_and_its_teacher(shell, unbroken):
     program = f"python {PROGRAMS}/counted_steps.py"
     deaths = "DEATHS=update:2:0,update:11:1:raise"

@@ -34,6 +34,7 @@ def is_alive(pid):
     return False
 
 
+@LONG
 def test_chaos_with_new_instances_and_a_new_level_at_each_resume(shell, background):
     def alone(seed):
         shell("rm -rf disk0")

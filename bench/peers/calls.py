@@ -12,6 +12,7 @@ from peers.libraries import (
     OPEN_MPI_4,
     PODRUN,
     PROGRAMS,
+    Mpi,
     compiled,
     output_of,
     podrun_run,
@@ -40,15 +41,15 @@ def printed(command: list[str], sizes: list[int]) -> dict[int, float]:
     return found
 
 
-def contenders(instances: int, name: str, sizes: list[int]) -> Contenders:
+def contenders(instances: int, name: str, sizes: list[int], mpis: list[Mpi] = MPIS) -> Contenders:
     found: Contenders = {OURS: partial(ours, instances, name, sizes)}
-    for mpi in MPIS:
+    for mpi in mpis:
         more = mpi.settings.get(name.removeprefix("shared-"), {})
         for setting, variables in {"": "", **more}.items():
             command = [*mpi.job(instances, variables), compiled(mpi), name]
             found[", ".join(filter(None, [mpi.name, setting]))] = partial(printed, command, sizes)
     # The fastest MPI leaves it behind at all sizes, so its slow start is paid for in one table.
-    if name == "all-reduce" and instances == 2:
+    if name == "all-reduce" and instances == 2 and mpis == MPIS:
         found["Gloo"] = partial(
             printed, [*podrun_run(2), *FROM_PYTHON, "gloo", "all-reduce"], sizes
         )

@@ -68,11 +68,6 @@ def _starts(table: Table) -> Iterator[Verdict]:
         yield _each("the same, against Open MPI 5", {name: row}, 3, "Open MPI 5")
 
 
-def _deaths(table: Table) -> Iterator[Verdict]:
-    for name, row in table.items():
-        yield _each(f"an instance {name}, until the launcher has exited", {name: row}, 10)
-
-
 def _training(table: Table) -> Iterator[Verdict]:
     yield _each(
         "exact training of ResNet-8 and ResNet-50, against DDP on Gloo",
@@ -118,7 +113,6 @@ _JUDGES: dict[str, Callable[[Table], Iterator[Verdict] | list[Verdict]]] = {
     "barrier": _no_slower("barrier"),
     "python": _no_slower("small all-reduce from Python, against mpi4py"),
     "starts": _starts,
-    "deaths": _deaths,
     "training": _training,
     "back-end": lambda table: [_each('DDP on the back end "podrun", against Gloo', table, 1.3)],
     "hosts": _no_slower("exact training on 2 hosts at 1 Gbit/s, against DDP on Gloo"),

@@ -2,7 +2,10 @@
  * Usage: collectives NAME BYTES... Prints "bytes median_us" for each size.
  *
  * "update" is no collective: each rank adds to its own buffer, in huge pages. Any all-reduce must
- * read and write as much, so that measures the memory's bandwidth. */
+ * read and write as much, so that measures the memory's bandwidth.
+ *
+ * Nor is "passes": each rank copies half of its buffer out, adds to the other half, and copies the
+ * first back. An all-reduce of two private buffers does that, and moves it between cores too. */
 #include <mpi.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -14,11 +17,12 @@
 enum { BATCHES = 7, BATCH_BYTES = 16 << 20, MAX_CALLS_PER_BATCH = 2000, PAGE = 4096 };
 static const double BATCH_BARRIER_SECS = 3e-3;
 enum kind {
-    ALL_REDUCE, SHARED_ALL_REDUCE, BROADCAST, ALL_GATHER, BARRIER, UPDATE, REDUCE_SCATTER, KINDS
+    ALL_REDUCE, SHARED_ALL_REDUCE, BROADCAST, ALL_GATHER, BARRIER, UPDATE, REDUCE_SCATTER, PASSES,
+    KINDS
 };
 static const char *const NAMES[KINDS] = {"all-reduce", "shared-all-reduce", "broadcast",
                                          "all-gather", "barrier",           "update",
-                                         "reduce-scatter"};
+                                         "reduce-scatter", "passes"};
 static int rank, ranks;
 
 static int32_t pattern(size_t index, uint32_t round) {
@@ -55,6 +59,20 @@ static void update(float *buffer, int count) {
         }
 }
 
+static void passes(float *buffer, int count) {
+    enum { PIECE = 8 << 10 };
+    static float memory[PIECE + PAGE] __attribute__((aligned(PAGE)));
+    /* A copy is slow if both sides have nearly the same place in their pages. */
+    float *restrict scratch = memory + ((uintptr_t)buffer + PAGE / 2) % PAGE / sizeof(float);
+    for (int start = 0; start < count; start += 2 * PIECE) {
+        int len = (count - start < 2 * PIECE ? count - start : 2 * PIECE) / 2;
+        float *own = buffer + start, *other = own + len;
+        memcpy(scratch, other, (size_t)len * sizeof(float));
+        for (int i = 0; i < len; i++) scratch[i] = own[i] += scratch[i];
+        memcpy(other, scratch, (size_t)len * sizeof(float));
+    }
+}
+
 static int block_start(int count, int giver) {
     return giver * (count / ranks) + (giver < count % ranks ? giver : count % ranks);
 }
@@ -74,6 +92,7 @@ static void call(enum kind kind, float *buffer, float *gathered, int count) {
         MPI_Allgather(buffer, count, MPI_FLOAT, gathered, count, MPI_FLOAT, MPI_COMM_WORLD);
         break;
     case BARRIER: MPI_Barrier(MPI_COMM_WORLD); break;
+    case PASSES: passes(buffer, count); break;
     case UPDATE: update(buffer, count); break;
     default: MPI_Allreduce(MPI_IN_PLACE, buffer, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     }
@@ -132,7 +151,7 @@ static double median_seconds(enum kind kind, size_t bytes) {
                   ranks * (ranks - 1) / 2);
         } else if (kind == BROADCAST) check(buffer, count, round, 1, 0);
         else if (kind == UPDATE) check(buffer, count, round, 1, rank + 1);
-        else check(buffer, count, round, ranks, ranks * (ranks - 1) / 2);
+        else if (kind != PASSES) check(buffer, count, round, ranks, ranks * (ranks - 1) / 2);
     }
     if (is_special) MPI_Free_mem(buffer);
     else free(buffer);

@@ -25,6 +25,9 @@ use crate::tree;
 /// The limit on what a member reads from its peers in a one-round all-reduce. The second value is
 /// for crowded cores, where a round takes longer.
 const ONE_ROUND_BYTES: [usize; 2] = [16 << 10, 64 << 10];
+/// Only one side copies during the first piece of a broadcast, and during the last.
+const BROADCAST_PIECES: usize = 32;
+const MIN_BROADCAST_PIECE_BYTES: usize = 32 << 10;
 const MAX_BUFFER_BYTES: usize = 1 << 40;
 
 /// Joins the job at `address` as `instance` of `instances`, and returns the group of them all.
@@ -233,7 +236,9 @@ impl Group {
         // The root posts each piece once, and all others read it from the root's mailbox.
         let (is_root, mode) =
             (source == self.channel.position, WriteMode::for_bytes(size_of_val(data)));
-        for piece in pieces(data.len(), MAILBOX_BYTES / size_of::<T>()) {
+        let bytes = (size_of_val(data) / BROADCAST_PIECES).next_power_of_two();
+        let bytes = bytes.clamp(MIN_BROADCAST_PIECE_BYTES, MAILBOX_BYTES);
+        for piece in pieces(data.len(), bytes / size_of::<T>()) {
             if is_root {
                 put(exchange.outbox(), &data[piece.clone()]);
             }

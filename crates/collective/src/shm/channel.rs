@@ -28,7 +28,7 @@ use crate::span::HostSpan;
 /// The bytes of all of a member's cells, few enough to stay in its L2 cache.
 const CELLS_BYTES: usize = 512 << 10;
 /// Larger cells save no time on rounds, and leave less of that cache to the data.
-const MAX_CELL_BYTES: usize = 128 << 10;
+const MAX_CELL_BYTES: usize = 64 << 10;
 pub(crate) const MAILBOX_BYTES: usize = 128 << 10;
 const CACHE_LINE: usize = 64;
 const PAGE: usize = 4 << 10;

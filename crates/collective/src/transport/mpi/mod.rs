@@ -205,8 +205,10 @@ impl Transport for Mpi {
     }
 
     fn has_room(&self, to: Route) -> bool {
-        with_state(|state| Ok(state.sends.get(&to).map_or(0, VecDeque::len) < SENDS))
-            .unwrap_or(false)
+        let has_room = |state: &MpiState| {
+            state.sends.get(&to).map_or(0, VecDeque::len) < SENDS || state.ends.contains_key(&to.0)
+        };
+        with_state(|state| Ok(has_room(state))).unwrap_or(false)
     }
 
     fn flush(&mut self) -> io::Result<Vec<Route>> {

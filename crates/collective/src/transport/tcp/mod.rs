@@ -106,6 +106,9 @@ impl Tcp {
                 }
             }
             self.connections.insert(id, connection);
+            // While this instance connects to many, theirs must not pile up in the router. An error
+            // shows again in `flush`.
+            self.should_accept |= self.accept().is_err();
             self.watch(id);
             debug!("opened lane {lane:?} with instance {peer}");
         }
