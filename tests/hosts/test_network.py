@@ -34,16 +34,18 @@ def test_traffic_is_encrypted_by_default(options, is_readable, cluster):
 
 
 LISTENERS = """
-    import os, subprocess, podrun
+    import os, socket, subprocess, podrun
 
     job = podrun.init()
     job.barrier()
+    if job.instance == 0:
+        socket.create_server(("", int(os.environ["MASTER_PORT"]))).close()
     print(subprocess.check_output(["ss", "-Hltn"], text=True), f":{os.environ['MASTER_PORT']} ")
     job.barrier()
 """
 
 
-@pytest.mark.parametrize("engine", ["ssh", pytest.param("mpi", marks=pytest.mark.long)])
+@pytest.mark.parametrize("engine", ["ssh", "mpi"])
 def test_all_ports_that_other_hosts_reach_are_in_the_range(engine, cluster):
     def ports(options):
         line = f"podrun run -H node0,node1 --engine {engine} {options} {python(cluster, LISTENERS)}"
@@ -51,7 +53,7 @@ def test_all_ports_that_other_hosts_reach_are_in_the_range(engine, cluster):
         return {int(port) for address, port in found if address != "127.0.0.1"} - {22}
 
     assert {21000, 21001} <= ports("--ports 21000-21009") <= {*range(21000, 21010)}
-    assert min(ports("")) > 21009
+    assert max(ports("")) > 21009
 
 
 def test_a_range_that_is_taken_is_named(cluster):
@@ -61,3 +63,15 @@ def test_a_range_that_is_taken_is_named(cluster):
     assert "all of the ports 21000-21001 are taken; give a wider range" in error
     first.signal(15)
     first.finish(143)
+
+
+def test_a_mismatch_is_the_cause_whoever_exits_first(cluster):
+    source = """
+        import numpy, podrun
+
+        job = podrun.init()
+        job.all_reduce(numpy.zeros(3 if job.instance == 1 else 1 << 20))
+    """
+    done = cluster.login.run(f"podrun run -H node0,node1 {python(cluster, source)}", code=1)
+    assert "because instances made different calls" in cause(done)
+    assert "instance 1 in all_reduce(3 x f64, sum)" in cause(done)

@@ -7,6 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use podrun_console::{self as console, Error};
 use podrun_launcher::{HostChoice, Hosts, engine_names};
 use podrun_layout::hosts::{self, ListedHost};
+use podrun_layout::variables;
 use podrun_net::PortRange;
 use podrun_rendezvous::Transport;
 use podrun_ssh::FileTree;
@@ -40,7 +41,7 @@ pub struct HostAccess {
     /// What starts the job [default: slurm in an allocation, or else ssh for other hosts]
     #[arg(long, ignore_case = true, value_parser = one_of(engine_names().zip(engine_names()).collect()))]
     pub engine: Option<&'static str>,
-    /// Listen only on these TCP ports, such as 20000-20100, for a firewall [default: any]
+    /// Listen only on these TCP ports, such as 20000-20100, for a firewall [default: PODRUN_PORTS, or any]
     #[arg(long, value_name = "FIRST-LAST")]
     pub ports: Option<PortRange>,
     /// First install your public key, with ssh-copy-id, on hosts that ask for a password
@@ -62,7 +63,7 @@ pub struct HostOptions {
     /// What moves tensors between hosts; on one host, between instances [default: mpi under that engine, or else tcp]
     #[arg(long, ignore_case = true, value_parser = one_of(Transport::ALL.into()))]
     transport: Option<Transport>,
-    /// Send tensors between hosts in the clear, which is faster; only for a network that you trust
+    /// Send tensors between hosts in the clear and unchecked, which is faster; only for a network that you trust
     #[arg(long)]
     no_encryption: bool,
 }
@@ -89,8 +90,9 @@ impl HostAccess {
     /// if it lists any. If another task of `srun` runs the job, this process exits.
     pub fn open(&self, rest: HostChoice) -> Result<Hosts, Error> {
         let listed = if rest.listed.is_some() { rest.listed } else { self.listed()? };
-        let hosts =
-            Hosts::choose(HostChoice { listed, engine: self.engine, ports: self.ports, ..rest })?;
+        let usual = || PortRange::of_variable(variables::text(variables::PORTS));
+        let ports = self.ports.map_or_else(usual, |ports| Ok(Some(ports))).map_err(Error::usage)?;
+        let hosts = Hosts::choose(HostChoice { listed, engine: self.engine, ports, ..rest })?;
         if hosts.is_left_to_another_task() {
             std::process::exit(0);
         }

@@ -20,6 +20,17 @@ pub struct PortRange {
 }
 
 impl PortRange {
+    /// Its first port past the middle, and the number of ports from there on.
+    pub fn upper_half(self) -> (u16, u16) {
+        let count = (self.last - self.first).div_ceil(2);
+        (self.last - (count - 1), count)
+    }
+
+    /// The range that `PODRUN_PORTS` names, whose `text` is given.
+    pub fn of_variable(text: Option<String>) -> Result<Option<Self>, String> {
+        text.map(|text| text.parse()).transpose().map_err(|why| format!("PODRUN_PORTS: {why}"))
+    }
+
     /// All its ports, from the one that `start` picks on.
     pub fn cycle_from(self, start: usize) -> impl Iterator<Item = u16> {
         let all = self.first..=self.last;

@@ -20,7 +20,7 @@ use std::{env, io};
 use podrun_console::Error;
 use podrun_layout::{Instance, Placement};
 use podrun_log::debug;
-use podrun_net::message;
+use podrun_net::{PortClaim, message};
 use podrun_process::child::CapturedOutput;
 use podrun_process::{ExitReason, child, user_socket};
 use podrun_protocol::{Assignment, MpiOptions, Program};
@@ -64,6 +64,8 @@ pub(crate) struct OpenMpi {
     starter: Option<Pid>,
     /// A proxy exits when its stream is closed.
     proxies: HashMap<Instance, (UnixStream, RankContext)>,
+    /// Where `mpirun` or the daemon listens, if the job has a range of ports.
+    port: Option<PortClaim>,
 }
 
 impl OpenMpi {
@@ -71,10 +73,13 @@ impl OpenMpi {
         let (listener, name) = user_socket::listen("ranks")?;
         let (library, output) =
             (podrun_rendezvous::mpi_library_beside(mpirun), CapturedOutput::new()?);
-        let mut mpi =
-            Self { listener, library, name, output, starter: None, proxies: HashMap::new() };
+        let ports = assignment.endpoint.ports;
+        let port = ports.map(|_| PortClaim::new(ports)).transpose()?;
+        let (starter, proxies) = Default::default();
+        let mut mpi = Self { listener, library, name, output, starter, proxies, port };
         if assignment.host_index == 0 {
-            mpi.start(mpirun_command(assignment, mpirun), assignment)?;
+            let port = mpi.port.as_ref().map(|claim| claim.port);
+            mpi.start(mpirun_command(assignment, mpirun, port), assignment)?;
         }
         Ok(mpi)
     }

@@ -38,7 +38,12 @@ pub(super) fn mpi_hosts(assignment: &Assignment) -> Vec<(String, usize)> {
     std::iter::once(("localhost".into(), assignment.host.instances.len())).chain(others).collect()
 }
 
-pub(super) fn mpirun_command(assignment: &Assignment, mpirun: &Path) -> Command {
+/// With `own_port`, it and its daemons listen on that.
+pub(super) fn mpirun_command(
+    assignment: &Assignment,
+    mpirun: &Path,
+    own_port: Option<u16>,
+) -> Command {
     let hosts: Vec<_> =
         mpi_hosts(assignment).iter().map(|(name, ranks)| format!("{name}:{ranks}")).collect();
     let mut command = Command::new(mpirun);
@@ -71,13 +76,16 @@ pub(super) fn mpirun_command(assignment: &Assignment, mpirun: &Path) -> Command 
         command.env(format!("{prefix}_plm_{shell}_no_tree_spawn"), "1");
         command.env(format!("{prefix}_plm_{shell}_agent"), &proxy);
     }
-    if let Some(ports) = assignment.endpoint.ports {
-        let all: Vec<_> = ports.cycle_from(0).collect();
-        for (version, prefix) in [("v4", "ipv4"), ("v6", "ipv6")] {
-            command.env(format!("OMPI_MCA_btl_tcp_port_min_{version}"), all[0].to_string());
-            command.env(format!("OMPI_MCA_btl_tcp_port_range_{version}"), all.len().to_string());
-            command.env(format!("OMPI_MCA_oob_tcp_dynamic_{prefix}_ports"), ports.to_string());
-            command.env(format!("PRTE_MCA_prte_dynamic_{prefix}_ports"), ports.to_string());
+    if let Some((ports, own)) = assignment.endpoint.ports.zip(own_port) {
+        // The ranks know nothing of our claims, which begin at the range's start.
+        let (first, count) = ports.upper_half();
+        for version in ["v4", "v6"] {
+            command.env(format!("OMPI_MCA_btl_tcp_port_min_{version}"), first.to_string());
+            command.env(format!("OMPI_MCA_btl_tcp_port_range_{version}"), count.to_string());
+            // `mpirun` listens on every port that it is given.
+            for prefix in ["OMPI_MCA_oob_tcp", "PRTE_MCA_oob_tcp", "PRTE_MCA_prte"] {
+                command.env(format!("{prefix}_dynamic_ip{version}_ports"), own.to_string());
+            }
         }
     }
     // Proxies need no time to end.

@@ -63,8 +63,7 @@ pub fn free_port() -> io::Result<u16> {
 }
 
 fn port_range() -> io::Result<Option<PortRange>> {
-    let range = variables::text(variables::PORTS).map(|text| text.parse()).transpose();
-    range.map_err(|why| io::Error::other(format!("{}: {why}", variables::PORTS)))
+    PortRange::of_variable(variables::text(variables::PORTS)).map_err(io::Error::other)
 }
 
 fn find_server(

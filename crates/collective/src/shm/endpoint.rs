@@ -427,6 +427,8 @@ impl Endpoint {
             format!("instance {one} on host {host}")
         });
         let message = match disconnect {
+            // This instance is well, so the fault lies between the two.
+            Disconnect::Failed(Error::PeerLost { instance, message }) if instance == own => message,
             Disconnect::Failed(error) => return error,
             Disconnect::Left => return Error::left(peer, own, call),
             Disconnect::Unreachable(why) => format!("{here} cannot reach {there} ({why})"),

@@ -172,7 +172,10 @@ pub(crate) fn find(exits: &[ExitReport]) -> Option<RootCause> {
     let mut failures = exits.iter().filter(|report| report.is_failure());
     let first = failures.clone().next()?;
     if let Some(cause) = failures.find(|report| !report.is_secondary()) {
-        return Some(RootCause { failure: cause.failure(""), is_final: true });
+        // All instances raise this alike, so the first to exit may be any of them.
+        let mismatch = cause.last_error().and_then(|line| line.split_once("MismatchError: "));
+        let more = mismatch.map(|(_, why)| format!(", because {why}")).unwrap_or_default();
+        return Some(RootCause { failure: cause.failure(&more), is_final: true });
     }
     Some(match &first.exit.lost_peer {
         Some((peer, message)) => blame_peer(exits, first, *peer, message),

@@ -105,6 +105,10 @@ impl Attempt<'_> {
         let may_hold = recovery.can_regroup || recovery.survived.is_some() || !is_training;
         match event {
             Event::Exited(exit) if recovery.dropped.remove(&exit.exit.instance) => {}
+            // Those who were told to save exit with 1, and are no cause.
+            Event::Exited(exit)
+                if self.supervisor.state == State::AwaitingCause
+                    && recovery.savers.contains(&exit.exit.instance) => {}
             event if recovery.phase == Phase::Over => return self.decide(event),
             Event::Exited(exit) if may_hold && exit.saved_stop().is_none() => {
                 let (was_member, is_failure) =
