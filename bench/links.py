@@ -92,10 +92,13 @@ def contenders(cluster: Any, name: str, sizes: list[int]) -> dict[str, Callable[
 
 def calls(cluster: Any, name: str, sizes: list[int], rounds: int) -> Table:
     table: Table = {}
+    runs = contenders(cluster, name, sizes)
     for _ in range(rounds):
-        for contender, run in contenders(cluster, name, sizes).items():
+        for contender, run in runs.items():
             for size, micros in zip(sizes, run(), strict=True):
                 add(table, f"{name}, {size_name(size)}", contender, micros)
+        # PyTorch takes longer to start than all the others take to run.
+        runs.pop("Gloo", None)
     return table
 
 
