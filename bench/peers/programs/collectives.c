@@ -110,10 +110,10 @@ static void check(const float *values, size_t count, uint32_t round, int factor,
 
 static size_t most_calls(void) {
     double least = 1;
-    for (int probe = 0; probe < 5; probe++) {
+    for (int probe = 0; probe < 3; probe++) {
         double start = now();
-        MPI_Barrier(MPI_COMM_WORLD);
-        double spent = now() - start;
+        for (int count = 0; count < 4; count++) MPI_Barrier(MPI_COMM_WORLD);
+        double spent = (now() - start) / 4;
         least = spent < least ? spent : least;
     }
     MPI_Allreduce(MPI_IN_PLACE, &least, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);

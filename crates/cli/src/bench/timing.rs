@@ -18,7 +18,8 @@ const BATCH_BYTES: usize = 16 << 20;
 /// The limit is divided by the number of instances.
 const MAX_CALLS_PER_BATCH: usize = 2000;
 const BATCH_BARRIER_TIME: Duration = Duration::from_millis(3);
-const PROBES: usize = 5;
+const PROBES: usize = 3;
+const BARRIERS_PER_PROBE: u32 = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Collective {
@@ -96,8 +97,9 @@ fn most_calls(job: &Job) -> Result<usize> {
     let mut least = Duration::MAX;
     for _ in 0..PROBES {
         let start = Instant::now();
-        job.barrier()?;
-        least = least.min(start.elapsed());
+        // One alone takes no time on the instance that comes last.
+        (0..BARRIERS_PER_PROBE).try_for_each(|_| job.barrier())?;
+        least = least.min(start.elapsed() / BARRIERS_PER_PROBE);
     }
     let mut calls = [(BATCH_BARRIER_TIME.div_duration_f64(least) as u64).max(1)];
     job.all_reduce(&mut calls, Op::Min)?;
