@@ -12,8 +12,8 @@ from peers.figures import OURS, number, ratio, size_name
 from peers.libraries import INSTALLED, OPEN_MPI_4, OPEN_MPI_5, compiled
 
 SIZES = [1 << power for power in (16, 18, 19, 20, 22, 24, 26)]
-# For each collective, the work that it cannot do without. See collectives.c.
-LIMITS = {"all-reduce": "passes", "shared-all-reduce": "update", "broadcast": "", "all-gather": ""}
+# With the work that it cannot do without, where that is measured. See collectives.c.
+LIMITS = {"all-reduce": "passes", "shared-all-reduce": "", "broadcast": "", "all-gather": ""}
 
 
 def main() -> None:
