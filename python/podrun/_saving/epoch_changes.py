@@ -57,6 +57,8 @@ class EpochChanges:
 
     def record_of_draws(self) -> dict[str, Any]:
         """Adds the generators that were used since `after_step`, as a resume may do again."""
+        if not self._inputs_after_step:
+            return {}
         drawn = self._used_inputs(self._inputs_after_step)
         if not drawn:
             return {}
