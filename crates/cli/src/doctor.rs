@@ -2,7 +2,7 @@
 
 use clap::Args;
 use podrun_console::Error;
-use podrun_launcher::HostChoice;
+use podrun_launcher::HostSettings;
 use podrun_launcher::doctor::{self, Check};
 use serde_json::json;
 
@@ -20,7 +20,7 @@ pub struct Options {
 }
 
 pub fn doctor(options: &Options) -> Result<(), Error> {
-    let checks = doctor::examine(&options.access.open(HostChoice::default())?)?;
+    let checks = doctor::examine(&options.access.open(None, HostSettings::default())?)?;
     let is_well = checks.iter().all(|check| check.fix.is_none());
     print(&match options.json {
         true => format!("{:#}", json!({ "version": 1, "ok": is_well, "checks": checks })),

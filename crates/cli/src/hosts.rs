@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use podrun_console::{self as console, Error};
-use podrun_launcher::{HostChoice, Hosts, engine_names};
+use podrun_launcher::{HostChoice, HostSettings, Hosts, engine_names};
 use podrun_layout::hosts::{self, ListedHost};
 use podrun_layout::variables;
 use podrun_net::PortRange;
@@ -70,29 +70,39 @@ pub struct HostOptions {
 
 impl HostOptions {
     /// See [`HostAccess::open`].
-    pub fn open(&self, rest: HostChoice, is_dry_run: bool) -> Result<Hosts, Error> {
+    pub fn open(
+        &self,
+        listed: Option<Vec<ListedHost>>,
+        min_hosts: Option<usize>,
+        is_dry_run: bool,
+    ) -> Result<Hosts, Error> {
         if is_dry_run && (self.access.copy_key || self.access.sync || self.access.sync_venv) {
             return Err(Error::usage(
                 "--dry-run changes nothing on the hosts; leave out --copy-key, --sync and \
                  --sync-venv",
             ));
         }
-        self.access.open(HostChoice {
-            transport: self.transport,
-            is_unencrypted: self.no_encryption,
-            ..rest
-        })
+        let (transport, is_unencrypted) = (self.transport, self.no_encryption);
+        self.access.open(
+            listed,
+            HostSettings { transport, is_unencrypted, min_hosts, ..HostSettings::default() },
+        )
     }
 }
 
 impl HostAccess {
-    /// Returns the hosts, after copying to them what the user has asked for. Those of `rest` count
-    /// if it lists any. If another task of `srun` runs the job, this process exits.
-    pub fn open(&self, rest: HostChoice) -> Result<Hosts, Error> {
-        let listed = if rest.listed.is_some() { rest.listed } else { self.listed()? };
+    /// Returns the hosts, after copying to them what the user has asked for. `listed` comes before
+    /// the options. If another task of `srun` runs the job, this process exits.
+    pub fn open(
+        &self,
+        listed: Option<Vec<ListedHost>>,
+        rest: HostSettings,
+    ) -> Result<Hosts, Error> {
+        let listed = if listed.is_some() { listed } else { self.listed()? };
         let usual = || PortRange::of_variable(variables::text(variables::PORTS));
         let ports = self.ports.map_or_else(usual, |ports| Ok(Some(ports))).map_err(Error::usage)?;
-        let hosts = Hosts::choose(HostChoice { listed, engine: self.engine, ports, ..rest })?;
+        let settings = HostSettings { ports, ..rest };
+        let hosts = Hosts::choose(HostChoice { listed, engine: self.engine, settings })?;
         if hosts.is_left_to_another_task() {
             std::process::exit(0);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 use podrun_console::Error;
-use podrun_launcher::{HostChoice, Hosts, JobSpec, Limits, OutputOptions, Resources, Tags};
+use podrun_launcher::{Hosts, JobSpec, Limits, OutputOptions, Resources, Tags};
 use podrun_layout::{InstanceCount, Request};
 use podrun_net::is_this_host;
 use podrun_partitions::check_name;
@@ -101,8 +101,8 @@ impl LayoutOptions {
             access = partition::device_access(&store, Some(&partition));
         }
         (access.max_wait, access.wait_option) = (self.wait.unwrap_or_default(), Some("--wait"));
-        let choice = HostChoice { listed, min_hosts, ..HostChoice::default() };
-        Ok(Resources { request, hosts: self.hosts.open(choice, self.dry_run)?, uses_gpus, access })
+        let hosts = self.hosts.open(listed, min_hosts, self.dry_run)?;
+        Ok(Resources { request, hosts, uses_gpus, access })
     }
 }
 

@@ -68,7 +68,7 @@ impl Agents {
         agents
             .local
             .start(here, None)
-            .and_then(|()| agents.engine.start(elsewhere, hosts.ports))
+            .and_then(|()| agents.engine.start(elsewhere, hosts.settings.ports))
             .map(|()| agents)
     }
 

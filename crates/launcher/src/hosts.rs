@@ -30,6 +30,13 @@ pub struct HostChoice {
     pub listed: Option<Vec<ListedHost>>,
     /// One of [`engine_names`].
     pub engine: Option<&'static str>,
+    /// All else.
+    pub settings: HostSettings,
+}
+
+/// What the user has said of the hosts that holds for any list of them.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct HostSettings {
     /// The transport between hosts.
     pub transport: Option<Transport>,
     /// The fewest hosts with which the job starts, or goes on.
@@ -57,13 +64,7 @@ pub struct Hosts {
     pub(crate) new_engine: NewEngine,
     /// Whether the instances are MPI ranks.
     pub(crate) uses_mpi: bool,
-    transport: Option<Transport>,
-    /// The user's `--min-hosts`.
-    pub(crate) min_hosts: Option<usize>,
-    pub(crate) subnets: Vec<Subnets>,
-    pub(crate) ports: Option<PortRange>,
-    is_unencrypted: bool,
-    pub(crate) mpi: MpiOptions,
+    pub(crate) settings: HostSettings,
 }
 
 impl Hosts {
@@ -74,16 +75,8 @@ impl Hosts {
 
     /// Fills in what the user has left open. In an allocation, the hosts come from that.
     pub fn choose(choice: HostChoice) -> Result<Self, Error> {
-        let HostChoice {
-            listed,
-            engine,
-            transport,
-            min_hosts,
-            subnets,
-            ports,
-            is_unencrypted,
-            mpi,
-        } = choice;
+        let HostChoice { listed, engine, settings } = choice;
+        let HostSettings { transport, min_hosts, .. } = settings;
         let needs_mpi = transport == Some(Transport::Mpi);
         let uses_mpi = engine.map_or(needs_mpi, |name| name == MPI_ENGINE);
         if needs_mpi && !uses_mpi {
@@ -106,43 +99,13 @@ impl Hosts {
                 "--min-hosts is {min_hosts}; give a number from 1 to {count}, the number of hosts"
             )));
         }
-        Ok(Self {
-            list,
-            allocation,
-            named_engine: engine,
-            new_engine,
-            uses_mpi,
-            transport,
-            min_hosts,
-            subnets,
-            ports,
-            is_unencrypted,
-            mpi,
-        })
+        Ok(Self { list, allocation, named_engine: engine, new_engine, uses_mpi, settings })
     }
 
     /// Returns what the same options mean with other hosts.
     pub(crate) fn with_list(self, list: Vec<ListedHost>) -> Result<Self, Error> {
-        let Self {
-            named_engine: engine,
-            transport,
-            min_hosts,
-            subnets,
-            ports,
-            is_unencrypted,
-            mpi,
-            ..
-        } = self;
-        Self::choose(HostChoice {
-            listed: Some(list),
-            engine,
-            transport,
-            min_hosts,
-            subnets,
-            ports,
-            is_unencrypted,
-            mpi,
-        })
+        let Self { named_engine: engine, settings, .. } = self;
+        Self::choose(HostChoice { listed: Some(list), engine, settings })
     }
 
     /// Returns whether a scheduler has started several of us, and another runs the job.
@@ -173,6 +136,7 @@ impl Hosts {
     /// Returns the transport where shared memory does not serve, if `count` hosts have instances.
     pub(crate) fn transport(&self, count: usize, key: Key) -> Option<TransportConfig> {
         let usual = if self.uses_mpi { Transport::Mpi } else { Transport::Tcp };
-        self.transport.or((count > 1).then_some(usual))?.config(key, !self.is_unencrypted)
+        let HostSettings { transport, is_unencrypted, .. } = self.settings;
+        transport.or((count > 1).then_some(usual))?.config(key, !is_unencrypted)
     }
 }

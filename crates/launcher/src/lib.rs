@@ -30,7 +30,7 @@ mod spec;
 mod supervision;
 
 pub use dry_run::{DryRun, dry_run};
-pub use hosts::{HostChoice, Hosts, MPI_ENGINE, engine_names};
+pub use hosts::{HostChoice, HostSettings, Hosts, MPI_ENGINE, engine_names};
 pub use job::launch;
 pub use output::options::{OutputOptions, Tags};
 pub use spec::{DeviceAccess, JobSpec, Limits, Resources};

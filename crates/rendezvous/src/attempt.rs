@@ -18,6 +18,8 @@ pub struct AttemptInfo {
     pub is_replacement: bool,
     /// Whether it tries a new layout. It must then lose no step, since the old layout would not.
     pub is_resized: bool,
+    /// Whether the instances are MPI ranks, which cannot go on without one of them.
+    pub has_mpi_ranks: bool,
     /// The instances of the first attempt, or 0 if no launcher of ours has said.
     pub first_instances: usize,
     /// The last step that earlier attempts saved, by the hash of the checkpoint directory.

@@ -36,7 +36,6 @@ class State:
         self._replaced: set[str] = set()
         """The paths at which the run has put a new object, in this or an earlier start."""
         self._first_names = set(holders)
-        self.is_saved_in_parts = False
         """Peer copies go on after a model has become whole, as by `model.half()`."""
 
     def listed(self) -> list[Part]:
@@ -104,7 +103,9 @@ class State:
             _recovery.end(why, why)
         return self._instances.of_kept(self.likeness.changed()), set()
 
-    def prepare(self, more: Mapping[str, Any]) -> tuple[Callable[[], Snapshot], bool]:
+    def prepare(
+        self, more: Mapping[str, Any], is_in_parts: bool
+    ) -> tuple[Callable[[], Snapshot], bool]:
         """Runs on all instances before a save, and also returns whether the state is sharded.
 
         The function that it returns runs only on those that write.
@@ -115,7 +116,7 @@ class State:
         of_instances, unwatched = self._gather()
         self.likeness.own |= unwatched
         added = {instances.NAME: of_instances} | dict(more)
-        is_sharded = self.is_saved_in_parts or self.is_sharded()
+        is_sharded = is_in_parts or self.is_sharded()
         return functools.partial(self._snapshot, added, is_sharded), is_sharded
 
     def _snapshot(self, added: dict[str, Any], is_sharded: bool) -> Snapshot:

@@ -57,7 +57,6 @@ class Survival(_recovery.Saver):
     def _prepare_for_deaths(self) -> None:
         if self._peer_copy_every and (_recovery.state.is_sharded or self._state.is_sharded()):
             self._timing.peer_copy_every = self._peer_copy_every
-            self._state.is_saved_in_parts = True
             _native.report_can_regroup(_native.members(), True)
         else:
             self._state.watch_likeness(self._timing.step)

@@ -294,7 +294,7 @@ class SaveTiming:
         # A resume also runs the code around the earlier loaders, whose changes are not known.
         own |= {"changed": None} if is_unknown else {}
         own |= {"after_step": sorted(self._gap.changed), "ended": self._gap.ended}
-        return self._state.prepare({resume.NAME: self._record(own)})
+        return self._state.prepare({resume.NAME: self._record(own)}, bool(self.peer_copy_every))
 
     def _places(self) -> list[EpochStep]:
         return [one._position.next for one in self._state.loaders() if one._position.is_trained]

@@ -90,7 +90,7 @@ pub fn launch(options: &Options) -> Result<(), Error> {
     arguments.extend(options.sizes()?.iter().map(|size| format!("--sizes={size}")));
     arguments.extend(json.then(|| "--json".into()));
     let request = Request::new(options.num_instances.unwrap_or(InstanceCount::PerSlot(2)));
-    let hosts = options.hosts.open(podrun_launcher::HostChoice::default(), false)?;
+    let hosts = options.hosts.open(None, None, false)?;
     let access = crate::partition::device_access(&crate::partition::store(None)?, None);
     let resources = Resources { request, hosts, uses_gpus: false, access };
     let arguments = arguments.into_iter().map(Into::into).collect();

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use podrun_console::Error;
-use podrun_launcher::{HostChoice, Hosts, JobSpec, MPI_ENGINE, Resources, Tags, engine_names};
+use podrun_launcher::{HostSettings, Hosts, JobSpec, MPI_ENGINE, Resources, Tags, engine_names};
 use podrun_layout::text::counted;
 use podrun_layout::{Binding, InstanceCount, Layout, Request, variables};
 use podrun_protocol::Program;
@@ -152,7 +152,7 @@ fn resources(
     let subnets: Vec<_> = options.hosts.host_subnet.iter().chain(network).cloned().collect();
     let open = |listed| {
         let (subnets, mpi) = (subnets.clone(), mpi.rest.clone());
-        access.open(HostChoice { listed, subnets, mpi, ..HostChoice::default() })
+        access.open(listed, HostSettings { subnets, mpi, ..HostSettings::default() })
     };
     // The key must be on the hosts before they are asked for their devices.
     let named = listed.clone().map(|all| open(Some(all))).transpose()?;

@@ -75,7 +75,10 @@ fn open(spec: JobSpec) -> Result<(JobState, Prepared), Error> {
         restarts: Restarts::new(limits.restarts),
         recoveries: Recoveries::default(),
         resizes: Resizes::default(),
-        attempt: AttemptInfo::first().map_err(cannot_start)?,
+        attempt: AttemptInfo {
+            has_mpi_ranks: hosts.uses_mpi,
+            ..AttemptInfo::first().map_err(cannot_start)?
+        },
         deadline: time_limit.and_then(|time| Instant::now().checked_add(time)),
         lost: vec![false; hosts.list.len()],
         inbox,

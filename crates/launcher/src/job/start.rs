@@ -22,7 +22,7 @@ pub(super) struct Needs<'a> {
 
 impl Needs<'_> {
     pub fn of_restart(job: &JobState) -> Self {
-        Self { min_hosts: job.spec.resources.hosts.min_hosts.or(Some(1)), shunned: &[] }
+        Self { min_hosts: job.spec.resources.hosts.settings.min_hosts.or(Some(1)), shunned: &[] }
     }
 }
 
@@ -30,7 +30,7 @@ impl Needs<'_> {
 /// follows that, and so not which hosts happen to be up.
 pub(super) fn prepare_first(job: &mut JobState) -> Result<(Prepared, Layout), Error> {
     let hosts = &job.spec.resources.hosts;
-    let needs = Needs { min_hosts: hosts.min_hosts, shunned: &[] };
+    let needs = Needs { min_hosts: hosts.settings.min_hosts, shunned: &[] };
     let may_split = needs.min_hosts.is_some_and(|least| least < hosts.list.len())
         && (hosts.new_engine)().uses_scheduler();
     let prepared = match prepare_attempt(job, needs) {

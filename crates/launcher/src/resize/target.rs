@@ -37,7 +37,7 @@ impl Target {
     ) -> Result<Self, Error> {
         if let Some(mut list) = wanted.hosts {
             self.partition = first.part_of_partition(&mut list)?;
-            if let Some(least) = self.hosts.min_hosts.filter(|&least| list.len() < least) {
+            if let Some(least) = self.hosts.settings.min_hosts.filter(|&least| list.len() < least) {
                 let why = format!("it was started with --min-hosts {least}; name that many hosts");
                 return Err(Error::usage(why));
             }

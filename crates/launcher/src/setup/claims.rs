@@ -88,7 +88,7 @@ pub(super) fn plan_and_claim(
 
 /// Also returns what to claim on each host.
 fn plan(
-    Resources { request, hosts: Hosts { list, min_hosts, .. }, uses_gpus, access }: &Resources,
+    Resources { request, hosts: Hosts { list, settings, .. }, uses_gpus, access }: &Resources,
     infos: &[(usize, HostInfo)],
     others: &[Reservation],
 ) -> Result<(DevicePlan, Vec<ClaimRequest>), Shortage> {
@@ -111,7 +111,8 @@ fn plan(
         all.push(devices);
     }
     let mut sound = all.clone();
-    let request = faulty::leave_out(&access.faulty, &mut sound, *request, min_hosts.unwrap_or(1))?;
+    let request =
+        faulty::leave_out(&access.faulty, &mut sound, *request, settings.min_hosts.unwrap_or(1))?;
     let mut plan = placement::place(request, (sound.len(), list.len()), &sound, others)?;
     let wanted = |devices: &DeviceUsage<'_>| {
         let mut wanted = devices.wanted(&plan.layout);

@@ -106,7 +106,7 @@ pub(crate) fn prepare(
         let addresses = own.iter().map(|one| (one.address, info.port).into()).collect();
         debug!("{name} gets instances {instances:?} and GPUs {:?}, on {}", plan.gpus, own[0].name);
         members.push(NetworkHost { name, instances, id, addresses });
-        let (interface, ports) = (own[0].name.clone(), hosts.ports);
+        let (interface, ports) = (own[0].name.clone(), hosts.settings.ports);
         endpoints.push((id, FrameworkEndpoint { job_id: key.label(), master, interface, ports }));
     }
     let (transport, timeout) = (hosts.transport(infos.len(), key), setup.host_timeout);

@@ -88,15 +88,16 @@ impl<'a> Setup<'a> {
                 listener: hosts.transport(hosts.list.len(), key).map(|_| (key, host)),
                 uses_mpi: hosts.uses_mpi,
                 wants_facts: has_remote || program.is_none(),
-                subnets: hosts.subnets.clone(),
-                ports: hosts.ports,
+                subnets: hosts.settings.subnets.clone(),
+                ports: hosts.settings.ports,
                 has_other_hosts: hosts.list.len() > 1,
             };
             agents.send(host, &AgentCommand::Describe(Box::new(query)));
         };
         let info =
             |_, event| if let AgentEvent::HostInfo(info) = event { Some(*info) } else { None };
-        let min_hosts = hosts.min_hosts.filter(|_| self.min_hosts == hosts.min_hosts);
+        let min_hosts =
+            hosts.settings.min_hosts.filter(|_| self.min_hosts == hosts.settings.min_hosts);
         let gather = AnswerCollector { was_lost, min_hosts, ..self.gather(tolerated) };
         let infos = gather.collect(&mut agents, None, on_connected, info)?;
         agents.engine.on_all_connected();

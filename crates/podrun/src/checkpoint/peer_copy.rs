@@ -1,10 +1,8 @@
 //! Keeps each part of a sharded state in two instances' memory, for the survivors of a death.
 
-use std::env;
-
 use podrun_collective::{Error, Result};
 use podrun_layout::Instance;
-use podrun_rendezvous::Report;
+use podrun_rendezvous::{AttemptInfo, Report};
 use serde_json::{Map, Value};
 
 use super::agreement::{broadcast, gather};
@@ -37,7 +35,8 @@ pub struct PeerCopies {
 impl PeerCopies {
     /// A collective call.
     fn new(job: &Job, directory_key: u64) -> Result<Self> {
-        if environment::read()?.is_none() || env::var_os("OMPI_COMM_WORLD_SIZE").is_some() {
+        let attempt = AttemptInfo::of_this_process().map_err(Error::Setup)?;
+        if environment::read()?.is_none() || attempt.has_mpi_ranks {
             return Err(Error::InvalidArgument(
                 "survivors can save a peer's copy only under `podrun run`, and without MPI; start \
                  the job in that way, or drop `peer_copy_every`"

@@ -164,7 +164,7 @@ impl Attempt<'_> {
             return (Some(error.into()), false);
         }
         // The user's own arguments may have asked `mpirun` for a report.
-        let is_asked = self.job.spec.resources.hosts.mpi.arguments().next().is_some();
+        let is_asked = self.job.spec.resources.hosts.settings.mpi.arguments().next().is_some();
         if let Some(Failure { error, .. }) = &mut failure {
             self.add_outcome_of_recovery(error);
             let is_new =

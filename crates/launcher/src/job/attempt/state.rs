@@ -69,7 +69,7 @@ fn send_assignments(job: &JobState, Prepared { agents, layout, hosts, network, .
             time_to_save: limits.time_to_save(),
             endpoint: endpoint.clone(),
             network: network.clone(),
-            mpi: resources.hosts.mpi.clone(),
+            mpi: resources.hosts.settings.mpi.clone(),
             partition_id: resources.access.partition.as_ref().map(|one| one.id.clone()),
             gpu_sharers: layout.hosts.iter().filter_map(HostPlan::gpu_sharers).max(),
         };
