@@ -34,10 +34,11 @@ REPLACED = {
     # The release build would take ten minutes. The long tests make it.
     "cargo run --release": "cargo run --profile test",
     "scripts/test": "bash -nv scripts/test",
-    # tests/hosts/test_manual.py runs these, and the blocks of hosts.md, on a cluster.
+    # tests/hosts runs these, and the blocks of hosts.md and kubernetes.md, on a cluster.
     "-H node0,node1": "-H localhost",
     "python bench/links.py": "python bench/links.py --help",
     "python bench/hosts.py": "python bench/hosts.py --help",
+    "python bench/kubernetes_start.py": "python bench/kubernetes_start.py --help",
 }
 # Blocks with one of these are long runs even so.
 LONG = re.compile(
@@ -57,7 +58,7 @@ def blocks(language):
     return [
         pytest.param(block, id=f"{page.name}-{number}", marks=marks(block))
         for page in PAGES
-        if page.name != "hosts.md"
+        if page.name not in ("hosts.md", "kubernetes.md")
         for number, block in enumerate(pattern.findall(page.read_text()), start=1)
     ]
 

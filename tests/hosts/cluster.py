@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from command import Command, eventually
-from namespaces import ROOT_PATH, Namespaces, NoRights, own_files
+from namespaces import ROOT_PATH, Namespaces, NoRights, join, own_files
 
 __all__ = ["Cluster", "Host", "NoRights", "eventually"]
 
@@ -50,7 +50,7 @@ Subsystem sftp internal-sftp
 
 class Host:
     def __init__(self, name, number, ipv6):
-        self.name = name
+        self.name = self._port = name
         self.address = f"fd77::{number}" if ipv6 else f"10.77.0.{number}"
         self._number = number
         self._mac = f"02:77:00:00:00:{number:02x}"
@@ -104,6 +104,15 @@ class Host:
         """A command that runs a shell line on this host, for those who bring a terminal."""
         return [*self._namespaces.enter(), *_shell(line, env, root)]
 
+    def popen(self, argv, **options):
+        """Runs `argv` as root."""
+        return self._namespaces.popen(argv, env={"PATH": ROOT_PATH}, **options)
+
+    def join_network(self):
+        """Moves the calling thread into this host's network, for good."""
+        with open(f"/proc/{self._namespaces.pid}/ns/net") as namespace:
+            join(namespace)
+
     def processes(self):
         """The user's live processes, as (pid as this process sees it, command line)."""
         found = []
@@ -135,10 +144,10 @@ class Host:
 
     def silence(self):
         """Drops all packets to and from this host. Its link stays up, and nobody gets an error."""
-        _batch(self._switch, "ip", [f"link set {self.name} nomaster"])
+        _batch(self._switch, "ip", [f"link set {self._port} nomaster"])
 
     def unsilence(self):
-        _batch(self._switch, "ip", [f"link set {self.name} master bridge0"])
+        _batch(self._switch, "ip", [f"link set {self._port} master bridge0"])
 
     def crash(self):
         """Kills all its processes at once, for good. Its files can still be read.
@@ -189,6 +198,40 @@ class Cluster:
 
     def __exit__(self, *_):
         self._cleanup.close()
+
+    @contextlib.contextmanager
+    def container(self, name, address, script):
+        """A further host, with no sshd, on a network that the others have no route to.
+
+        It has a root folder of its own, in which `script` runs before that becomes its root.
+        """
+        lines = f"""
+            {_own_files({_STORE / "shared": SHARED})}
+            echo {name} >/proc/sys/kernel/hostname
+            echo 'hosts: files' >/etc/nsswitch.conf
+            echo '{USER}:x:{UID}:{UID}::/:/bin/sh' >>/etc/passwd
+            mkdir /run/root; mount -n -t tmpfs -o mode=755 tmpfs /run/root; cd /run/root
+            for part in /*; do
+                if [ -L $part ]; then cp -P $part .
+                elif [ -d $part ]; then
+                    mkdir .$part
+                    case $part in /run | /mnt | /workspace) ;; *) mount -n --rbind $part .$part; esac
+                fi
+            done
+            {script}
+            mkdir {SHARED[1:]} old; pivot_root . old; umount -n --lazy /old; cd /
+        """
+        host = Host(name, 0, ipv6=False)
+        host.address, host._port, host._switch = address, f"p{address[6:]}", self._switch
+        host._namespaces = Namespaces(lines, parent=self._switch)
+        with contextlib.closing(host._namespaces):
+            host._namespaces.wait()
+            # If both ends had one index, the kernel would take up to a second to see the carrier.
+            peer = f"peer name eth0 index 21 netns {host._namespaces.pid}"
+            self._link([f"link add {host._port} master bridge0 up type veth {peer}"])
+            lines = ["link set lo up", f"address add {address}/16 dev eth0", "link set eth0 up"]
+            _batch(host._namespaces, "ip", lines)
+            yield host
 
     def block(self, a, b):
         """Drops the packets between two hosts, given as objects or by name."""
@@ -245,9 +288,7 @@ class Cluster:
         shared = {_STORE / "shared": SHARED}
         if self._shared_home:
             shared[_STORE / "home"] = HOME
-        python = (ROOT / "target/venv/bin/python").resolve()
-        needed = [ROOT, ROOT / "target", python.parent.parent, Path(sys.base_prefix)]
-        files = own_files(filter(Path.exists, needed), shared)
+        files = _own_files(shared)
         for host in self.everyone:
             script = f"""
                 {files}
@@ -270,14 +311,7 @@ class Cluster:
                 f"link add {host.name} index {100 + host._number} master bridge0 up type veth "
                 f"peer name eth0 index 21 address {host._mac} netns {host._namespaces.pid}"
             )
-        # From outside its PID namespace, where those pids have a meaning.
-        subprocess.run(
-            ["nsenter", f"--target={self._switch.pid}", "--net", "ip", "-batch", "-"],
-            input="\n".join(lines) + "\n",
-            env={"PATH": ROOT_PATH},
-            text=True,
-            check=True,
-        )
+        self._link(lines)
         for host in self.everyone:
             lines = [
                 "link set lo up",
@@ -293,6 +327,16 @@ class Cluster:
             # With ARP, a silent host would soon give "No route to host".
             lines += [_neighbour(peer.address, peer._mac) for peer in self.everyone if peer != host]
             _batch(host._namespaces, "ip", lines)
+
+    def _link(self, lines):
+        # From outside the switch's PID namespace, where the pids in `lines` have a meaning.
+        subprocess.run(
+            ["nsenter", f"--target={self._switch.pid}", "--net", "ip", "-batch", "-"],
+            input="\n".join(lines) + "\n",
+            env={"PATH": ROOT_PATH},
+            text=True,
+            check=True,
+        )
 
     def _key(self, name):
         return (self._switch.root / _STORE.relative_to("/") / name).read_text()
@@ -331,8 +375,14 @@ class Cluster:
             host.write(f"{HOME}/.ssh/{name}", text, 0o600)
 
 
+def _own_files(shared):
+    python = (ROOT / "target/venv/bin/python").resolve()
+    needed = [ROOT, ROOT / "target", python.parent.parent, Path(sys.base_prefix)]
+    return own_files(filter(Path.exists, needed), shared)
+
+
 def _shell(line, env, root):
-    path = f"{ROOT}/target/venv/bin:{ROOT_PATH if root else '/usr/bin:/bin'}"
+    path = f"{ROOT}/target/venv/bin:{ROOT_PATH if root else f'/usr/bin:/bin:{HOME}/bin'}"
     variables = {
         "PATH": path,
         "HOME": "/tmp" if root else HOME,

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 from cluster import Cluster, NoRights
+from kubernetes import PROGRAMS, Kubernetes
 from slurm import Slurm
 
 
@@ -11,7 +12,11 @@ def _start(stack, *arguments, **options):
     try:
         return stack.enter_context(Cluster(*arguments, **options))
     except NoRights as error:
-        message = f"NOT TESTED: jobs on several hosts, because {error}"
+        _not_tested(f"jobs on several hosts, because {error}")
+
+
+def _not_tested(what):
+    message = f"NOT TESTED: {what}"
     if os.environ.get("CI"):
         pytest.fail(message)
     warnings.warn(message, stacklevel=1)
@@ -39,3 +44,11 @@ def slurm():
         cluster = _start(stack, 3, shared_home=True)
         with Slurm(cluster):
             yield cluster
+
+
+@pytest.fixture(scope="module")
+def control_plane():
+    if not PROGRAMS.exists():
+        _not_tested("jobs on Kubernetes, which scripts/setup installs only with micromamba or conda")
+    with contextlib.ExitStack() as stack, Kubernetes(_start(stack, 1)) as started:
+        yield started

@@ -113,15 +113,15 @@ class Namespaces:
             os.close(self._descriptors.pop())
 
 
+def join(namespace):
+    """Moves this thread into the namespace of an open file. os.setns came with Python 3.12."""
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
+        raise OSError(ctypes.get_errno(), "setns failed")
+
+
 @contextlib.contextmanager
 def _children_in(pid):
     """Meanwhile, this thread's children are born in the PID namespace of `pid`."""
-
-    def join(namespace):
-        # os.setns came with Python 3.12.
-        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
-            raise OSError(ctypes.get_errno(), "setns failed")
-
     with open("/proc/self/ns/pid") as ours, open(f"/proc/{pid}/ns/pid") as theirs:
         join(theirs)
         try:

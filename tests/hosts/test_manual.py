@@ -18,5 +18,6 @@ def test_the_commands_work(block, slurm):
 @pytest.mark.long
 def test_the_benchmarks_run(cluster, shell):
     assert "| 1 | 16 |" in shell("python bench/hosts.py --quick").stdout
+    assert "\n| 2 |" in shell("python bench/kubernetes_start.py --pods 2 --rounds 1").stdout
     table = shell("python bench/links.py --links 1ms --hosts 2 --sizes 4096 --rounds 1").stdout
     assert all(f"| {row} |" in table for row in ["all-gather, 4 KiB", "a training step"])

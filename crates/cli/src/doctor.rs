@@ -7,6 +7,7 @@ use podrun_launcher::doctor::{self, Check};
 use serde_json::json;
 
 use crate::hosts::HostAccess;
+use crate::kubernetes::KubernetesOptions;
 use crate::stdout::{print, table};
 
 #[derive(Args)]
@@ -17,10 +18,17 @@ pub struct Options {
     json: bool,
     #[command(flatten)]
     access: HostAccess,
+    #[command(flatten)]
+    kubernetes: KubernetesOptions,
 }
 
 pub fn doctor(options: &Options) -> Result<(), Error> {
-    let checks = doctor::examine(&options.access.open(None, HostSettings::default())?)?;
+    let pods = options.kubernetes.pods(&options.access, 1)?;
+    let hosts = options.access.open(None, HostSettings { pods, ..HostSettings::default() })?;
+    let checks = match hosts.settings().pods {
+        Some(_) => podrun_kubernetes::examine(hosts)?,
+        None => doctor::examine(&hosts)?,
+    };
     let is_well = checks.iter().all(|check| check.fix.is_none());
     print(&match options.json {
         true => format!("{:#}", json!({ "version": 1, "ok": is_well, "checks": checks })),
@@ -33,7 +41,7 @@ fn as_text(checks: &[Check]) -> String {
     let host = |check: &Check| check.host.clone().unwrap_or_else(|| "all".into());
     let row = |check: &Check| {
         let result = if check.fix.is_some() { "FAILED" } else { "ok" };
-        [host(check), check.check.into(), result.into(), check.found.clone()]
+        [host(check), check.check.clone(), result.into(), check.found.clone()]
     };
     let fix = |check: &Check| {
         Some(format!("\nfix for {} ({}): {}", host(check), check.check, check.fix.as_ref()?))

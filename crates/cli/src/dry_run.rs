@@ -1,9 +1,9 @@
-//! Shows a layout, as a table or as JSON.
+//! Shows a layout, as a table or as JSON, or the manifests of a job on Kubernetes.
 
 use std::collections::BTreeSet;
 
 use podrun_console::{self as console, Error};
-use podrun_launcher::DryRun;
+use podrun_launcher::{DryRun, Limits, Resources};
 use podrun_layout::{HostPlan, Placement, ranges};
 use serde_json::{Value, json};
 
@@ -14,6 +14,10 @@ pub fn show(plan: &DryRun, as_json: bool) -> Result<(), Error> {
     print(&text)?;
     plan.warnings.iter().for_each(console::warn);
     Ok(())
+}
+
+pub fn show_manifests(resources: &Resources, limits: &Limits, as_json: bool) -> Result<(), Error> {
+    print(&podrun_kubernetes::manifests(resources, limits, as_json)?)
 }
 
 fn to_table(DryRun { layout, knows_devices, .. }: &DryRun) -> String {

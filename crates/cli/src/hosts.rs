@@ -9,6 +9,7 @@ use podrun_launcher::{HostChoice, HostSettings, Hosts, engine_names};
 use podrun_layout::hosts::{self, ListedHost};
 use podrun_layout::variables;
 use podrun_net::PortRange;
+use podrun_protocol::pods::PodOptions;
 use podrun_rendezvous::Transport;
 use podrun_ssh::FileTree;
 
@@ -38,7 +39,7 @@ pub struct HostAccess {
     /// A file of hosts, in the form of Open MPI, MPICH or DeepSpeed
     #[arg(long, value_name = "FILE", conflicts_with = "hosts")]
     pub host_file: Option<PathBuf>,
-    /// What starts the job [default: slurm in an allocation, or else ssh for other hosts]
+    /// What starts the job [default: kubernetes with --image, slurm in an allocation, or else ssh for other hosts]
     #[arg(long, ignore_case = true, value_parser = one_of(engine_names().zip(engine_names()).collect()))]
     pub engine: Option<&'static str>,
     /// Listen only on these TCP ports, such as 20000-20100, for a firewall [default: PODRUN_PORTS, or any]
@@ -73,20 +74,20 @@ impl HostOptions {
     pub fn open(
         &self,
         listed: Option<Vec<ListedHost>>,
-        min_hosts: Option<usize>,
+        rest: HostSettings,
         is_dry_run: bool,
     ) -> Result<Hosts, Error> {
-        if is_dry_run && (self.access.copy_key || self.access.sync || self.access.sync_venv) {
+        if is_dry_run
+            && rest.pods.is_none()
+            && (self.access.copy_key || self.access.sync || self.access.sync_venv)
+        {
             return Err(Error::usage(
                 "--dry-run changes nothing on the hosts; leave out --copy-key, --sync and \
                  --sync-venv",
             ));
         }
         let (transport, is_unencrypted) = (self.transport, self.no_encryption);
-        self.access.open(
-            listed,
-            HostSettings { transport, is_unencrypted, min_hosts, ..HostSettings::default() },
-        )
+        self.access.open(listed, HostSettings { transport, is_unencrypted, ..rest })
     }
 }
 
@@ -98,6 +99,8 @@ impl HostAccess {
         listed: Option<Vec<ListedHost>>,
         rest: HostSettings,
     ) -> Result<Hosts, Error> {
+        let (are_pods, listed) =
+            (rest.pods.is_some(), rest.pods.as_ref().map(PodOptions::hosts).or(listed));
         let listed = if listed.is_some() { listed } else { self.listed()? };
         let usual = || PortRange::of_variable(variables::text(variables::PORTS));
         let ports = self.ports.map_or_else(usual, |ports| Ok(Some(ports))).map_err(Error::usage)?;
@@ -105,6 +108,8 @@ impl HostAccess {
         let hosts = Hosts::choose(HostChoice { listed, engine: self.engine, settings })?;
         if hosts.is_left_to_another_task() {
             std::process::exit(0);
+        } else if are_pods {
+            return Ok(hosts);
         }
         self.provision(&hosts.others().collect::<Vec<_>>()).map(|()| hosts)
     }

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use podrun_agent::watchdog;
 use podrun_console::Error;
+use podrun_kubernetes as kubernetes;
 
 use crate::{bench, demo, multi_run, poprun, run, usage, verify, vipu};
 
@@ -19,6 +20,14 @@ pub fn serve(words: &[OsString]) -> Result<(), Error> {
         "mpi-daemon" => podrun_agent::serve_ssh_proxy(rest).map_err(in_role),
         "inspector" => podrun_launcher::inspect::serve().map_err(in_role),
         "resize-check" => podrun_launcher::resize::serve_check().map_err(in_role),
+        "host-pod" => kubernetes::serve_host_pod().map_err(in_role),
+        "launcher-pod" => kubernetes::serve_launcher_pod().map_err(in_role),
+        "pod-launcher" => kubernetes::serve_launcher().map_err(in_role),
+        "attach" => kubernetes::serve_attach().map_err(in_role),
+        "kubernetes-guard" => kubernetes::serve_guard().map_err(in_role),
+        "kubernetes-follower" => {
+            kubernetes::serve_follower(&rest.join("".as_ref()).to_string_lossy())
+        }
         "store" => podrun_partitions::serve().map_err(without_cause),
         "poprun" => poprun::main(rest),
         "vipu" => vipu::main(rest),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use podrun_console::{self as console, Error};
+use podrun_kubernetes::RemoteJob;
 use podrun_process::Handle;
 use podrun_record::{Record, RecordDir, RecordStore};
 use rustix::process::{Pid, Signal};
@@ -48,7 +49,7 @@ pub fn find(name: &str) -> Result<RecordDir, Error> {
         0 => Err(Error::usage(format!(
             "there is no job {name:?} in {place}; `podrun status` lists them"
         ))),
-        1 => Ok(entries.remove(0)),
+        1 => Ok(entries.remove(0)).inspect(RemoteJob::refresh),
         count => Err(Error::usage(format!("{name:?} fits {count} jobs; give more of the name"))),
     }
 }
@@ -88,22 +89,34 @@ pub fn logs(options: &LogsOptions) -> Result<(), Error> {
     }
 }
 
+fn await_end(entry: &RecordDir) {
+    while entry.is_live() {
+        thread::sleep(POLL / 10);
+    }
+}
+
 pub fn stop(options: &StopOptions) -> Result<(), Error> {
     let entry = find(&options.job)?;
     let record = read(&entry)?;
     // Open it before checking the lock: while that is held, the pid cannot have been reused.
     let pid = Pid::from_raw(record.pid.cast_signed().max(0)).ok_or(rustix::io::Errno::SRCH);
     let launcher = pid.map_err(io::Error::from).and_then(Handle::open);
-    if entry.is_live() {
+    if let Some(remote) = RemoteJob::of(&entry) {
+        remote.stop()?;
+        await_end(&entry);
+        if entry.remote().is_some() {
+            return Err(Error::new(
+                "the job was told to stop, and is out of reach since; see `podrun status`",
+            ));
+        }
+    } else if entry.is_live() {
         check_is_here(&record).map_err(Error::usage)?;
         // SIGCONT wakes a suspended launcher. It may fail, since the launcher may already be gone.
         let sent = launcher.and_then(|launcher| {
             launcher.signal(Signal::TERM).map(|()| _ = launcher.signal(Signal::CONT))
         });
         sent.map_err(|error| Error::new(format!("cannot signal its launcher: {error}")))?;
-        while entry.is_live() {
-            thread::sleep(POLL / 10);
-        }
+        await_end(&entry);
     }
     let ending = read(&entry)?.ending.map(|ending| ending.cause.unwrap_or(ending.result));
     let ending = ending.as_deref().unwrap_or("its launcher was killed");

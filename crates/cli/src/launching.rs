@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use clap::Args;
 use podrun_console::Error;
-use podrun_launcher::{Hosts, JobSpec, Limits, OutputOptions, Resources, Tags};
+use podrun_launcher::{HostSettings, Hosts, JobSpec, Limits, OutputOptions, Resources, Tags};
 use podrun_layout::{InstanceCount, Request};
 use podrun_net::is_this_host;
 use podrun_partitions::check_name;
 use podrun_protocol::Program;
 
 use crate::hosts::HostOptions;
+use crate::kubernetes::KubernetesOptions;
 use crate::usage;
 use crate::{limits, partition};
 
@@ -20,7 +21,7 @@ use crate::{limits, partition};
 pub struct LayoutOptions {
     #[command(flatten)]
     pub counts: Counts,
-    /// Show the layout, and start nothing
+    /// Show the layout, or on Kubernetes the manifests, and start nothing
     #[arg(long)]
     pub dry_run: bool,
     /// With --dry-run: show it as JSON
@@ -29,11 +30,13 @@ pub struct LayoutOptions {
     /// Run on this partition's hosts and devices [default: on devices that are in none]
     #[arg(long, value_name = "NAME", conflicts_with_all = ["hosts", "host_file"], value_parser = check_name)]
     partition: Option<String>,
-    /// If GPUs or the partition are busy, wait for them, or for at most DURATION
+    /// If GPUs, the partition or the cluster are busy, wait for them, or for at most DURATION
     #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true, default_missing_value = "1y", value_parser = limits::duration)]
     wait: Option<Duration>,
     #[command(flatten)]
     hosts: HostOptions,
+    #[command(flatten)]
+    kubernetes: KubernetesOptions,
 }
 
 #[derive(Args)]
@@ -90,8 +93,9 @@ impl LayoutOptions {
             // Reading the other partitions would take an ssh login, which a dry run avoids.
             access.read_partitions = None;
         }
+        let pods = self.kubernetes.pods(&self.hosts.access, request.devices_per_replica)?;
         if let Some(name) = &self.partition {
-            if Hosts::is_in_allocation() {
+            if Hosts::is_in_allocation() || pods.is_some() {
                 return Err(Error::usage(
                     "under a scheduler, the allocation is the partition; leave out --partition",
                 ));
@@ -101,7 +105,11 @@ impl LayoutOptions {
             access = partition::device_access(&store, Some(&partition));
         }
         (access.max_wait, access.wait_option) = (self.wait.unwrap_or_default(), Some("--wait"));
-        let hosts = self.hosts.open(listed, min_hosts, self.dry_run)?;
+        let hosts = self.hosts.open(
+            listed,
+            HostSettings { min_hosts, pods, ..HostSettings::default() },
+            self.dry_run,
+        )?;
         Ok(Resources { request, hosts, uses_gpus, access })
     }
 }
@@ -118,6 +126,16 @@ pub fn job_spec(program: Program, resources: Resources, limits: Limits) -> JobSp
         check_layout: Box::new(|_| Ok(())),
         is_recorded: true,
         is_detached: false,
+        earlier: None,
+        on_progress: None,
+    }
+}
+
+/// Runs the job to its end, from here or from a pod.
+pub fn launch(spec: JobSpec) -> Result<(), Error> {
+    match spec.resources.hosts.settings().pods {
+        Some(_) => podrun_kubernetes::launch(spec),
+        None => podrun_launcher::launch(spec).result,
     }
 }
 
@@ -135,5 +153,5 @@ pub fn launch_internal(
 ) -> Result<(), Error> {
     let output = OutputOptions { tags: Tags::Nothing, directory: None, shown: vec![0..=0] };
     let spec = job_spec(internal_program(arguments), resources, limits);
-    podrun_launcher::launch(JobSpec { output, ..spec }).result
+    launch(JobSpec { output, ..spec })
 }

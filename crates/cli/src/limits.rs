@@ -108,7 +108,7 @@ pub fn bytes(text: &str) -> Option<ByteSize> {
     format!("{}{}", text.trim(), if is_bare { "iB" } else { "" }).parse().ok()
 }
 
-fn size(text: &str) -> Result<u64, &'static str> {
+pub fn size(text: &str) -> Result<u64, &'static str> {
     let size = bytes(text).filter(|size| (MIN_MEMORY..=ByteSize::pib(1)).contains(size));
     size.map(|size| size.0).ok_or("give a size with its unit, from 1MiB to 1PiB, such as 4GiB")
 }
@@ -129,7 +129,7 @@ mod tests {
         for text in ["", "-1", "nan", "inf", "1:30", "soon", "2y"] {
             assert!(duration(text).is_err(), "{text}");
         }
-        for text in ["2g", "2G", "2GiB", "2048 mib", "2147483648"] {
+        for text in ["2g", "2G", "2GiB", "2048 mib", "2Gi", "2147483648"] {
             assert_eq!(size(text), Ok(2 << 30), "{text}");
         }
         assert_eq!(size("2GB"), Ok(2_000_000_000));

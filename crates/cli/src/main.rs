@@ -13,6 +13,7 @@ mod export;
 mod hosts;
 mod internal;
 mod jobs;
+mod kubernetes;
 mod launching;
 mod limits;
 mod multi_run;

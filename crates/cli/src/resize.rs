@@ -2,12 +2,13 @@
 
 use clap::{ArgGroup, Args};
 use podrun_console::Error;
+use podrun_kubernetes::RemoteJob;
 use podrun_launcher::resize::ResizeRequest;
 use podrun_layout::InstanceCount;
 
 use crate::hosts::HostAccess;
 use crate::launching::instance_count;
-use crate::{jobs, stdout};
+use crate::{jobs, kubernetes, stdout};
 
 #[derive(Args)]
 #[command(after_help = "Example: podrun resize last -n 8 -H node0,node1")]
@@ -21,12 +22,29 @@ pub struct Options {
     /// All hosts that the job is to have, such as a,b[0-3] [default: those that it has]
     #[arg(short = 'H', long = "host", alias = "hosts", value_name = "HOSTS", group = "layout")]
     hosts: Vec<String>,
+    /// On Kubernetes: the pods that the job is to have [default: those that it has]
+    #[arg(long, value_name = "H", group = "layout", conflicts_with = "hosts", value_parser = kubernetes::num_hosts, allow_negative_numbers = true)]
+    num_hosts: Option<usize>,
 }
 
-pub fn resize(Options { job, num_instances, hosts }: Options) -> Result<(), Error> {
+pub fn resize(Options { job, num_instances, hosts, num_hosts }: Options) -> Result<(), Error> {
     let hosts = HostAccess { hosts, ..HostAccess::default() }.listed()?;
     let entry = jobs::find(&job)?;
     let (record, id) = (jobs::read(&entry)?, &entry.id);
+    match (RemoteJob::of(&entry), &hosts, num_hosts) {
+        (Some(_), Some(_), _) => {
+            return Err(Error::usage(
+                "the job runs on Kubernetes, which chooses the nodes; give --num-hosts",
+            ));
+        }
+        (Some(remote), ..) => return stdout::print(&remote.resize(num_instances, num_hosts)?),
+        (None, _, Some(_)) if entry.is_live() => {
+            return Err(Error::usage(
+                "--num-hosts is for a job on Kubernetes; name the hosts with -H",
+            ));
+        }
+        (None, ..) => {}
+    }
     if !entry.is_live() {
         return Err(Error::usage(format!("job {id} has ended; start it again on the new layout")));
     }

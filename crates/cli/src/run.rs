@@ -44,7 +44,7 @@ pub fn run(options: Options) -> Result<(), Error> {
 }
 
 pub fn launch(options: Options) -> Result<(), Error> {
-    prepare(options)?.map_or(Ok(()), |spec| podrun_launcher::launch(spec).result)
+    prepare(options)?.map_or(Ok(()), launching::launch)
 }
 
 /// Returns the job to launch, or `None` after a dry run.
@@ -64,6 +64,10 @@ pub fn prepare(options: Options) -> Result<Option<JobSpec>, Error> {
         output_from.iter().try_for_each(|list| list.check("--output-from", instances))
     };
     let Some(program) = program.clone().filter(|_| !layout.dry_run) else {
+        if resources.hosts.settings().pods.is_some() {
+            return dry_run::show_manifests(&resources, &limits.limits(), layout.json)
+                .map(|()| None);
+        }
         // A dry run must not create the cache's directory.
         let program = program.map(|program| Program { cache: None, ..program });
         let mut plan = podrun_launcher::dry_run(&resources, program.as_ref())?;

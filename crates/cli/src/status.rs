@@ -3,6 +3,7 @@
 use bytesize::ByteSize;
 use clap::Args;
 use podrun_console::{self as console, Error};
+use podrun_kubernetes::RemoteJob;
 use podrun_launcher::{InstanceView, JobView};
 use podrun_record::{Extent, InstanceUsage, Record, RecordDir, Recovery, Resize};
 use serde::Serialize;
@@ -40,8 +41,24 @@ impl JobStatus {
     fn of(entry: &RecordDir) -> Result<Self, Error> {
         // The lock is checked first, so that a job which ends in between does not look lost.
         let (is_live, record) = (entry.is_live(), jobs::read(entry)?);
-        let state = record.state(is_live).to_owned();
+        let is_out_of_reach = !is_live && entry.remote().is_some();
+        let state = if is_out_of_reach { "unknown" } else { record.state(is_live) }.to_owned();
         Ok(Self { state, folder: entry.path.display().to_string(), record, live: None })
+    }
+
+    fn with_live_view(entry: &RecordDir, warnings: &mut Vec<String>) -> Result<Self, Error> {
+        let mut status = Self::of(entry)?;
+        let view = match RemoteJob::of(entry) {
+            _ if !entry.is_live() => return Self::of(entry),
+            Some(remote) => remote.status(&mut status.record).map_err(|error| error.cause),
+            None => {
+                let view = fetch_live_view(&status.record);
+                status = Self::of(entry)?;
+                view
+            }
+        };
+        let warn = |why| warnings.push(format!("podrun: warning: cannot ask the launcher: {why}"));
+        Ok(Self { live: view.map_err(warn).ok(), ..status })
     }
 }
 
@@ -49,12 +66,10 @@ pub fn status(options: &Options) -> Result<(), Error> {
     let mut warnings = Vec::new();
     let text = if let Some(name) = &options.job {
         let entry = jobs::find(name)?;
-        let live =
-            entry.is_live().then(|| fetch_live_view(&jobs::read(&entry).ok()?, &mut warnings));
-        let status = JobStatus { live: live.flatten(), ..JobStatus::of(&entry)? };
+        let status = JobStatus::with_live_view(&entry, &mut warnings)?;
         if options.json { as_json(&status) } else { one(&status) }
     } else {
-        let entries = jobs::store()?.entries().into_iter().enumerate();
+        let entries = jobs::store()?.entries().into_iter().inspect(RemoteJob::refresh).enumerate();
         let listed =
             entries.filter(|(place, entry)| options.all || *place < LISTED || entry.is_live());
         let mut all: Vec<_> = listed.filter_map(|(_, entry)| JobStatus::of(&entry).ok()).collect();
@@ -66,12 +81,9 @@ pub fn status(options: &Options) -> Result<(), Error> {
     Ok(())
 }
 
-fn fetch_live_view(record: &Record, warnings: &mut Vec<String>) -> Option<JobView> {
+fn fetch_live_view(record: &Record) -> Result<JobView, String> {
     let fetch = || JobView::fetch(record.socket.as_deref().unwrap_or_default());
-    let view =
-        jobs::check_is_here(record).and_then(|()| fetch().map_err(|error| error.to_string()));
-    view.map_err(|why| warnings.push(format!("podrun: warning: cannot ask the launcher: {why}")))
-        .ok()
+    jobs::check_is_here(record).and_then(|()| fetch().map_err(|error| error.to_string()))
 }
 
 fn as_json(value: &impl Serialize) -> String {

@@ -5,7 +5,7 @@ use podrun_console::Error;
 use podrun_net::Key;
 use podrun_protocol::handshake::VERSION;
 use podrun_protocol::{AgentCommand, AgentEvent, HostInfo, facts};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::agents::Agents;
 use crate::host_names::named;
@@ -26,16 +26,25 @@ const SLOW_FACTOR: f64 = 4.0;
 const FAST_ENOUGH: f64 = 500e6;
 
 /// One finding.
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Check {
     /// The host, or `None` if the finding is about all hosts.
     pub host: Option<String>,
-    /// `login`, `start`, `versions`, `devices`, `limits`, `reach` or `bandwidth`.
-    pub check: &'static str,
+    /// `pods`, `login`, `start`, `versions`, `devices`, `limits`, `reach` or `bandwidth`.
+    pub check: String,
     /// What was found.
     pub found: String,
     /// The fix, or `None` if all is well.
     pub fix: Option<String>,
+}
+
+impl Check {
+    /// Splits `message` at its semicolon, after which our messages have their fix.
+    pub fn failed(host: Option<String>, check: &str, message: &str) -> Self {
+        let (found, fix) =
+            message.split_once("; ").unwrap_or((message, "check that the host is up"));
+        Self { host, check: check.into(), found: found.into(), fix: Some(fix.into()) }
+    }
 }
 
 #[derive(Default)]
@@ -44,17 +53,14 @@ struct Checks(Vec<Check>);
 impl Checks {
     fn add(&mut self, host: &str, check: &'static str, found: impl ToString, fix: Option<String>) {
         let host = Some(host.into()).filter(|_| !host.is_empty());
-        self.0.push(Check { host, check, found: found.to_string(), fix });
+        self.0.push(Check { host, check: check.into(), found: found.to_string(), fix });
     }
 
-    /// Splits `message` at its semicolon, after which our messages have their fix.
     fn fail(&mut self, host: &str, check: &'static str, message: &str) {
         let prefixes = [format!("cannot start on host {host}: "), format!("on host {host}: ")];
         let message =
             prefixes.iter().find_map(|prefix| message.strip_prefix(prefix)).unwrap_or(message);
-        let (found, fix) =
-            message.split_once("; ").unwrap_or((message, "check that the host is up"));
-        self.add(host, check, found, Some(fix.into()));
+        self.0.push(Check::failed(Some(host.into()), check, message));
     }
 
     fn add_host_info(&mut self, host: &str, info: &HostInfo) {

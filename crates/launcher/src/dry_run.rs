@@ -2,7 +2,7 @@
 
 use podrun_console::Error;
 use podrun_layout::hosts::ListedHost;
-use podrun_layout::{Core, InstanceCount, Inventory, Layout};
+use podrun_layout::{Core, InstanceCount, Inventory, Layout, Request};
 use podrun_protocol::Program;
 
 use crate::inbox::Inbox;
@@ -36,8 +36,17 @@ pub fn dry_run(resources: &Resources, program: Option<&Program>) -> Result<DryRu
     Ok(DryRun { layout, knows_devices: true, warnings })
 }
 
+/// Returns the layout that the hosts' names and slots give, unless it follows their devices.
+pub fn assumed_layout(resources: &Resources) -> Option<Result<Layout, Error>> {
+    (!follows_devices(&resources.request)).then(|| Ok(from_names(resources)?.layout))
+}
+
+fn follows_devices(request: &Request) -> bool {
+    request.instances == InstanceCount::Auto && request.replicas.is_none()
+}
+
 pub(crate) fn from_names(Resources { request, hosts, .. }: &Resources) -> Result<DryRun, Error> {
-    let follows_devices = request.instances == InstanceCount::Auto && request.replicas.is_none();
+    let follows_devices = follows_devices(request);
     if follows_devices && hosts.list.iter().any(|host| host.slots.wanted.is_none()) {
         return Err(Error::usage(
             "`-n auto` counts the hosts' devices, and --dry-run logs in to no host; give a number, \

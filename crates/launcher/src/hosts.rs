@@ -4,6 +4,7 @@ use podrun_console::Error;
 use podrun_layout::hosts::ListedHost;
 use podrun_net::{Key, PortRange, Subnets, is_this_host};
 use podrun_protocol::MpiOptions;
+use podrun_protocol::pods::PodOptions;
 use podrun_rendezvous::{Transport, TransportConfig};
 use serde::{Deserialize, Serialize};
 
@@ -49,6 +50,8 @@ pub struct HostSettings {
     pub is_unencrypted: bool,
     /// The options for Open MPI.
     pub mpi: MpiOptions,
+    /// The options for Kubernetes, if the hosts are pods.
+    pub pods: Option<PodOptions>,
 }
 
 /// The hosts of a job.
@@ -83,9 +86,11 @@ impl Hosts {
             let why = "--transport mpi needs ranks; give `--engine mpi`, or `--transport tcp`";
             return Err(Error::usage(why));
         }
-        let is_local = engine == Some(Local::default().name());
-        let allocation = if is_local { None } else { allocation().map_err(Error::usage)? };
-        let known = KnownHosts { listed: listed.as_deref(), allocation: allocation.as_ref() };
+        let are_pods = settings.pods.is_some();
+        let is_apart = are_pods || engine == Some(Local::default().name());
+        let allocation = if is_apart { None } else { allocation().map_err(Error::usage)? };
+        let known =
+            KnownHosts { listed: listed.as_deref(), allocation: allocation.as_ref(), are_pods };
         let named = ENGINES.iter().find(|new| Some(new().name()) == engine);
         let suited = || ENGINES.iter().rfind(|new| new().is_default(&known));
         let new_engine = *named.or_else(suited).expect("the local engine suits any job");
@@ -116,6 +121,11 @@ impl Hosts {
     /// Returns whether this process runs in a scheduler's allocation.
     pub fn is_in_allocation() -> bool {
         !matches!(allocation(), Ok(None))
+    }
+
+    /// Returns what the user has said of them.
+    pub fn settings(&self) -> &HostSettings {
+        &self.settings
     }
 
     /// Returns the hosts, in order.

@@ -29,9 +29,12 @@ mod setup;
 mod spec;
 mod supervision;
 
-pub use dry_run::{DryRun, dry_run};
+pub use dry_run::{DryRun, assumed_layout, dry_run};
+pub use engine::kubernetes::KUBERNETES_ENGINE;
 pub use hosts::{HostChoice, HostSettings, Hosts, MPI_ENGINE, engine_names};
-pub use job::launch;
+pub use job::{NO_RESUME, Progress, close_streams, launch};
 pub use output::options::{OutputOptions, Tags};
+pub use output::stdin::read_stdin;
 pub use spec::{DeviceAccess, JobSpec, Limits, Resources};
+pub use supervision::failure::stopped_by;
 pub use supervision::status::{InstanceView, JobView};

@@ -11,11 +11,13 @@ use podrun_rendezvous::Network;
 use serde::{Deserialize, Serialize};
 
 use crate::hosts::Hosts;
+use crate::job::Progress;
 use crate::output::options::OutputOptions;
 use crate::setup::faulty::FaultyDevice;
 use crate::supervision::supervisor::GRACE_TO_SAVE;
 
 type LayoutCheck = dyn Fn(&Layout) -> Result<(), Error>;
+type OnProgress = dyn Fn(&Progress);
 type ReadPartitions = dyn Fn() -> Result<Vec<Reservation>, Error> + Send + Sync;
 
 /// All that is needed to run one job.
@@ -36,6 +38,10 @@ pub struct JobSpec {
     pub is_recorded: bool,
     /// Whether to print its name on stdout, and then let go of the terminal and the streams.
     pub is_detached: bool,
+    /// Where the launcher before this one has left the job.
+    pub earlier: Option<Progress>,
+    /// Is told what a launcher after this one would need.
+    pub on_progress: Option<Box<OnProgress>>,
 }
 
 /// The hosts and devices that a job asks for.
@@ -87,7 +93,8 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub(crate) fn time_to_save(&self) -> Duration {
+    /// Returns the time for a last step and its save.
+    pub fn time_to_save(&self) -> Duration {
         self.grace.unwrap_or(GRACE_TO_SAVE)
     }
 

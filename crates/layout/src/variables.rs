@@ -22,6 +22,8 @@ pub const PORTS: &str = "PODRUN_PORTS";
 pub const NO_ENCRYPTION: &str = "PODRUN_NO_ENCRYPTION";
 /// If set, all checkpoints go below this folder, and not where the program says.
 pub const CHECKPOINT_DIR: &str = "PODRUN_CHECKPOINT_DIR";
+/// In a pod: JSON with each mounted folder, and whether what is in it outlasts the pod.
+pub const VOLUMES: &str = "PODRUN_VOLUMES";
 /// If set, the frameworks' trainers are made exact.
 pub const EXACT: &str = "PODRUN_EXACT";
 /// The samples in a step of such a trainer.

@@ -20,6 +20,11 @@ pub struct PortRange {
 }
 
 impl PortRange {
+    /// Its lowest port.
+    pub fn first(self) -> u16 {
+        self.first
+    }
+
     /// Its first port past the middle, and the number of ports from there on.
     pub fn upper_half(self) -> (u16, u16) {
         let count = (self.last - self.first).div_ceil(2);

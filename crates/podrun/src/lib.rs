@@ -54,7 +54,9 @@ pub use sums::GradientSums;
 /// For podrun's own adapters. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::checkpoint::{Form, Saved, Snapshot, export, load, saved_steps};
+    pub use crate::checkpoint::{
+        Form, Saved, Snapshot, check_outlasts_pod, export, load, saved_steps,
+    };
     pub use crate::external::{ExternalRank, external_rank};
     pub use crate::job::{messenger, regroup, report_at};
     pub use crate::metric::Metrics;

@@ -11,7 +11,12 @@ use rustix::process::getuid;
 /// Returns a listener and its name. Check each connection with [`is_same_user`].
 pub fn listen(purpose: &str) -> io::Result<(UnixListener, String)> {
     let name = format!("podrun-{purpose}-{:016x}", podrun_net::random_id()?);
-    Ok((UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?, name))
+    Ok((listen_as(&name)?, name))
+}
+
+/// Like [`listen`], where the name is known beforehand.
+pub fn listen_as(name: &str) -> io::Result<UnixListener> {
+    UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)
 }
 
 /// Connects to the listener called `name`, if it is our user's.

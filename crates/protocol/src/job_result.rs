@@ -11,6 +11,13 @@ pub struct JobResult {
 }
 
 impl JobResult {
+    /// Returns the exit code, and the cause if there is one.
+    pub fn code_and_cause(&self) -> (u8, Option<&str>) {
+        let error = self.result.as_ref().err();
+        let cause = error.map(|error| &*error.cause).filter(|cause| !cause.is_empty());
+        (error.map_or(0, |error| error.code), cause)
+    }
+
     /// Returns the word that a run record has for it.
     pub fn word(&self) -> &'static str {
         self.result.as_ref().err().map_or("ok", |error| match error.kind {

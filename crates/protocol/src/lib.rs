@@ -9,6 +9,7 @@ pub mod handshake;
 mod job_result;
 mod link;
 mod messages;
+pub mod pods;
 mod program;
 mod sample;
 

@@ -63,6 +63,11 @@ impl Program {
         Self { name: name.into(), variables, ..Self::default() }
     }
 
+    /// Returns the command line for a record, which shows our own programs without `internal`.
+    pub fn words(&self) -> Vec<OsString> {
+        [std::slice::from_ref(&self.name), &self.arguments[usize::from(self.is_podrun)..]].concat()
+    }
+
     /// podrun's own programs read no files, so they run on a host that lacks ours.
     pub fn needs_directory(&self) -> bool {
         !self.is_podrun

@@ -57,8 +57,8 @@ mod _native {
     use crate::sums::GradientSums;
     #[pymodule_export]
     use crate::trainers::{
-        first_instances, program_identity, report_cannot_resume, report_exact, report_saved_path,
-        saved_path, set_can_stop, set_step, set_stopped_by, stop_request,
+        check_outlasts_pod, first_instances, program_identity, report_cannot_resume, report_exact,
+        report_saved_path, saved_path, set_can_stop, set_step, set_stopped_by, stop_request,
     };
     #[pymodule_export]
     use crate::waiting::{

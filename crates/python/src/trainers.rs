@@ -1,5 +1,7 @@
 //! What the adapters of other frameworks' trainers tell the launcher, and learn from it.
 
+use std::path::PathBuf;
+
 use podrun_collective::{counters, program_number, report};
 use podrun_rendezvous::{AttemptInfo, Report};
 use pyo3::prelude::*;
@@ -33,6 +35,13 @@ pub fn saved_path(training: u64) -> PyResult<Option<String>> {
 #[pyfunction]
 pub fn report_saved_path(job: &Job, training: u64, path: String) {
     report(&job.now(), Report::SavedByFramework { training, path });
+}
+
+/// Refuses a directory for checkpoints that would vanish with its pod on Kubernetes.
+#[pyfunction]
+pub fn check_outlasts_pod(directory: PathBuf) -> PyResult<()> {
+    podrun::internal::check_outlasts_pod(&directory)
+        .map_err(|error| Error::new_err(error.to_string()))
 }
 
 #[pyfunction]

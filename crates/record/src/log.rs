@@ -30,8 +30,9 @@ pub struct Log {
 
 impl Log {
     pub(crate) fn create(folder: &Path, secrets: Secrets) -> io::Result<Self> {
-        let file = Some(private_file(&folder.join(NEWER))?);
-        Ok(Self { folder: folder.into(), file, len: 0, secrets, unfinished: HashMap::new() })
+        let file = private_file(&folder.join(NEWER))?;
+        let (len, file) = (file.metadata()?.len() as usize, Some(file));
+        Ok(Self { folder: folder.into(), file, len, secrets, unfinished: HashMap::new() })
     }
 
     /// Adds a piece of one of an instance's streams. After an error, all else is dropped.

@@ -22,6 +22,8 @@ const LARGE_BYTES: u64 = 256 << 10;
 pub struct Recorder {
     /// Changes reach the disk with [`save`](Self::save).
     pub record: Record,
+    /// The time of the job's end, if that was before [`finish`](Self::finish).
+    pub ended: Option<SystemTime>,
     store: RecordStore,
     entry: RecordDir,
     secrets: Secrets,
@@ -58,24 +60,46 @@ impl Recorder {
             ..known
         };
         let folder = entry.path.clone();
-        Self::open(record, store, entry, secrets).map_err(|error| {
+        let open = || {
+            let lock = private_file(&entry.path.join(LOCK))?;
+            // On a file system without flock, the only harm is that the job looks lost while it runs.
+            let _ = lock.lock();
+            Self::open(record, (store, entry), secrets, lock)
+        };
+        open().map_err(|error| {
             let _ = fs::remove_dir_all(folder);
             with_path(error)
         })
     }
 
+    /// Goes on with the copy of a remote job's record. Returns `None` if another process has it.
+    pub fn reopen(entry: RecordDir) -> io::Result<Option<(Self, Log)>> {
+        let lock = private_file(&entry.path.join(LOCK))?;
+        // Whoever asks whether the job is live holds the lock for a moment.
+        while let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+            if entry.is_live() {
+                return Ok(None);
+            }
+        }
+        let record = Record { pid: process::id(), ..entry.read()? };
+        Self::open(record, (RecordStore::locate()?, entry), Secrets::default(), lock).map(Some)
+    }
+
+    /// Its folder.
+    pub fn entry(&self) -> &RecordDir {
+        &self.entry
+    }
+
     fn open(
         record: Record,
-        store: RecordStore,
-        entry: RecordDir,
+        (store, entry): (RecordStore, RecordDir),
         secrets: Secrets,
+        lock: File,
     ) -> io::Result<(Self, Log)> {
-        let lock = private_file(&entry.path.join(LOCK))?;
-        // On a file system without flock, the only harm is that the job looks lost while it runs.
-        let _ = lock.lock();
         let log = Log::create(&entry.path, secrets.clone())?;
         let (history, start) = (History::new(entry.path.join(METRICS)), Instant::now());
-        let recorder = Self { record, store, entry, secrets, history, start, _lock: lock };
+        let recorder =
+            Self { record, ended: None, store, entry, secrets, history, start, _lock: lock };
         recorder.save().map(|()| (recorder, log))
     }
 
@@ -109,12 +133,14 @@ impl Recorder {
 
     /// Completes the record, and prunes old ones.
     pub fn finish(&mut self, result: &str, code: u8, cause: Option<&str>) -> io::Result<()> {
+        let ended = self.ended.unwrap_or_else(SystemTime::now);
+        let started = humantime::parse_rfc3339(&self.record.started).unwrap_or(ended);
         self.record.ending = Some(JobEnding {
             result: result.into(),
             code,
             cause: cause.map(|cause| self.secrets.redact(cause)),
-            ended: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            secs: self.secs_at(Instant::now()),
+            ended: humantime::format_rfc3339_millis(ended).to_string(),
+            secs: ended.duration_since(started).unwrap_or_default().as_millis() as f64 / 1000.0,
         });
         self.store.prune(self.entry.bytes() > LARGE_BYTES);
         self.save()

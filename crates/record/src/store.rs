@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{env, iter};
 
-use crate::files::{from_versioned, private_file, read_json};
+use crate::files::{from_versioned, private_file, read_json, replace};
 use crate::log::LogReader;
 use crate::metrics::{METRICS, MetricsLine};
 use crate::record::{Record, VERSION};
@@ -16,6 +16,8 @@ pub(crate) const RECORD: &str = "record.json";
 pub(crate) const LOCK: &str = "lock";
 /// An empty file that marks the record of a sweep's trial.
 const TRIAL: &str = "trial";
+/// Where the job runs, while that is elsewhere. Its content is not public.
+const REMOTE: &str = "remote";
 const MAX_RECORDS: usize = 1000;
 /// Pruning starts this far above the limit, so that few jobs pay for it.
 const SLACK: usize = 50;
@@ -98,7 +100,10 @@ impl RecordStore {
             let mut bytes = 0;
             for (count, entry) in entries.iter().enumerate() {
                 bytes += entry.bytes();
-                if (count >= MAX_RECORDS || bytes > MAX_BYTES) && !entry.is_live() {
+                if (count >= MAX_RECORDS || bytes > MAX_BYTES)
+                    && !entry.is_live()
+                    && entry.remote().is_none()
+                {
                     let _ = fs::remove_dir_all(&entry.path);
                 }
             }
@@ -144,6 +149,27 @@ impl RecordDir {
         let bytes = read_json(&self.path.join(METRICS)).unwrap_or_default();
         let lines = bytes.split(|&byte| byte == b'\n');
         lines.filter_map(|line| serde_json::from_slice(line).ok()).collect()
+    }
+
+    /// The text of [`history`](Self::history).
+    pub fn history_text(&self) -> Option<String> {
+        fs::read_to_string(self.path.join(METRICS)).ok()
+    }
+
+    /// Replaces that, in the copy of a record.
+    pub fn set_history_text(&self, text: &str) -> io::Result<()> {
+        replace(&self.path.join(METRICS), text.as_bytes())
+    }
+
+    /// What leads to a job that runs on without this machine, until its end is recorded.
+    pub fn remote(&self) -> Option<Vec<u8>> {
+        fs::read(self.path.join(REMOTE)).ok()
+    }
+
+    /// Replaces or removes that.
+    pub fn set_remote(&self, content: Option<&[u8]>) -> io::Result<()> {
+        let path = self.path.join(REMOTE);
+        content.map_or_else(|| fs::remove_file(&path), |content| replace(&path, content))
     }
 
     /// Marks this as the record of a trial, so that it only ever evicts other trials' records.

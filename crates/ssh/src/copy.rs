@@ -1,6 +1,7 @@
 //! Copies to other hosts the user's public key, the working directory or the virtual environment.
 
 use std::env;
+use std::ffi::OsStr;
 use std::io::{self, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -96,6 +97,12 @@ impl FileTree {
         let root = root.and_then(|it| std::path::absolute(it).ok()).filter(|it| it.is_dir());
         let missing = || Error::usage("--sync-venv finds no virtual environment; activate one");
         Ok(Self { root: root.ok_or_else(missing)?, files: None })
+    }
+
+    /// Returns the paths in a [`working_directory`](Self::working_directory), relative to it.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        let all = self.files.iter().flat_map(|files| files.split(|&byte| byte == 0));
+        all.filter(|path| !path.is_empty()).map(|path| Path::new(OsStr::from_bytes(path)))
     }
 
     /// Copies it to the same path on each host. Nothing there is deleted, and replaced files are

@@ -43,6 +43,12 @@ def take_hold() -> None:
         _native.report_exact(job)
 
 
+def check_outlasts_pod(folder: str | os.PathLike[str] | None) -> None:
+    """Refuses a folder for checkpoints that would vanish on Kubernetes. A URL passes."""
+    if folder is not None and "://" not in os.fspath(folder):
+        _native.check_outlasts_pod(os.fspath(folder))
+
+
 class Training(_recovery.Saver):
     """One run of a framework's training loop. While it is open, signals ask for a save."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from podrun._exact.training import check_outlasts_pod
 from podrun._patches import accelerate as patches
 from podrun._patches import wrap
 from podrun._training import messages
@@ -20,6 +21,8 @@ class Checkpoints:
     def __init__(self, script: Script) -> None:
         self._script, self._accelerator = script, script.accelerator
         self._last: str | None = None
+        if script.accelerator.project_configuration.automatic_checkpoint_naming:
+            check_outlasts_pod(script.accelerator.project_dir)
         script.stop_if_asked = self.stop_if_asked
         for name in ("save", "save_model", "save_state", "load_state"):
             setattr(script.accelerator, name, with_whole_state(getattr(script.accelerator, name)))
@@ -36,6 +39,8 @@ class Checkpoints:
         if not (accelerator.is_main_process or is_writer_of_host):
             settings.iteration += 1
             return output_dir and Path(output_dir)
+        if not settings.automatic_checkpoint_naming:
+            check_outlasts_pod(output_dir)
         with script.training, patches.one_process(is_first=True):
             folder = original(output_dir, *given, **options)
         state = {

@@ -16,7 +16,7 @@ from podrun import _recovery
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactStep, of_first
 from podrun._exact.sizes import Sizes
-from podrun._exact.training import Training
+from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.lightning import Placeholder, package_of
 from podrun._patches.torch import tree_leaves
 from podrun._training import messages
@@ -120,6 +120,8 @@ class Fit:
 
     def _begin_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         trainer = self._trainer
+        for callback in trainer.checkpoint_callbacks:
+            check_outlasts_pod(getattr(callback, "dirpath", None))
         if len(trainer.fit_loop._combined_loader.flattened) != 1:
             raise podrun.Error(
                 "podrun cannot share out several training loaders at once; give one, over a data "

@@ -16,7 +16,7 @@ from transformers.trainer_callback import ExportableState, TrainerControl
 import podrun
 from podrun import _exchange, _native, _recovery
 from podrun._exact.loader import StandIn, StockLoader
-from podrun._exact.training import Training
+from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.accelerate import as_member, one_process
 from podrun._training import messages
 from podrun._training.batch import Batch
@@ -63,6 +63,8 @@ class Steps(StandIn):
 class Run(TrainerCallback):
     def __init__(self, trainer: Any, given: Any) -> None:
         self._trainer, self._job = trainer, _native.members()
+        if trainer.args.save_strategy != "no":
+            check_outlasts_pod(trainer.args.output_dir)
         self._training = Training(self._save_before_step)
         self.begin_step = self._training.begin_step
         self._arguments: tuple[Any, Any] = None, None

@@ -7,13 +7,14 @@ use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use podrun::Instance;
 use podrun_console::Error;
-use podrun_launcher::Resources;
+use podrun_launcher::{HostSettings, Resources};
 use podrun_layout::text::counted;
 use podrun_layout::{InstanceCount, Request};
 use serde_json::json;
 
 use self::timing::{BATCHES, Collective};
 use crate::hosts::HostOptions;
+use crate::kubernetes::KubernetesOptions;
 use crate::launching;
 use crate::limits;
 
@@ -35,6 +36,8 @@ pub struct Options {
     measuring: MeasureOptions,
     #[command(flatten)]
     hosts: HostOptions,
+    #[command(flatten)]
+    kubernetes: KubernetesOptions,
 }
 
 #[derive(Args)]
@@ -90,7 +93,9 @@ pub fn launch(options: &Options) -> Result<(), Error> {
     arguments.extend(options.sizes()?.iter().map(|size| format!("--sizes={size}")));
     arguments.extend(json.then(|| "--json".into()));
     let request = Request::new(options.num_instances.unwrap_or(InstanceCount::PerSlot(2)));
-    let hosts = options.hosts.open(None, None, false)?;
+    let pods = options.kubernetes.pods(&options.hosts.access, 1)?;
+    let hosts =
+        options.hosts.open(None, HostSettings { pods, ..HostSettings::default() }, false)?;
     let access = crate::partition::device_access(&crate::partition::store(None)?, None);
     let resources = Resources { request, hosts, uses_gpus: false, access };
     let arguments = arguments.into_iter().map(Into::into).collect();

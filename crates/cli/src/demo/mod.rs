@@ -59,7 +59,9 @@ pub fn launch(options: &Options) -> Result<(), Error> {
     let Options { recipe, layout, supervision } = options;
     let RecipeOptions { epochs, seed, checkpoint_dir, checkpoint_every } = recipe;
     let resources = layout.resources(2, supervision.min_hosts, false)?;
-    if layout.dry_run {
+    if layout.dry_run && resources.hosts.settings().pods.is_some() {
+        return dry_run::show_manifests(&resources, &supervision.limits(), layout.json);
+    } else if layout.dry_run {
         let program = launching::internal_program(Vec::new());
         return dry_run::show(&podrun_launcher::dry_run(&resources, Some(&program))?, layout.json);
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{Args, Command};
 use podrun_console::{self as console, Error};
 use podrun_lab::jobs::CommandLine;
-use podrun_launcher::Hosts;
+use podrun_launcher::{Hosts, KUBERNETES_ENGINE};
 use podrun_net::is_this_host;
 use podrun_partitions::{
     Partition, PartitionRequest, PartitionStore, Pool, canonical_host, check_name,
@@ -78,6 +78,11 @@ impl RunTarget {
         own: Vec<String>,
         program: Vec<String>,
     ) -> Result<CommandLine, Error> {
+        if self.hosts.access.engine == Some(KUBERNETES_ENGINE) {
+            return Err(Error::usage(
+                "this command cannot start jobs on Kubernetes; give `podrun run` for each of them",
+            ));
+        }
         let of_run = run::Options::augment_args(Command::new("run"));
         let goes_on = |name: &str| {
             // The partition determines the hosts.

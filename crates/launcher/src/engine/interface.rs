@@ -40,6 +40,12 @@ pub(crate) trait Engine {
         false
     }
 
+    /// Returns how long a new host may take to come, if its scheduler replaces those that are lost
+    /// or evicted. [`explain`](Self::explain) then marks an eviction as `Stopped`.
+    fn replacement_timeout(&self) -> Option<Duration> {
+        None
+    }
+
     /// Adds the launcher's variables that would not reach the hosts otherwise.
     fn add_variables(&self, _login: &mut Login) {}
 
@@ -91,6 +97,8 @@ pub(crate) struct KnownHosts<'a> {
     /// The hosts that the user has named.
     pub listed: Option<&'a [ListedHost]>,
     pub allocation: Option<&'a Allocation>,
+    /// Whether the listed hosts are pods that podrun makes.
+    pub are_pods: bool,
 }
 
 impl KnownHosts<'_> {

@@ -4,6 +4,7 @@
 
 mod callback;
 pub(crate) mod interface;
+pub(crate) mod kubernetes;
 pub(crate) mod local;
 mod slurm;
 mod slurm_allocation;
@@ -16,7 +17,7 @@ pub(crate) type NewEngine = fn() -> Box<dyn Engine>;
 
 /// Without `--engine`, the last one that [suits](Engine::is_default) the job is used.
 pub(crate) const ENGINES: &[NewEngine] =
-    &[new::<local::Local>, new::<ssh::Ssh>, new::<slurm::Slurm>];
+    &[new::<local::Local>, new::<ssh::Ssh>, new::<slurm::Slurm>, new::<kubernetes::Kubernetes>];
 
 fn new<E: Engine + Default + 'static>() -> Box<dyn Engine> {
     Box::new(E::default())

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod audit;
+mod progress;
 mod record;
 mod recoveries;
 mod resizes;
@@ -12,6 +13,7 @@ mod switch;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Write};
+use std::mem::take;
 use std::time::{Duration, Instant};
 
 use podrun_console::{Error, FailureKind};
@@ -23,6 +25,7 @@ use podrun_rendezvous::{AttemptInfo, Report};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use self::audit::Audit;
+pub use self::progress::Progress;
 use self::record::RecordWriter;
 use self::recoveries::Recoveries;
 use self::resizes::Resizes;
@@ -38,6 +41,9 @@ use crate::supervision::status::JobView;
 
 /// The job stops this long before its allocation ends, or a quarter of the time left if that is less.
 const TIME_TO_SAVE: Duration = Duration::from_secs(90);
+/// Why a job does not go on after an eviction.
+pub const NO_RESUME: &str =
+    "it has no checkpoint that podrun can resume; with --restarts, it starts again";
 
 /// Runs the job to its end. It takes over this process's signals, so call it before any thread
 /// starts.
@@ -61,7 +67,8 @@ pub fn launch(spec: JobSpec) -> JobResult {
 }
 
 /// Prepares the first attempt. Only a job that gets this far has a record.
-fn open(spec: JobSpec) -> Result<(JobState, Prepared), Error> {
+fn open(mut spec: JobSpec) -> Result<(JobState, Prepared), Error> {
+    let earlier = spec.earlier.take();
     let JobSpec { resources: Resources { hosts, .. }, limits, .. } = &spec;
     let inbox = Inbox::open()?;
     if spec.is_detached {
@@ -86,13 +93,18 @@ fn open(spec: JobSpec) -> Result<(JobState, Prepared), Error> {
         has_warned_of_mpi: false,
         has_adapter: false,
         is_sharded: false,
+        cannot_resume: false,
+        was_evicted: false,
         audit: Audit::default(),
         memory_advice: None,
         warned: HashSet::new(),
         spec,
     };
+    earlier.map(|earlier| progress::take_over(&mut job, earlier)).transpose()?;
     let (prepared, meant) = prepare_first(&mut job)?;
-    job.attempt.first_instances = meant.shape.num_instances;
+    if job.attempt.first_instances == 0 {
+        job.attempt.first_instances = meant.shape.num_instances;
+    }
     (job.spec.check_layout)(&meant)?;
     Audit::check_layout(&job.spec, prepared.layout.shape.num_instances)?;
     job.spec.output.prepare(prepared.layout.shape.num_instances)?;
@@ -123,6 +135,11 @@ fn detach(job: &mut JobState) -> io::Result<()> {
         job.print(&format!("podrun: warning: the job's output is lost; `kill {pid}` stops it\n"));
     }
     writeln!(io::stdout(), "{}", job.record.id().unwrap_or_default())?;
+    close_streams()
+}
+
+/// Lets go of stdin, stdout and stderr, for which whoever has started us may be waiting.
+pub fn close_streams() -> io::Result<()> {
     let nothing = File::options().read(true).write(true).open("/dev/null")?;
     Ok(dup2_stdin(&nothing).and(dup2_stderr(&nothing)).and(dup2_stdout(&nothing))?)
 }
@@ -132,6 +149,7 @@ fn run_attempts(job: &mut JobState, mut prepared: Prepared) -> Result<(), Error>
         for reason in &prepared.not_repeatable {
             job.record.report(Report::not_repeatable(reason));
         }
+        progress::publish(job);
         let ended = attempt::run(job, prepared).map_err(cannot_start)?;
         let (failure, may_restart) = job.audit.conclude(&mut job.spec, ended);
         if let Some(next) = switch::next_attempt(job, failure.as_ref())? {
@@ -139,29 +157,41 @@ fn run_attempts(job: &mut JobState, mut prepared: Prepared) -> Result<(), Error>
             continue;
         }
         let Some(failure) = failure else { return check_options_taken(job) };
-        let Failure { mut error, at } = failure.clone();
-        if let (FailureKind::OutOfMemory, Some(advice)) = (error.kind, &job.memory_advice) {
-            error.cause += &format!("; {advice}");
-        }
-        let pause = match if may_restart { job.restarts.after(at) } else { Err(None) } {
-            Ok(pause) => pause,
-            Err(why) => {
-                error.details.extend(why.map(|why| format!("podrun: no restart: {why}")));
-                return Err(error);
-            }
-        };
-        job.recoveries.begin(&job.record, &failure, false);
-        let Restarts { made, allowed, .. } = job.restarts;
-        let (cause, shown) = (std::mem::take(&mut error.cause), humantime::format_duration(pause));
-        error
-            .details
-            .push(format!("podrun: warning: {cause}; restart {made} of {allowed} in {shown}"));
-        job.print(&error.report());
+        let pause = announce_restart(job, &failure, may_restart)?;
         wait(job, pause)?;
         prepared = prepare_attempt(job, Needs::of_restart(job))?;
         job.attempt.generation += 1;
         job.record.restart(&prepared.layout);
     }
+}
+
+/// Returns the pause before the next attempt, or else the job's error.
+fn announce_restart(
+    job: &mut JobState,
+    failure: &Failure,
+    may_restart: bool,
+) -> Result<Duration, Error> {
+    let (Failure { mut error, at }, was_evicted) = (failure.clone(), take(&mut job.was_evicted));
+    if let (FailureKind::OutOfMemory, Some(advice)) = (error.kind, &job.memory_advice) {
+        error.cause += &format!("; {advice}");
+    }
+    let (pause, next) = if was_evicted && may_restart && job.can_resume() {
+        (Duration::ZERO, "the job goes on with a new pod".into())
+    } else {
+        let pause = if may_restart { job.restarts.after(at) } else { Err(None) };
+        let pause = pause.map_err(|why| {
+            let why = why.or_else(|| was_evicted.then(|| NO_RESUME.into()));
+            error.details.extend(why.map(|why| format!("podrun: no restart: {why}")));
+            error.clone()
+        })?;
+        let Restarts { made, allowed, .. } = job.restarts;
+        (pause, format!("restart {made} of {allowed} in {}", humantime::format_duration(pause)))
+    };
+    job.recoveries.begin(&job.record, failure, false);
+    let cause = take(&mut error.cause);
+    error.details.push(format!("podrun: warning: {cause}; {next}"));
+    job.print(&error.report());
+    Ok(pause)
 }
 
 fn check_options_taken(job: &JobState) -> Result<(), Error> {

@@ -43,9 +43,7 @@ fn write_record(mut recorder: Recorder, tasks: &Receiver<Task>) {
             Task::Save => {}
             Task::Then(call) => call(),
             Task::Finish(ended) => {
-                let error = ended.result.as_ref().err();
-                let cause = error.map(|error| &*error.cause).filter(|cause| !cause.is_empty());
-                let code = error.map_or(0, |error| error.code);
+                let (code, cause) = ended.code_and_cause();
                 warn_on_error(recorder.finish(ended.word(), code, cause));
                 return;
             }
@@ -87,16 +85,13 @@ impl RecordWriter {
             versions: [("podrun".into(), VERSION.into()), ("linux".into(), kernel)].into(),
             ..Record::default()
         };
-        // The record shows podrun's own programs without the word `internal`.
-        let arguments = &program.arguments[usize::from(program.is_podrun)..];
-        let command = [std::slice::from_ref(&program.name), arguments].concat();
         let start = |(recorder, log): (Recorder, Log)| {
             let id = Some(recorder.record.id.clone());
             let thread = thread::Builder::new().spawn(move || write_record(recorder, &tasks))?;
             let log = SharedLog::new(log);
             Ok(Self { id, writer: Some((sender, thread)), log })
         };
-        warn_on_error(Recorder::create(&command, &program.variables, known).and_then(start))
+        warn_on_error(Recorder::create(&program.words(), &program.variables, known).and_then(start))
             .unwrap_or_default()
     }
 

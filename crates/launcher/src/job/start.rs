@@ -3,10 +3,11 @@
 use std::time::Instant;
 
 use podrun_console::{Error, FailureKind};
-use podrun_layout::{InstanceCount, Layout};
+use podrun_layout::Layout;
 
 use super::state::JobState;
 use crate::dry_run;
+use crate::hosts::HostSettings;
 use crate::resize::target::Target;
 use crate::setup::session::Setup;
 use crate::setup::{Prepared, prepare};
@@ -22,7 +23,9 @@ pub(super) struct Needs<'a> {
 
 impl Needs<'_> {
     pub fn of_restart(job: &JobState) -> Self {
-        Self { min_hosts: job.spec.resources.hosts.settings.min_hosts.or(Some(1)), shunned: &[] }
+        let HostSettings { min_hosts, pods, .. } = &job.spec.resources.hosts.settings;
+        // A lost pod is replaced, and the others have no room for its instances.
+        Self { min_hosts: min_hosts.or(pods.is_none().then_some(1)), shunned: &[] }
     }
 }
 
@@ -32,6 +35,7 @@ pub(super) fn prepare_first(job: &mut JobState) -> Result<(Prepared, Layout), Er
     let hosts = &job.spec.resources.hosts;
     let needs = Needs { min_hosts: hosts.settings.min_hosts, shunned: &[] };
     let may_split = needs.min_hosts.is_some_and(|least| least < hosts.list.len())
+        && hosts.allocation.is_some()
         && (hosts.new_engine)().uses_scheduler();
     let prepared = match prepare_attempt(job, needs) {
         // One dead node fails a scheduler's whole step, so each now gets a step of its own.
@@ -42,12 +46,8 @@ pub(super) fn prepare_first(job: &mut JobState) -> Result<(Prepared, Layout), Er
         other => other?,
     };
     let (resources, missing) = (&job.spec.resources, &prepared.footprint.missing);
-    let request = resources.request;
-    let follows_devices = request.instances == InstanceCount::Auto && request.replicas.is_none();
-    let meant = match missing.contains(&true) && !follows_devices {
-        true => dry_run::from_names(resources)?.layout,
-        false => prepared.layout.clone(),
-    };
+    let assumed = missing.contains(&true).then(|| dry_run::assumed_layout(resources)).flatten();
+    let meant = assumed.transpose()?.unwrap_or_else(|| prepared.layout.clone());
     job.resizes.first = Some((Target::of(resources, missing), meant.shape));
     Ok((prepared, meant))
 }

@@ -32,6 +32,10 @@ pub(super) struct JobState {
     /// Whether an adapter has made the program's framework exact.
     pub has_adapter: bool,
     pub is_sharded: bool,
+    /// Whether the program has said that a new start would not go on from its save.
+    pub cannot_resume: bool,
+    /// Whether the last attempt has ended since a scheduler took a host away, which it will replace.
+    pub was_evicted: bool,
     pub audit: Audit,
     /// What the program says would help if it runs out of memory.
     pub memory_advice: Option<String>,
@@ -40,6 +44,12 @@ pub(super) struct JobState {
 }
 
 impl JobState {
+    /// Whether a new start would go on from a checkpoint.
+    pub fn can_resume(&self) -> bool {
+        let AttemptInfo { saved_steps, saved_paths, .. } = &self.attempt;
+        !(self.cannot_resume || (saved_steps.is_empty() && saved_paths.is_empty()))
+    }
+
     /// Prints `lines` and logs them. They bypass the printer, so they may cut into an open line.
     pub fn print(&self, lines: &str) {
         self.record.log.write(lines);

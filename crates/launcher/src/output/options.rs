@@ -3,8 +3,10 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 /// How the instances' output is shown.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OutputOptions {
     /// What each line starts with.
     pub tags: Tags,
@@ -15,7 +17,7 @@ pub struct OutputOptions {
 }
 
 /// What a line starts with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tags {
     /// Nothing.
     Nothing,

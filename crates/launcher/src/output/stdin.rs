@@ -28,14 +28,20 @@ impl StdinForwarder {
     }
 }
 
+/// Waits for the next chunk of stdin, which is empty at its end.
+pub fn read_stdin() -> Vec<u8> {
+    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+    while let Err(Errno::IO | Errno::AGAIN | Errno::INTR) =
+        rustix::io::read(rustix::stdio::stdin(), spare_capacity(&mut chunk))
+    {
+        thread::sleep(PAUSE);
+    }
+    chunk
+}
+
 fn pass_on(links: &Receiver<Link>) {
     for link in links {
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        while let Err(Errno::IO | Errno::AGAIN | Errno::INTR) =
-            rustix::io::read(rustix::stdio::stdin(), spare_capacity(&mut chunk))
-        {
-            thread::sleep(PAUSE);
-        }
+        let chunk = read_stdin();
         let _ = links.try_iter().last().unwrap_or(link).send(&AgentCommand::Stdin(chunk));
     }
 }

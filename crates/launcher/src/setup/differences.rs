@@ -34,7 +34,9 @@ pub(super) fn compare(
     }
     let (here, own_name) = (podrun_net::network_id(), podrun_net::host_name());
     let is_outside = infos.iter().all(|(_, info)| info.machine != here);
-    let own = setup.program.filter(|_| is_outside).map(facts::of_files);
+    // The launcher's pod has none of the volumes that hold the program.
+    let has_files = setup.hosts.settings.pods.is_none();
+    let own = setup.program.filter(|_| is_outside && has_files).map(facts::of_files);
     let hosts: Vec<_> = all.map(|(name, info)| (name, &info.facts)).collect();
     check_scripts(&hosts).map_err(Error::usage)?;
     let mut found = differences(&hosts, own.as_ref().map(|own| (&*own_name, own)));

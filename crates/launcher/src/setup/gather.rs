@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use podrun_console::{self as console, Error};
 use podrun_process::signals::SUSPENDING;
-use podrun_protocol::AgentEvent;
+use podrun_protocol::{AgentEvent, HEARTBEAT};
 
 use crate::agents::Agents;
 use crate::engine::local::agent_died;
@@ -83,7 +83,9 @@ impl AnswerCollector<'_> {
                 }
                 None => match awaited.iter().find(|&&host| has_failed_to_start(agents, host)) {
                     Some(&host) => (host, agents.explain_loss(host, None)),
-                    None if idle_beats <= self.timeout(&awaited, answers.failed.len()) => continue,
+                    None if idle_beats <= self.timeout(agents, &awaited, answers.failed.len()) => {
+                        continue;
+                    }
                     None => (first, agents.explain_loss(first, Some("it does not answer".into()))),
                 },
             };
@@ -122,10 +124,15 @@ impl AnswerCollector<'_> {
         error
     }
 
-    fn timeout(&self, awaited: &BTreeSet<usize>, failures: usize) -> u32 {
+    fn timeout(&self, agents: &Agents, awaited: &BTreeSet<usize>, failures: usize) -> u32 {
         let were_lost = awaited.iter().all(|&host| self.was_lost.get(host) == Some(&true));
         let can_do_without = failures + awaited.len() <= self.tolerated;
-        if were_lost && can_do_without { LOST_TIMEOUT_BEATS } else { TIMEOUT_BEATS }
+        let may_be_coming = awaited.iter().all(|&host| agents.all[host].link.is_none());
+        match agents.engine.replacement_timeout().filter(|_| may_be_coming && !can_do_without) {
+            Some(time) => time.div_duration_f64(HEARTBEAT) as u32,
+            None if were_lost && can_do_without => LOST_TIMEOUT_BEATS,
+            None => TIMEOUT_BEATS,
+        }
     }
 
     /// Returns an agent's next event, if one comes soon. A signal or the time limit is an error.

@@ -38,7 +38,8 @@ impl From<Error> for Failure {
     }
 }
 
-pub(crate) fn stopped_by(signal: i32) -> Error {
+/// Returns the error of a job that this signal has ended.
+pub fn stopped_by(signal: i32) -> Error {
     let cause = format!("the job was stopped by {}", signals::describe(signal));
     let code = ExitReason::Signal(signal).exit_code();
     Error { kind: FailureKind::Stopped, ..Error::with_code(code, cause) }

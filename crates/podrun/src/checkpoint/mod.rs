@@ -25,6 +25,7 @@ mod state;
 mod survivors;
 mod values;
 mod verification;
+mod volumes;
 mod writer;
 
 use std::path::{Path, PathBuf};
@@ -48,6 +49,7 @@ use self::signals::SignalHandler;
 use self::sites::Sites;
 pub use self::snapshot::{Form, Snapshot};
 pub use self::state::State;
+pub use self::volumes::check_outlasts_pod;
 use self::writer::{SaveGuard, Writer};
 use crate::Job;
 
@@ -105,6 +107,7 @@ impl Checkpoints {
             return Err(Error::InvalidArgument(why.into()));
         }
         let directory = resolve_directory(directory)?;
+        check_outlasts_pod(&directory)?;
         let is_another =
             |other: &&Path| !resolve_directory(other).is_ok_and(|other| other == directory);
         let start_from = options.start_from.as_deref().filter(is_another);

@@ -12,7 +12,7 @@ use rustix::process::{self, Pid, Signal};
 use super::state::Attempt;
 use crate::engine::local::agent_died;
 use crate::inbox::LinkEvent;
-use crate::job::switch;
+use crate::job::{progress, switch};
 use crate::output::terminal::Terminal;
 use crate::supervision::root_cause::{ExitReport, passed_limit};
 use crate::supervision::supervisor::Event;
@@ -27,6 +27,9 @@ impl Attempt<'_> {
             LinkEvent::Received(event) => self.on_agent_event(host, event),
             LinkEvent::Closed(reason) => {
                 let error = self.agents.explain_loss(host, reason);
+                if error.kind == FailureKind::Stopped {
+                    self.note_eviction(host);
+                }
                 self.lose(host);
                 Some(Event::HostLost(error))
             }
@@ -46,7 +49,12 @@ impl Attempt<'_> {
             AgentEvent::Suspended { instance, group, signal } if self.agents.all[host].is_local => {
                 self.on_suspended(host, instance, Pid::from_raw(group)?, signal);
             }
-            AgentEvent::Signalled(signal) => return Some(Event::AgentSignal(signal)),
+            AgentEvent::Signalled(signal) => {
+                if signal == libc::SIGTERM {
+                    self.note_eviction(host);
+                }
+                return Some(Event::AgentSignal(signal));
+            }
             AgentEvent::Saving => return Some(Event::Saving),
             AgentEvent::AbleToSave(is_able) => self.on_able_to_save(host, is_able),
             AgentEvent::AwaitingWrites => return Some(Event::AwaitingWrites),
@@ -66,31 +74,7 @@ impl Attempt<'_> {
                     Error { kind: FailureKind::OutOfMemory, ..Error::with_code(137, cause) };
                 return Some(Event::Fault(error.into()));
             }
-            AgentEvent::Report(Report::Saved { directory, step }) => {
-                self.job.attempt.note_save(directory, step)
-            }
-            AgentEvent::Report(Report::SavedByFramework { training, path }) => {
-                self.job.attempt.note_path(training, path)
-            }
-            AgentEvent::Report(Report::Exact) => self.job.has_adapter = true,
-            AgentEvent::Report(Report::CannotResume) => self.resizing.cannot_resume = true,
-            AgentEvent::Report(Report::Sharded) => self.job.is_sharded = true,
-            AgentEvent::Report(Report::Audit(report)) => self.job.audit.note(report),
-            AgentEvent::Report(Report::MemoryAdvice(text)) => self.job.memory_advice = Some(text),
-            AgentEvent::Report(Report::Failure(cause)) => {
-                self.reported_failure.get_or_insert(Error::new(cause));
-            }
-            AgentEvent::Report(Report::CanRegroup(can)) => {
-                self.recovery.can_regroup = can && !self.job.spec.resources.hosts.uses_mpi;
-            }
-            AgentEvent::Report(Report::Wish(instance, wish)) => self.on_wish(instance, wish),
-            AgentEvent::Report(Report::Obstacle(why)) => self.recovery.obstacle = Some(why),
-            AgentEvent::Report(Report::LastSave(outcome)) => self.on_last_save(outcome),
-            AgentEvent::Report(Report::FirstStep(step)) => {
-                self.job.recoveries.note_first_step(&self.job.record, step);
-                switch::note_progress(self.job);
-            }
-            AgentEvent::Report(report) => self.job.record.report(report),
+            AgentEvent::Report(report) => self.on_report(report),
             AgentEvent::StdinWritten => self.forward_stdin(),
             AgentEvent::MpiDaemonWanted(index, line) => {
                 self.agents.send(*self.host_ids.get(index)?, &AgentCommand::StartMpiDaemon(line))
@@ -124,6 +108,39 @@ impl Attempt<'_> {
             _ => {}
         }
         None
+    }
+
+    fn on_report(&mut self, report: Report) {
+        let is_progress = matches!(
+            report,
+            Report::Saved { .. } | Report::SavedByFramework { .. } | Report::CannotResume
+        );
+        match report {
+            Report::Saved { directory, step } => self.job.attempt.note_save(directory, step),
+            Report::SavedByFramework { training, path } => {
+                self.job.attempt.note_path(training, path)
+            }
+            Report::Exact => self.job.has_adapter = true,
+            Report::CannotResume => self.job.cannot_resume = true,
+            Report::Sharded => self.job.is_sharded = true,
+            Report::Audit(report) => self.job.audit.note(report),
+            Report::MemoryAdvice(text) => self.job.memory_advice = Some(text),
+            Report::Failure(cause) => _ = self.reported_failure.get_or_insert(Error::new(cause)),
+            Report::CanRegroup(can) => {
+                self.recovery.can_regroup = can && !self.job.spec.resources.hosts.uses_mpi;
+            }
+            Report::Wish(instance, wish) => self.on_wish(instance, wish),
+            Report::Obstacle(why) => self.recovery.obstacle = Some(why),
+            Report::LastSave(outcome) => self.on_last_save(outcome),
+            Report::FirstStep(step) => {
+                self.job.recoveries.note_first_step(&self.job.record, step);
+                switch::note_progress(self.job);
+            }
+            report => self.job.record.report(report),
+        }
+        if is_progress {
+            progress::publish(self.job);
+        }
     }
 
     fn on_exit(&mut self, host: usize, exit: Exit) -> Event {

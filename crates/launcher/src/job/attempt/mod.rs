@@ -2,6 +2,7 @@
 //! timers into the supervisor's events, and carries out the supervisor's decisions.
 
 mod agent_events;
+mod eviction;
 mod recovery;
 mod resize;
 mod silence;
@@ -72,6 +73,7 @@ impl Attempt<'_> {
     fn decide(&mut self, event: Event) {
         let (before, kind) = (self.supervisor.state, event.kind());
         self.watch_for_save(&event);
+        self.watch_eviction(&event);
         let decision = self.supervisor.handle(event);
         if decision != Decision::Continue {
             self.job.recoveries.note_failure();
@@ -155,6 +157,7 @@ impl Attempt<'_> {
         }
         let mut failure =
             self.supervisor.failure.take().or(self.reported_failure.take().map(Into::into));
+        failure.iter_mut().for_each(|failure| self.blame_eviction(failure));
         if let Err(code) = printed {
             // The error is silent, since printing it might block on the same reader.
             let error = failure.map_or(Error::silent(code), |Failure { error, .. }| Error {

@@ -24,8 +24,6 @@ const CANNOT_RESUME: &str = "its steps would be lost, since podrun cannot resume
 
 #[derive(Default)]
 pub(super) struct Resizing {
-    /// Whether the program has said that a new start would not go on from its save.
-    pub cannot_resume: bool,
     proposal: Option<(Proposal, Stage)>,
     checks: Vec<Check>,
 }
@@ -82,7 +80,7 @@ impl Attempt<'_> {
             "it is recovering from a failure; try again once all its instances train"
         } else if self.supervisor.state != State::Running || !is_whole {
             "its instances are ending; try again if it restarts"
-        } else if self.resizing.cannot_resume {
+        } else if self.job.cannot_resume {
             CANNOT_RESUME
         } else {
             return Ok(());

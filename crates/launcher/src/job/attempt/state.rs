@@ -9,6 +9,7 @@ use podrun_layout::HostPlan;
 use podrun_log::debug;
 use podrun_protocol::{AgentCommand, Assignment, OutputSource};
 
+use super::eviction::Eviction;
 use super::recovery::Recovery;
 use super::resize::Resizing;
 use super::silence::Silences;
@@ -44,6 +45,7 @@ pub(super) struct Attempt<'a> {
     /// When the supervisor's last decision runs out.
     pub deadline: Option<Instant>,
     pub was_signalled: bool,
+    pub eviction: Option<Eviction>,
     /// Whether an agent could not start its instances, which a restart would not mend.
     pub is_refused: bool,
     /// A failure that the library could not return to the program. It ends no instance.
@@ -126,6 +128,7 @@ impl<'a> Attempt<'a> {
             terminal: Terminal::default(),
             deadline: None,
             was_signalled: false,
+            eviction: None,
             is_refused: false,
             reported_failure: None,
             mpi_output: Vec::new(),

@@ -1,0 +1,40 @@
+//! Tells a scheduler's eviction of a host from a user's wish to stop. Both come as SIGTERM.
+
+use podrun_console::FailureKind;
+
+use super::state::Attempt;
+use crate::supervision::failure::{Failure, FailurePoint, stopped_by};
+use crate::supervision::supervisor::Event;
+
+pub(super) struct Eviction {
+    host: usize,
+    /// The step that the instances have saved upon it.
+    step: Option<u64>,
+}
+
+impl Attempt<'_> {
+    /// An agent has got SIGTERM, or its engine has found that its host was taken away.
+    pub(super) fn note_eviction(&mut self, host: usize) {
+        if self.agents.engine.replacement_timeout().is_some() {
+            self.eviction.get_or_insert(Eviction { host, step: None });
+        }
+    }
+
+    /// Call it with each event before the supervisor has it.
+    pub(super) fn watch_eviction(&mut self, event: &Event) {
+        if let (Event::Exited(exit), Some(Eviction { step, .. })) = (event, &mut self.eviction) {
+            *step = step.or(exit.saved_stop().map(|(_, step)| step));
+        }
+    }
+
+    pub(super) fn blame_eviction(&mut self, Failure { error, at }: &mut Failure) {
+        let is_cause = error.kind == FailureKind::Stopped && !self.supervisor.is_cancelled;
+        let Some(Eviction { host, step }) = self.eviction.take().filter(|_| is_cause) else {
+            return;
+        };
+        let cause = format!("the pod of host {} was evicted or deleted", self.agents.name(host));
+        error.cause = error.cause.replacen(&stopped_by(libc::SIGTERM).cause, &cause, 1);
+        (error.kind, self.job.was_evicted) = (FailureKind::Other, true);
+        *at = at.take().or(step.map(|step| FailurePoint { step, symptom: None }));
+    }
+}
