@@ -19,10 +19,7 @@ PROGRAMS = ROOT / "target/kubernetes/bin"
 NAMESPACE = "team"
 _STATE = "/run/kubernetes"
 # No node sends heartbeats, so nothing may watch over them.
-_CONTROLLERS = (
-    "job,garbagecollector,ttl-after-finished,podgc,endpointslice,resourcequota,serviceaccount,"
-    "persistentvolume-binder"
-)
+_CONTROLLERS = "job,garbagecollector,ttl-after-finished,podgc,endpointslice,resourcequota,serviceaccount"
 _API_SERVER = [
     "--etcd-servers=http://127.0.0.1:2379",
     "--cert-dir=.",
@@ -49,7 +46,7 @@ spec:
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
-metadata: {{name: checkpoints}}
+metadata: {{name: checkpoints, annotations: {{pv.kubernetes.io/bind-completed: "yes"}}}}
 spec:
   volumeName: shared
   accessModes: [ReadWriteMany]
@@ -122,7 +119,6 @@ class Kubernetes:
         self.kubelet = Kubelet(self._cluster, tokens["admin"], certificate)
         self._cleanup.enter_context(self.kubelet)
         self._wait(lambda: self.objects("serviceaccounts"))
-        self._wait(lambda: self.objects("pvc")[0]["status"]["phase"] == "Bound")
 
     def _config(self, user):
         server = {"server": f"https://{self._node.address}:6443", "insecure-skip-tls-verify": True}

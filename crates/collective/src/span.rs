@@ -22,9 +22,6 @@ const EARLY_PIECE_BYTES: usize = 128 << 10;
 /// A further stripe pays only if it has this much for each host.
 const MIN_STRIPE_BYTES: usize = 64 << 10;
 const MAX_STRIPES: usize = 16;
-/// With fewer peers than this, a host sends to each on two connections, so that a lost packet slows
-/// only some of its data. Between near hosts, a second socket's buffer only overfills the cache.
-const MIN_CONNECTIONS: usize = 4;
 
 /// A group with members on several hosts.
 pub(crate) struct HostSpan {
@@ -64,8 +61,10 @@ impl HostSpan {
         let (max_frame_bytes, max_piece_bytes, lanes) = match network.transport {
             TransportConfig::Tcp { .. } => {
                 let piece = if is_distant { DISTANT_PIECE_BYTES } else { MAX_FRAME_BYTES };
-                let has_few = (count - 1) * max_stripes < MIN_CONNECTIONS;
-                let lanes = if has_few && network.is_near() != Some(true) { 2 } else { 1 };
+                // A lost packet would slow all the data of a host that has one connection. Where
+                // there are more, or none is lost, a further one costs more than it saves.
+                let has_one = (count - 1) * max_stripes == 1;
+                let lanes = if has_one && network.is_near() != Some(true) { 2 } else { 1 };
                 (MAX_FRAME_BYTES, piece, lanes)
             }
             TransportConfig::Mpi(_) => (mpi::MAX_FRAME_BYTES, mpi::PIECE_BYTES, 1),

@@ -1,7 +1,7 @@
 //! What `kubectl exec` runs in the launcher's pod: it joins its stdin and stdout to the pod's socket.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 
@@ -15,10 +15,15 @@ pub fn serve_attach() -> io::Result<()> {
     let stream = user_socket::connect(CLIENTS)?;
     let writer = stream.try_clone()?;
     in_background(move || {
-        let _ = io::copy(&mut io::stdin(), &mut &writer);
+        let _ = copy(&mut io::stdin(), &mut &writer);
         writer.shutdown(Shutdown::Write)
     })?;
     // Rust's stdout would hold back what follows the last line feed.
     let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    io::copy(&mut &stream, &mut stdout).map(drop)
+    copy(&mut &stream, &mut stdout)
+}
+
+/// With known types, `io::copy` would splice, and that keeps a pipe locked while it waits.
+fn copy(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<()> {
+    io::copy(from, to).map(drop)
 }
