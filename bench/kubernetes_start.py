@@ -30,7 +30,7 @@ spec:
       containers:
         - name: a
           image: trainer
-          command: [python, -c, "import numpy, podrun; print(1, flush=True); __import__('time').sleep(99)"]
+          command: [python, -uc, "import numpy, podrun, time; print(1); time.sleep(99)"]
 """
 
 
@@ -66,7 +66,10 @@ def main() -> None:
     try:
         with harness.Cluster(1) as cluster, control_plane.Kubernetes(cluster) as kubernetes:
             for count in options.pods:
-                rounds = [(*with_podrun(kubernetes, count), bare(kubernetes, count)) for _ in range(options.rounds)]
+                rounds = [
+                    (*with_podrun(kubernetes, count), bare(kubernetes, count))
+                    for _ in range(options.rounds)
+                ]
                 first, end, plain = (with_spread(list(one)) for one in zip(*rounds, strict=True))
                 print(f"| {count} | {first} | {plain} | {end} |")
     except harness.NoRights as error:

@@ -215,7 +215,7 @@ class Cluster:
                 if [ -L $part ]; then cp -P $part .
                 elif [ -d $part ]; then
                     mkdir .$part
-                    case $part in /run | /mnt | /workspace) ;; *) mount -n --rbind $part .$part; esac
+                    [[ $part =~ ^/(run|mnt|workspace)$ ]] || mount -n --rbind $part .$part
                 fi
             done
             {script}

@@ -49,6 +49,8 @@ def slurm():
 @pytest.fixture(scope="module")
 def control_plane():
     if not PROGRAMS.exists():
-        _not_tested("jobs on Kubernetes, which scripts/setup installs only with micromamba or conda")
+        _not_tested(
+            "jobs on Kubernetes, which scripts/setup installs only with micromamba or conda"
+        )
     with contextlib.ExitStack() as stack, Kubernetes(_start(stack, 1)) as started:
         yield started

@@ -1,7 +1,7 @@
 """A stand-in for the kubelets of three nodes, and for the cluster's DNS.
 
-A real kubelet would change the machine's kernel settings. This one runs each pod's one container as a
-host of its own, and reports to the API server in the words of the kubelet and of containerd.
+A real kubelet would change the machine's kernel settings. This one runs each pod's one container
+as a host of its own, and reports to the API server in the words of the kubelet and of containerd.
 docs/development.md lists what it assumes.
 """
 
@@ -43,7 +43,9 @@ def _now():
 
 def _expand(text, variables):
     """Kubernetes replaces $(NAME) if it knows the name, and $$ by $."""
-    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda it: variables.get(it[1], it[0]) if it[1] else "$", text)
+    return re.sub(
+        r"\$\$|\$\(([^)]*)\)", lambda it: variables.get(it[1], it[0]) if it[1] else "$", text
+    )
 
 
 class Kubelet:
@@ -163,7 +165,9 @@ class Kubelet:
                 return
             pod = self.pods[metadata["name"]] = Pod(self, found)
             pod.thread = self.in_thread(pod.run)
-        if (pod := self.pods.get(metadata["name"])) and (is_gone or "deletionTimestamp" in metadata):
+        if (pod := self.pods.get(metadata["name"])) and (
+            is_gone or "deletionTimestamp" in metadata
+        ):
             # A kubelet gives even a pod that is deleted by force two seconds.
             pod.delete(max(metadata.get("deletionGracePeriodSeconds", 0), 2))
 
@@ -192,7 +196,11 @@ class Pod:
             while not (self._is_deleted.wait(0.05) or self._kubelet.is_closed.is_set()):
                 pass
             if not ending:
-                self._kubelet.call("PATCH", f"{self._path}/pods/{self._name}/status", {"status": {"phase": "Failed"}})
+                self._kubelet.call(
+                    "PATCH",
+                    f"{self._path}/pods/{self._name}/status",
+                    {"status": {"phase": "Failed"}},
+                )
             self._kubelet.call("DELETE", f"{self._path}/pods/{self._name}?gracePeriodSeconds=0")
         finally:
             del self._kubelet.pods[self._name]
@@ -234,7 +242,12 @@ class Pod:
 
     def _report(self, phase, state):
         image, is_ready = self._container["image"], "running" in state
-        container = {"name": self._container["name"], "image": image, "state": state, "ready": is_ready}
+        container = {
+            "name": self._container["name"],
+            "image": image,
+            "state": state,
+            "ready": is_ready,
+        }
         ready = {"type": "Ready", "status": str(is_ready)}
         status = {"phase": phase, "containerStatuses": [container], "conditions": [ready]}
         if is_ready:
@@ -276,7 +289,9 @@ class Pod:
             is_claim = "persistentVolumeClaim" in volumes[name]
             source = "--bind /mnt/shared" if is_claim else "-t tmpfs -o mode=777 tmpfs"
             lines.append(f"mkdir -p {at}; mount -n {source} {at}")
-            lines += [f"printf %s {quote(it)} >{at}/{key}" for key, it in secrets.get(name, {}).items()]
+            lines += [
+                f"printf %s {quote(it)} >{at}/{key}" for key, it in secrets.get(name, {}).items()
+            ]
         return "\n".join(lines)
 
     def _run_container(self):
@@ -288,12 +303,19 @@ class Pod:
         if image not in IMAGES:
             why = f'failed to resolve reference "{image}": {image}: not found'
             self._event("Failed", f'Failed to pull image "{image}": {why}')
-            back_off = {"reason": "ImagePullBackOff", "message": f'Back-off pulling image "{image}"'}
+            back_off = {
+                "reason": "ImagePullBackOff",
+                "message": f'Back-off pulling image "{image}"',
+            }
             self._report("Pending", {"waiting": {"reason": "ErrImagePull", "message": why}})
             return self._report("Pending", {"waiting": back_off})
         name, mounts = self._spec.get("hostname", self._name), self._mounts(secrets)
         with self._kubelet.cluster.container(name, self._address, mounts) as self.host:
-            if not any(self.host.path(f"{at}/{command[0]}").is_symlink() or self.host.path(f"{at}/{command[0]}").exists() for at in IMAGES[image].split(":")):
+            if not any(
+                self.host.path(f"{at}/{command[0]}").is_symlink()
+                or self.host.path(f"{at}/{command[0]}").exists()
+                for at in IMAGES[image].split(":")
+            ):
                 why = f'exec: "{command[0]}": executable file not found in $PATH: unknown'
                 return {"exitCode": 128, "reason": "StartError", "message": why}
             self._kubelet.write_names()

@@ -1,4 +1,4 @@
-"""What the API server asks a kubelet for: a container's log, and a command in it over a WebSocket."""
+"""What the API server asks a kubelet for: a container's log, and a command in it."""
 
 import base64
 import contextlib
@@ -70,7 +70,13 @@ class _Handler(BaseHTTPRequestHandler):
             poll = select.poll()
             for pipe in outputs:
                 poll.register(pipe, select.POLLIN)
-            poll.register(*((process.stdin, select.POLLOUT) if unwritten else (self.connection, select.POLLIN)))
+            poll.register(
+                *(
+                    (process.stdin, select.POLLOUT)
+                    if unwritten
+                    else (self.connection, select.POLLIN)
+                )
+            )
             is_buffered = not unwritten and self.connection.pending()
             ready = dict(poll.poll(0 if is_buffered else None))
             for pipe in [one for one in outputs if one.fileno() in ready]:
@@ -88,7 +94,10 @@ class _Handler(BaseHTTPRequestHandler):
         code = process.wait()
         cause = {"reason": "ExitCode", "message": str(code % 256)}
         failure = {"status": "Failure", "reason": "NonZeroExitCode", "details": {"causes": [cause]}}
-        self._send(_BINARY, bytes([_RESULT]) + json.dumps(failure if code else {"status": "Success"}).encode())
+        self._send(
+            _BINARY,
+            bytes([_RESULT]) + json.dumps(failure if code else {"status": "Success"}).encode(),
+        )
         self._send(_END, struct.pack("!H", 1000))
 
     def _send(self, kind, payload):

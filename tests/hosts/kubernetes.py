@@ -3,8 +3,8 @@
     with Cluster(1) as cluster, Kubernetes(cluster) as kubernetes:
         kubernetes.user.run("podrun demo --image trainer")
 
-On login, `kubectl` is a user who has examples/kubernetes/role.yaml in the namespace `team`. The claim
-`checkpoints` is the cluster's shared folder. No pod can reach login, nor login a pod.
+On login, `kubectl` is a user who has examples/kubernetes/role.yaml in the namespace `team`. The
+claim `checkpoints` is the cluster's shared folder. No pod can reach login, nor login a pod.
 """
 
 import contextlib
@@ -19,7 +19,9 @@ PROGRAMS = ROOT / "target/kubernetes/bin"
 NAMESPACE = "team"
 _STATE = "/run/kubernetes"
 # No node sends heartbeats, so nothing may watch over them.
-_CONTROLLERS = "job,garbagecollector,ttl-after-finished,podgc,endpointslice,resourcequota,serviceaccount"
+_CONTROLLERS = (
+    "job,garbagecollector,ttl-after-finished,podgc,endpointslice,resourcequota,serviceaccount"
+)
 _API_SERVER = [
     "--etcd-servers=http://127.0.0.1:2379",
     "--cert-dir=.",

@@ -9,7 +9,17 @@ import time
 import pytest
 from cluster import ROOT, eventually
 from kubelet import NODES
-from support import DEMO, FAMILY, SUMS, await_no_process, cause, on_one_machine, pid_of, started
+from support import (
+    DEMO,
+    FAMILY,
+    SUMS,
+    await_no_process,
+    cause,
+    on_one_machine,
+    pid_of,
+    send,
+    started,
+)
 
 PROGRAMS = ROOT / "tests/programs"
 LONG = pytest.mark.long
@@ -62,8 +72,7 @@ def evict(k8s, host):
 
 
 def kill_all_of_user(k8s, number=signal.SIGKILL):
-    for pid, _ in k8s.user.processes():
-        os.kill(pid, number)
+    send([pid for pid, _ in k8s.user.processes()], number)
     await_no_process(k8s.user)
 
 
@@ -118,7 +127,9 @@ def test_an_eviction_is_saved_and_a_new_pod_goes_on(k8s, unbroken):
     k8s.user.write("go", "")
     assert job.finish().stdout == unbroken
     (recovery,) = status(k8s)["recoveries"]
-    assert re.match(r"the pod of host \S+-1 was evicted or deleted; step 3 is saved", recovery["cause"])
+    assert re.match(
+        r"the pod of host \S+-1 was evicted or deleted; step 3 is saved", recovery["cause"]
+    )
     assert recovery["steps_again"] == 0
 
 
@@ -166,19 +177,24 @@ def test_a_fault_at_the_start_is_named(k8s, options, code, expected):
 
 def test_checkpoints_that_would_vanish_are_refused(k8s):
     done = k8s.user.run(f"{DEMO} {PODS} {WITH_VOLUME} --checkpoint-dir saved", code=1)
-    assert '"/workspace/saved" would vanish with the pod; save them under "/checkpoints"' in done.stderr
+    assert (
+        '"/workspace/saved" would vanish with the pod; save them under "/checkpoints"'
+        in done.stderr
+    )
     assert not done.stdout
 
 
 def test_a_dry_run_prints_manifests_that_the_cluster_takes(k8s):
-    options = "--num-hosts 4 --gpus-per-host 8 --cores-per-host 1.5 --memory-per-host 2Gi --grace 5m"
+    options = (
+        "--num-hosts 4 --gpus-per-host 8 --cores-per-host 1.5 --memory-per-host 2Gi --grace 5m"
+    )
     line = f"{RUN} {WITH_VOLUME} {options} --dry-run"
     taken = k8s.user.run(f"{line} | kubectl create --dry-run=server --filename - --output name")
     kinds = [name.split("/")[0] for name in taken.stdout.split()]
     assert kinds == ["job.batch", "job.batch", "service", "secret"]
     launcher, hosts, service, _ = json.loads(k8s.user.run(f"{line} --json").stdout)["items"]
     pod = hosts["spec"]["template"]["spec"]
-    limits = {"nvidia.com/gpu": "8", "cpu": "1500m", "memory": str(2 << 30)}
+    limits = {"nvidia.com/gpu": "8", "cpu": "1500m", "memory": "2048Mi"}
     assert pod["containers"][0]["resources"]["limits"] == limits
     assert (hosts["spec"]["completions"], service["spec"]["clusterIP"]) == (4, "None")
     assert pod["terminationGracePeriodSeconds"] > 300
@@ -218,7 +234,8 @@ def test_a_quota_is_named_and_can_be_waited_out(k8s):
 
 @LONG
 def test_oomkilled_is_named(k8s):
-    program = """python -c 'import os, time; b = b"x" * (int(os.environ["RANK"]) << 28); time.sleep(99)'"""
+    source = 'import os, time; b = b"x" * (int(os.environ["RANK"]) << 28); time.sleep(99)'
+    program = f"python -c '{source}'"
     done = k8s.user.run(f"{RUN} --num-hosts 2 --memory-per-host 128Mi {program}", code=137)
     assert re.match(r"the pod of host \S+-1 was OOMKilled at its limit of 128Mi", cause(done))
     assert status(k8s)["state"] == "out of memory"
@@ -226,7 +243,8 @@ def test_oomkilled_is_named(k8s):
 
 @LONG
 def test_a_stall_is_reported_and_ctrl_c_is_passed_on(k8s):
-    program = "python -c 'import podrun, time; j = podrun.init(); j.instance and time.sleep(99); j.barrier()'"
+    source = "import podrun, time; j = podrun.init(); j.instance and time.sleep(99); j.barrier()"
+    program = f"python -c '{source}'"
     job = k8s.user.start(f"exec {RUN} --num-hosts 2 --stall-warning 1 {program}")
     eventually(lambda: "barrier" in job.stderr or not job.running())
     job.signal(signal.SIGINT)
@@ -277,6 +295,36 @@ def test_a_detached_job_goes_on_after_its_launchers_node_is_drained(k8s, unbroke
     k8s.admin(f"uncordon {' '.join(NODES)}")
     assert k8s.user.run("podrun logs -f").stdout.endswith(unbroken.splitlines(keepends=True)[-1])
     assert status(k8s)["state"] == "ok"
+
+
+@LONG
+@pytest.mark.parametrize("victim", ["launcher", 1])
+def test_a_job_goes_on_after_the_loss_of_a_node(k8s, unbroken, victim):
+    job = start_counting(k8s, "--num-hosts 2 --restarts 1 --host-timeout 3")
+    eventually(k8s.user.path("saved/step-000000002").exists)
+    name = k8s.pod(victim)
+    k8s.kubelet.pods[name].host.silence()
+    k8s.kubelet.pods[name].is_frozen = True
+    k8s.user.write("go", "")
+    send([pid for pid, _ in k8s.kubelet.pods[name].host.processes()], signal.SIGKILL)
+    # The node's controller does this after five minutes. Nobody confirms it.
+    k8s.admin(f"delete pod {name} --wait=false")
+    eventually(lambda: unbroken.splitlines()[-1] in job.stdout or not job.running())
+    k8s.kubelet.pods[name].is_frozen = False
+    assert job.finish().stdout.endswith(unbroken.splitlines(keepends=True)[-1])
+    assert status(k8s)["restarts"] == 1
+
+
+@LONG
+def test_a_new_pod_that_cannot_be_scheduled_is_named(k8s):
+    job = start_counting(k8s, "--num-hosts 2")
+    k8s.admin(f"cordon {' '.join(NODES)}")
+    evict(k8s, 1)
+    eventually(lambda: "cannot be scheduled" in job.stderr or not job.running())
+    assert "cannot be scheduled" in k8s.user.run("podrun status last").stdout
+    k8s.admin(f"uncordon {' '.join(NODES)}")
+    k8s.user.write("go", "")
+    job.finish()
 
 
 @LONG

@@ -35,6 +35,7 @@ pub use hosts::{HostChoice, HostSettings, Hosts, MPI_ENGINE, engine_names};
 pub use job::{NO_RESUME, Progress, close_streams, launch};
 pub use output::options::{OutputOptions, Tags};
 pub use output::stdin::read_stdin;
+pub use output::terminal::answer_ctrl_c;
 pub use spec::{DeviceAccess, JobSpec, Limits, Resources};
 pub use supervision::failure::stopped_by;
 pub use supervision::status::{InstanceView, JobView};

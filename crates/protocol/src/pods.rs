@@ -48,6 +48,10 @@ pub fn host_name(job: &str, index: usize) -> String {
     format!("{job}-{index}")
 }
 
+pub fn host_index(name: &str) -> io::Result<usize> {
+    name.rsplit('-').next().unwrap_or_default().parse().map_err(io::Error::other)
+}
+
 /// What each of podrun's processes in a pod is told. It holds no secret.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PodSettings {
@@ -88,8 +92,7 @@ impl PodSettings {
 
     /// Tries once. A pod's address may have been another pod's, so each index has its own key.
     pub fn connect(&self, host: &str, request: &HostRequest) -> io::Result<SecureStream> {
-        let index = host.rsplit('-').next().and_then(|index| index.parse().ok());
-        let key = self.key()?.for_host(index.ok_or(io::ErrorKind::InvalidInput)?);
+        let key = self.key()?.for_host(host_index(host)?);
         let addresses: Vec<_> =
             (format!("{host}.{}", self.name), self.port).to_socket_addrs()?.collect();
         let mut stream = podrun_net::connect_to_any(&addresses, &key, CONNECT_TIMEOUT)

@@ -2,27 +2,32 @@
 
 use std::io::{self, Read, Write};
 use std::process::{Child, Stdio};
+use std::sync::{Arc, Mutex};
 
 use podrun_net::message;
 use podrun_process::child;
 
 use super::objects::Objects;
+use crate::lock;
 
-/// Dropping it is like our death.
-pub(crate) struct Guard(Child);
+/// To drop its last clone is like our death.
+#[derive(Clone)]
+pub(crate) struct Guard(Arc<Mutex<Child>>);
 
 impl Guard {
     pub fn start(objects: &Objects) -> io::Result<Self> {
         let mut command = child::internal_command("kubernetes-guard");
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         let guard = child::spawn(command, None)?;
-        message::send(guard.stdin.as_ref().expect("it is piped"), objects).map(|()| Self(guard))
+        message::send(guard.stdin.as_ref().expect("it is piped"), objects)?;
+        Ok(Self(Arc::new(Mutex::new(guard))))
     }
 
     /// Lets it end, and leaves the objects.
-    pub fn dismiss(mut self) {
-        self.0.stdin.take().map(|mut stdin| stdin.write_all(&[0]));
-        let _ = self.0.wait();
+    pub fn dismiss(&self) {
+        let mut guard = lock(&self.0);
+        guard.stdin.take().map(|mut stdin| stdin.write_all(&[0]));
+        let _ = guard.wait();
     }
 }
 

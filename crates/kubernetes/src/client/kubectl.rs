@@ -27,8 +27,13 @@ pub(crate) struct Kubectl {
 }
 
 impl Kubectl {
-    /// It serves for what needs no cluster.
-    pub fn local() -> Self {
+    /// Returns a manifest as `json` or `yaml`, and asks no cluster.
+    pub fn convert(purpose: &str, manifest: &[u8], format: &str) -> Result<Vec<u8>, Error> {
+        let unchanged = ["patch", "--local", "--type=merge", "--patch={}", "--filename=-"];
+        Self::local().run(purpose, &[&unchanged[..], &["--output", format]].concat(), manifest)
+    }
+
+    fn local() -> Self {
         let absolute = |list: OsString| {
             env::join_paths(env::split_paths(&list).filter_map(|one| path::absolute(one).ok())).ok()
         };

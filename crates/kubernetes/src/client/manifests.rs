@@ -128,7 +128,7 @@ impl Plan<'_> {
         let amounts = [
             ("nvidia.com/gpu", gpus.map(|count| count.to_string())),
             ("cpu", millicores.map(|count| format!("{count}m"))),
-            ("memory", memory_bytes.map(|count| count.to_string())),
+            ("memory", memory_bytes.map(|count| format!("{}Mi", count.div_ceil(1 << 20)))),
         ];
         for (name, amount) in amounts.into_iter().filter(|(_, amount)| amount.is_some()) {
             container["resources"]["requests"][name] = json!(amount);

@@ -6,6 +6,7 @@
 mod archive;
 pub(crate) mod commands;
 pub(crate) mod follow;
+mod following;
 pub(crate) mod guard;
 mod kubectl;
 mod manifests;
@@ -17,3 +18,4 @@ mod session;
 pub(crate) mod start;
 mod template;
 mod waiting;
+mod wishes;

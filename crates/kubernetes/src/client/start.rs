@@ -4,7 +4,6 @@ use std::env;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use podrun_console::{self as console, Error};
@@ -16,7 +15,7 @@ use podrun_process::signals::{self, SUSPENDING, Signals};
 use podrun_protocol::pods::{PodOptions, PodSettings};
 use serde_json::{Value, json};
 
-use super::follow::{Follower, OnDetach, Parting};
+use super::following::{Follower, OnDetach, Parting};
 use super::guard::Guard;
 use super::kubectl::Kubectl;
 use super::manifests::{Manifests, Plan};
@@ -24,7 +23,6 @@ use super::mirror::Mirror;
 use super::objects::{Objects, Role};
 use super::waiting::{self, Wait};
 use super::{archive, rights, template};
-use crate::lock;
 use crate::messages::{Bundle, CLIENT_TIMEOUT, JobOrder, Order, Outcome};
 
 /// Each host's pod listens here, unless `--ports` says otherwise.
@@ -66,14 +64,14 @@ pub fn manifests(resources: &Resources, limits: &Limits, as_json: bool) -> Resul
     if let Some(namespace) = &options(&resources.hosts).namespace {
         items.iter_mut().for_each(|item| item["metadata"]["namespace"] = json!(namespace));
     }
-    let list = json!({ "apiVersion": "v1", "kind": "List", "items": Value::from_iter(items) });
     if as_json {
-        return Ok(format!("{list:#}"));
+        return Ok(format!("{:#}", json!({ "apiVersion": "v1", "kind": "List", "items": items })));
     }
-    let arguments =
-        ["patch", "--local", "--type=merge", "--patch={}", "--filename=-", "--output=yaml"];
-    let text = Kubectl::local().run("write YAML", &arguments, list.to_string().as_bytes())?;
-    Ok(String::from_utf8_lossy(&text).trim_end().into())
+    let as_yaml = |item: &Value| {
+        let text = Kubectl::convert("write YAML", item.to_string().as_bytes(), "yaml")?;
+        Ok(String::from_utf8_lossy(&text).trim_end().to_owned())
+    };
+    Ok(items.iter().map(as_yaml).collect::<Result<Vec<_>, Error>>()?.join("\n---\n"))
 }
 
 /// Runs the job to its end. It takes over this process's signals, so call it before any thread
@@ -126,7 +124,7 @@ fn run(mut order: Order, manifests: Manifests, wait: Option<Duration>) -> Outcom
 
     let cannot_start = |error: io::Error| Error::new(format!("cannot start the job: {error}"));
     let signals = Signals::capture(&SUSPENDING).map_err(cannot_start)?;
-    let guard = Arc::new(Mutex::new(Some(Guard::start(&objects).map_err(cannot_start)?)));
+    let guard = Guard::start(&objects).map_err(cannot_start)?;
     let prepared = objects.create(manifests).and_then(|()| await_pods(&objects, &order, &signals));
     let prepared = prepared.and_then(|are_all_running| {
         objects.lift_deadline()?;
@@ -134,12 +132,12 @@ fn run(mut order: Order, manifests: Manifests, wait: Option<Duration>) -> Outcom
     });
     let (are_all_running, mirror) = prepared.inspect_err(|_| {
         if objects.remove().is_ok() {
-            lock(&guard).take().map(Guard::dismiss);
+            guard.dismiss();
         }
     })?;
-    let (is_detached, for_detach) = (order.is_detached, Arc::clone(&guard));
+    let (is_detached, for_detach) = (order.is_detached, guard.clone());
     let on_detach: OnDetach = Box::new(move |id| {
-        lock(&for_detach).take().map(Guard::dismiss);
+        for_detach.dismiss();
         let _ = writeln!(io::stdout(), "{id}").and_then(|()| podrun_launcher::close_streams());
     });
     let (bundle, on_detach) = (Some(Bundle { order, files }), is_detached.then_some(on_detach));
@@ -153,7 +151,7 @@ fn run(mut order: Order, manifests: Manifests, wait: Option<Duration>) -> Outcom
     };
     match follower.run(&signals).map_err(cannot_start)? {
         Parting::Ended(outcome) => {
-            lock(&guard).take().map(Guard::dismiss);
+            guard.dismiss();
             outcome
         }
         Parting::Left(error) => Err(error),

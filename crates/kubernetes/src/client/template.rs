@@ -21,10 +21,8 @@ pub(crate) fn read(path: &Path) -> Result<Value, Error> {
     if read.map_err(|error| wrong(&error.to_string()))? as u64 > MAX_MIB << 20 {
         return Err(wrong(&format!("it is over {MAX_MIB} MiB; name the manifest of one Pod")));
     }
-    let arguments =
-        ["patch", "--local", "--type=merge", "--patch={}", "--filename=-", "--output=json"];
     let fix = "write the manifest of one Pod, with `apiVersion: v1` and `kind: Pod`";
-    let output = Kubectl::local().run("read it", &arguments, &bytes);
+    let output = Kubectl::convert("read it", &bytes, "json");
     let output =
         output.map_err(|error| wrong(&format!("{}; {fix}", without_content(&error.cause))))?;
     let pod: Value = serde_json::from_slice(&output).map_err(|_| wrong(fix))?;

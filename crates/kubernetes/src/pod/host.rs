@@ -69,7 +69,6 @@ fn run_watchdog(state: &Mutex<State>, stream: SecureStream) -> io::Result<()> {
     let (socket, to_watchdog) = (stream.socket().try_clone()?, ours.try_clone()?);
     let mut command = child::internal_command("watchdog");
     command.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs));
-    command.env_remove(PodSettings::VARIABLE);
     let mut watchdog = {
         let state = &mut *lock(state);
         if state.bundle.is_none() || state.exit_code.is_some() {

@@ -64,6 +64,11 @@ pub(crate) trait Engine {
         false
     }
 
+    /// Returns what keeps `host` from connecting, if it knows.
+    fn obstacle(&self, _host: usize) -> Option<Error> {
+        None
+    }
+
     /// Returns our child process for `host`, if it has one of its own.
     fn pid(&self, _host: usize) -> Option<Pid> {
         None

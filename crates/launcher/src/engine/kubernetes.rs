@@ -10,7 +10,7 @@ use podrun_layout::hosts::ListedHost;
 use podrun_net::{PortRange, SecureStream};
 use podrun_protocol::Link;
 use podrun_protocol::handshake::{Login, greeting};
-use podrun_protocol::pods::{HostRequest, PodQuestion, PodSettings};
+use podrun_protocol::pods::{HostRequest, PodQuestion, PodSettings, host_index};
 
 use super::interface::{AgentTarget, Engine, KnownHosts, LostHost};
 use crate::inbox::LinkEvent;
@@ -21,9 +21,9 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// For each host, why the last try has failed. Its thread gives up once that is dropped.
+/// Each host's index, and why the last try has failed. Its thread gives up once that is dropped.
 #[derive(Default)]
-pub(super) struct Kubernetes(Vec<Arc<Mutex<String>>>);
+pub(super) struct Kubernetes(Vec<(usize, Arc<Mutex<String>>)>);
 
 impl Engine for Kubernetes {
     fn name(&self) -> &'static str {
@@ -66,20 +66,23 @@ impl Engine for Kubernetes {
         for target in targets {
             let (settings, last_error) = (settings.clone(), Arc::default());
             let watched = Arc::downgrade(&last_error);
-            self.0.push(last_error);
+            self.0.push((host_index(&target.name)?, last_error));
             thread::Builder::new().spawn(move || connect(&settings, &target, &watched))?;
         }
         Ok(())
     }
 
+    fn obstacle(&self, host: usize) -> Option<Error> {
+        PodQuestion { index: self.0[host].0, was_connected: false }.ask()
+    }
+
     fn stop(&mut self, host: usize) {
-        self.0[host] = Arc::default();
+        self.0[host].1 = Arc::default();
     }
 
     fn explain(&mut self, lost: &LostHost<'_>) -> Error {
         let &LostHost { host, name, was_connected, .. } = lost;
-        let index = name.rsplit('-').next().and_then(|index| index.parse().ok());
-        let told = index.and_then(|index| PodQuestion { index, was_connected }.ask());
+        let told = PodQuestion { index: self.0[host].0, was_connected }.ask();
         told.unwrap_or_else(|| match was_connected {
             true => Error::new(format!(
                 "the pod of host {name} has ended without notice, as one does that is OOMKilled; \
@@ -88,7 +91,7 @@ impl Engine for Kubernetes {
             false => Error::new(format!(
                 "cannot start on host {name}: its pod does not answer ({}); check that it runs, \
                  and that no NetworkPolicy parts the job's pods",
-                self.0[host].lock().unwrap_or_else(PoisonError::into_inner)
+                self.0[host].1.lock().unwrap_or_else(PoisonError::into_inner)
             )),
         })
     }

@@ -50,3 +50,10 @@ impl Terminal {
         }
     }
 }
+
+/// Says what a second one would do, but only to a terminal, since a full pipe would block us.
+pub fn answer_ctrl_c() {
+    if std::io::IsTerminal::is_terminal(&std::io::stderr()) {
+        podrun_console::print("\npodrun: stopping; another Ctrl-C kills the job\n");
+    }
+}

@@ -20,6 +20,8 @@ const TIMEOUT_BEATS: u32 = 60;
 /// The timeout once only hosts are awaited that the last attempt has lost.
 const LOST_TIMEOUT_BEATS: u32 = 3;
 const WARNING_BEATS: u32 = 10;
+/// The cause of a long wait may change.
+const REPEAT_BEATS: u32 = 20;
 const POLL: Duration = Duration::from_millis(50);
 
 /// Both lists are in the order of the hosts' ids.
@@ -51,15 +53,13 @@ impl AnswerCollector<'_> {
         let mut awaited =
             BTreeSet::from_iter(only.map_or_else(|| agents.live(), |host| vec![host]));
         let mut answers = Answers { given: Vec::new(), failed: Vec::new() };
-        let mut idle_beats = 0;
+        let (mut idle_beats, mut told) = (0, String::new());
         while let Some(&first) = awaited.first() {
             if agents.next_heartbeat <= Instant::now() {
                 agents.heartbeat();
                 idle_beats += 1;
-                if idle_beats == WARNING_BEATS {
-                    let names: Vec<_> = awaited.iter().map(|&host| agents.name(host)).collect();
-                    let hosts = host_names::named(&names);
-                    console::print(&format!("podrun: still waiting for {hosts}\n"));
+                if idle_beats % REPEAT_BEATS == WARNING_BEATS {
+                    tell_of_wait(agents, &awaited, &mut told);
                 }
             }
             let (host, error) = match self.next(agents)? {
@@ -164,6 +164,22 @@ fn without_loss(agents: &mut Agents, host: usize, event: LinkEvent) -> Result<Li
             .with_host_name(host, failure.unwrap_or_else(|| Error::new("its agent has ended"))),
         other => return Ok(other),
     })
+}
+
+/// Says so, unless the line is the one that was `told` last.
+fn tell_of_wait(agents: &Agents, awaited: &BTreeSet<usize>, told: &mut String) {
+    let names: Vec<_> = awaited.iter().map(|&host| agents.name(host)).collect();
+    let unconnected = awaited.iter().find(|&&host| agents.all[host].link.is_none());
+    let why = unconnected.and_then(|&host| agents.engine.obstacle(host));
+    let why = why.map(|error| format!(": {}", error.cause.split("; ").next().unwrap_or_default()));
+    let line = format!(
+        "podrun: still waiting for {}{}\n",
+        host_names::named(&names),
+        why.unwrap_or_default()
+    );
+    if line != std::mem::replace(told, line.clone()) {
+        console::print(&line);
+    }
 }
 
 fn has_failed_to_start(agents: &mut Agents, host: usize) -> bool {

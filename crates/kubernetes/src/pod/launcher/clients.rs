@@ -94,7 +94,7 @@ fn receive_all(pod: &Pod, stream: &UnixStream) -> io::Result<()> {
                 pod.change(|state| {
                     state.bundle.get_or_insert(bundle);
                     state.may_launch = true;
-                    hand_over.map(|hand_over| state.take_newer(hand_over));
+                    state.take_newer(hand_over);
                 });
             }
             ToPod::Wishes(wishes) => pod.change(|state| grant(pod, state, wishes)),

@@ -53,7 +53,7 @@ fn serve(pod: &Pod, index: usize, stream: &mut SecureStream) -> io::Result<()> {
         state.controlled.insert(index);
         state.has_met_new_host |= held.is_none();
         state.may_launch |= held.is_some();
-        held.map(|held| state.take_newer(held));
+        state.take_newer(held);
     });
     loop {
         let is_behind =

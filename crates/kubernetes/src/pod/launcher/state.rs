@@ -141,8 +141,9 @@ impl State {
         self.stop(libc::SIGTERM);
     }
 
-    pub fn take_newer(&mut self, hand_over: HandOver) {
-        if hand_over.serial > self.hand_over.serial && !self.has_started {
+    pub fn take_newer(&mut self, offered: Option<HandOver>) {
+        let is_newer = |it: &HandOver| it.serial > self.hand_over.serial && !self.has_started;
+        if let Some(hand_over) = offered.filter(is_newer) {
             self.hand_over = hand_over;
         }
     }

@@ -8,10 +8,10 @@ mod resize;
 mod silence;
 mod state;
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::time::{Duration, Instant};
 
-use podrun_console::{self as console, Error, FailureKind};
+use podrun_console::{Error, FailureKind};
 use podrun_layout::Instance;
 use podrun_log::debug;
 use podrun_process::signals::SUSPENDING;
@@ -23,6 +23,7 @@ use super::state::JobState;
 use super::switch;
 use crate::inbox::Message;
 use crate::output::printer::PrinterEvent;
+use crate::output::terminal::answer_ctrl_c;
 use crate::setup::Prepared;
 use crate::supervision::failure::Failure;
 use crate::supervision::root_cause;
@@ -90,9 +91,8 @@ impl Attempt<'_> {
             Decision::Kill(timeout) => (Some(AgentCommand::Signal(libc::SIGKILL)), timeout),
         };
         command.iter().for_each(|command| self.agents.send_to_all(command));
-        // We write this only to a terminal, since a full pipe would block us.
-        if matches!(command, Some(AgentCommand::Stop(libc::SIGINT))) && io::stderr().is_terminal() {
-            console::print("\npodrun: stopping; another Ctrl-C kills the job\n");
+        if matches!(command, Some(AgentCommand::Stop(libc::SIGINT))) {
+            answer_ctrl_c();
         }
         self.deadline = Instant::now().checked_add(timeout);
     }
