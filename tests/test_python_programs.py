@@ -1,6 +1,7 @@
 """Python and PyTorch programs under the launcher."""
 
 import re
+import time
 
 import pexpect
 import pytest
@@ -100,6 +101,35 @@ def test_python_prints_at_once_and_ctrl_c_reaches_it(script):
     assert exit_code(session) == 130
     assert session.before.count("saved") == 2
     assert "podrun: stopping; another Ctrl-C kills the job" in session.before
+
+
+def test_pdb_works_in_each_instance_in_turn_and_is_no_stall(script):
+    program = script("""
+        import os
+        answer = 40 + int(os.environ["RANK"])
+        if answer > 40:
+            breakpoint()
+            answer += 100
+        print("done", answer)
+    """)
+    session = terminal(f"podrun run -n 3 --output-from 0 --stall-timeout 2 python {program}")
+    seen = []
+    for _ in range(2):
+        session.expect(r"\[(\d)\] \(Pdb\) ")
+        seen.append(instance := int(session.match[1]))
+        time.sleep(3)
+        session.sendline("next")
+        session.expect_exact(f"[{instance}] -> print(")
+        session.sendline("p answer")
+        session.expect_exact(f"14{instance}")
+        session.sendline("continue")
+        session.expect_exact(f"done 14{instance}")
+    assert (sorted(seen), exit_code(session)) == ([1, 2], 0)
+
+
+def test_a_debugger_without_input_says_so(shell, script):
+    program = script("import os; os.environ['RANK'] == '1' and breakpoint(); pass\npass")
+    assert "the debugger has no input" in shell(f"podrun run -n 2 python {program}", code=1).stderr
 
 
 def test_pdb_works_in_instance_0_on_a_terminal(script):

@@ -76,15 +76,46 @@ def test_runs_have_their_curves_side_by_side_and_the_straggler_is_named(pretend,
     assert (run["straggler"]["instance"], run["straggler"]["cause"]) == (2, "compute")
     page = opened("checkpoints/POD3/* -o runs.html")
     assert opened("checkpoints").content() == page.content()
-    loss, accuracy, *splits = page.locator("figure").all()
-    assert loss.bounding_box()["y"] == accuracy.bounding_box()["y"]
+    loss, marked_up, accuracy, *splits = page.locator("figure").all()
+    assert loss.bounding_box()["y"] == marked_up.bounding_box()["y"]
     assert loss.locator("polyline[stroke-width='2']").count() == 2
-    assert "<i>loss is not finite at step 1." in loss.inner_text()
+    assert "<i>loss is not finite at step 1." in marked_up.inner_text()
     assert accuracy.locator("circle").count() == 40
     for seed, split in zip((1, 2), splits, strict=True):
         assert split.inner_text().startswith(f"{MARKUP}, seed {seed}: instance {seed} on ")
-        assert split.locator("rect").count() == 9
+        assert split.locator("rect").count() == 21
     assert page.locator("tr").nth(1).locator("td").all_inner_texts()[3:6] == ["3", "3", "1"]
+
+
+def test_two_runs_show_what_differs_and_where_their_weights_part(own_home, shell, script, opened):
+    program = script("""
+        import sys, torch, podrun.torch
+        torch.manual_seed(0)
+        model, data = torch.nn.Linear(4, 1), torch.utils.data.TensorDataset(torch.randn(44, 4))
+        replicas = podrun.torch.Replicas(model)
+        loader = podrun.torch.Loader(data, global_batch_size=4, micro_batch_size=2)
+        for step, batch in enumerate(loader, 1):
+            model.zero_grad()
+            replicas.backward(lambda model, samples: (model(samples[0]).square().sum(), 2), batch)
+            with torch.no_grad():
+                model.weight -= (0.2 if step == int(sys.argv[2]) else 0.1) * model.weight.grad
+    """)
+    for name, count, step in [("base", 1, 0), ("wide", 2, 0), ("odd", 1, 6)]:
+        shell(f"podrun run --name {name} -n {count} python {program} --odd-step {step}")
+    runs = json.loads(shell("podrun report --json base wide odd").stdout)["runs"]
+    assert [run["beside_first"] for run in runs[1:]] == [
+        {
+            "differences": [["instances", "1", "2"], ["replicas", "1", "2"]],
+            "weights": {"same_until": 11, "differ_at": None},
+        },
+        {
+            "differences": [["command", "--odd-step 0", "--odd-step 6"]],
+            "weights": {"same_until": 4, "differ_at": 8},
+        },
+    ]
+    text = opened("base wide odd").inner_text("body")
+    assert "the same up to step 11" in text
+    assert "the same after step 4, and part by step 8" in text
 
 
 def test_reports_without_steps_make_a_curve_too(pretend, shell, opened):

@@ -38,6 +38,7 @@ __all__ = [
     "check_outside_micro_batch",
     "count_loading",
     "count_step",
+    "enter_phase",
     "first_instances",
     "free_port",
     "init",
@@ -70,6 +71,7 @@ __all__ = [
     "report_sharded",
     "report_software",
     "report_unexplained",
+    "report_weights",
     "request_stop",
     "saved_path",
     "seed",
@@ -80,6 +82,7 @@ __all__ = [
     "set_sharded_among",
     "set_step",
     "set_stopped_by",
+    "steps_done",
     "stop_request",
     "subset",
     "with_timeout",
@@ -191,6 +194,9 @@ def report_at(job: Job, step: int, metrics: list[tuple[str, float]]) -> None: ..
 def replica_memory(job: Job) -> int: ...
 def mlperf_line(job: Job, key: str, details: str) -> str | None: ...
 def count_step(job: Job) -> None: ...
+def enter_phase(job: Job, phase: int) -> int: ...
+def steps_done(job: Job) -> int: ...
+def report_weights(job: Job, checksum: int) -> None: ...
 def count_loading(job: Job, nanos: int) -> None: ...
 def report_not_repeatable(job: Job, reason: str) -> None: ...
 def report_software(job: Job, name: str, version: str) -> None: ...

@@ -19,6 +19,8 @@ _after = {
     "mpi4py.MPI": "mpi4py.guard_world",
     "torch.distributed.distributed_c10d": "torch.await_gloo_at_exit",
 }
+if "PODRUN_DEBUGGER" in os.environ:
+    _after["pdb"] = "debugger.share_terminal"
 if "PODRUN_CACHE" in os.environ:
     _after["jax._src.lru_cache"] = "jax.write_cache_atomically"
     _after["torch._inductor.cpp_builder"] = "torch.write_cache_atomically"

@@ -281,3 +281,20 @@ def test_predictions_that_are_not_by_sample(function, message):
 def test_a_batch_sampler_that_cannot_be_used(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         list(Loader(range(4), **options))
+
+
+@pytest.mark.parametrize(
+    ("habit", "answer"),
+    [
+        (lambda: job.rank, "`instance`"),
+        (lambda: job.world_size, "`num_instances`"),
+        (lambda: job.local_rank, "LOCAL_RANK"),
+        (lambda: Loader(TensorDataset(INPUTS), batch_size=4), "micro_batch_size"),
+        (lambda: batch().to("cpu"), "needs no move"),
+        (lambda: batch().items(), "micro_batches"),
+        (lambda: Replicas(nn.Linear(4, 4))(INPUTS), "call the model itself"),
+    ],
+)
+def test_a_habit_from_ddp_is_answered_with_our_word(habit, answer):
+    with pytest.raises((AttributeError, TypeError), match=answer):
+        habit()

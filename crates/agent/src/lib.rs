@@ -10,6 +10,7 @@
 //! The agent and its parent are both subreapers, and each kills all below it if the other dies. That
 //! parent is the launcher on the launcher's own host, and a [`watchdog`] on any other.
 
+mod debugger;
 mod mpi;
 mod python;
 mod sampler;

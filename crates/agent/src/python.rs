@@ -21,8 +21,8 @@ macro_rules! embed {
     };
 }
 const FILES: &[(&str, &str)] = &embed!(
-    "__init__.py" "accelerate.py" "debug.py" "exact.py" "files.py" "jax.py" "mpi4py.py"
-    "sitecustomize.py" "torch.py" "verify/__init__.py" "verify/jax.py" "verify/keras.py"
+    "__init__.py" "accelerate.py" "debug.py" "debugger.py" "exact.py" "files.py" "jax.py"
+    "mpi4py.py" "sitecustomize.py" "torch.py" "verify/__init__.py" "verify/jax.py" "verify/keras.py"
     "verify/torch.py"
 );
 

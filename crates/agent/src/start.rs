@@ -13,6 +13,7 @@ use podrun_process::signals::Signals;
 use podrun_protocol::{AgentCommand, AgentEvent, Assignment, HEARTBEAT, Link};
 use podrun_rendezvous::TransportConfig;
 
+use crate::debugger::Debuggers;
 use crate::mpi::OpenMpi;
 use crate::mpi::detection::MpiDetector;
 use crate::python::PythonHooks;
@@ -53,6 +54,8 @@ pub(crate) fn run(
     }
     let instances = host.instances.iter().map(|placement| placement.instance);
     let detects_mpi = mpi.is_none() && *host_index == 0 && shape.num_instances > 1;
+    let debuggers =
+        (shape.num_instances > 1).then(|| Debuggers::listen(link.clone()).ok()).flatten();
     let mut agent = Agent {
         commands,
         link,
@@ -66,7 +69,12 @@ pub(crate) fn run(
         mpi,
         mpi_detector: detects_mpi.then(|| MpiDetector::new(&spawner.path).ok()).flatten(),
         peers: network.map(|network| Peers::new(&network, *host_index)).unwrap_or_default(),
-        starter: Starter { assignment, spawner, hooks: PythonHooks::new().ok().map(Arc::new) },
+        starter: Starter {
+            assignment,
+            spawner,
+            debuggers,
+            hooks: PythonHooks::new().ok().map(Arc::new),
+        },
     };
     if let Err(failure) = await_rank_proxies(&mut agent)? {
         return Ok(failure);

@@ -8,10 +8,12 @@ use clap::Args;
 use podrun_console::{self as console, Error};
 use podrun_kubernetes::RemoteJob;
 use podrun_process::Handle;
-use podrun_record::{Record, RecordDir, RecordStore};
+use podrun_record::{LogFilter, Record, RecordDir, RecordStore};
 use rustix::process::{Pid, Signal};
 
+use crate::run::{InstanceList, instance_list};
 use crate::stdout::print;
+use crate::usage;
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -24,6 +26,15 @@ pub struct LogsOptions {
     /// Go on until the job ends
     #[arg(short, long)]
     follow: bool,
+    /// Show only these instances' lines, such as 0 or 0,2-3
+    #[arg(long, value_name = "INSTANCES", value_parser = instance_list, allow_negative_numbers = true)]
+    instance: Option<InstanceList>,
+    /// Begin with the last COUNT lines
+    #[arg(long, value_name = "COUNT", value_parser = usage::count, allow_negative_numbers = true)]
+    tail: Option<usize>,
+    /// Start each line with its time, in UTC
+    #[arg(short, long)]
+    timestamps: bool,
 }
 
 #[derive(Args)]
@@ -40,9 +51,15 @@ pub fn store() -> Result<RecordStore, Error> {
 pub fn find(name: &str) -> Result<RecordDir, Error> {
     let (store, name) = (store()?, name.trim());
     let mut entries = store.entries();
-    match name.eq_ignore_ascii_case("last") {
-        true => entries.truncate(1),
-        false => entries.retain(|entry| entry.id.contains(name) && !name.is_empty()),
+    let is_named =
+        |entry: &RecordDir| entry.read().is_ok_and(|it| it.name.as_deref() == Some(name));
+    let known = name
+        .eq_ignore_ascii_case("last")
+        .then_some(0)
+        .or(entries.iter().position(|it| it.id == name));
+    match known.or_else(|| entries.iter().position(is_named)) {
+        Some(place) => entries = entries.into_iter().skip(place).take(1).collect(),
+        None => entries.retain(|entry| entry.id.contains(name) && !name.is_empty()),
     }
     let place = store.path().display();
     match entries.len() {
@@ -67,14 +84,26 @@ pub fn check_is_here(record: &Record) -> Result<(), String> {
 
 pub fn logs(options: &LogsOptions) -> Result<(), Error> {
     let entry = find(&options.job)?;
+    if let (Some(list), Ok(record)) = (&options.instance, entry.read()) {
+        let layouts = record.resizes.iter().map(|one| one.from.layout).chain([record.layout]);
+        // A job on Kubernetes has no layout until it has started.
+        let most = layouts.map(|layout| layout.instances).max().filter(|&most| most > 0);
+        list.check("--instance", most.unwrap_or(usize::MAX))?;
+    }
     let copy = || {
-        let mut log = entry.log()?;
-        if log.is_cut {
+        let (mut log, instances) = (entry.log()?, options.instance.clone().map(|list| list.0));
+        let mut shown = LogFilter::new(
+            io::BufWriter::new(io::stdout()),
+            instances,
+            options.tail,
+            options.timestamps,
+        );
+        if log.is_cut && options.tail.is_none() {
             console::note("this log is long, and only its newest lines are kept");
         }
         loop {
             let goes_on = options.follow && entry.is_live();
-            log.copy_to(&mut io::stdout())?;
+            log.copy_to(&mut shown).and_then(|()| shown.end_tail())?;
             if !goes_on {
                 return io::Result::Ok(());
             }

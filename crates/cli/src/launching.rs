@@ -118,6 +118,7 @@ impl LayoutOptions {
 pub fn job_spec(program: Program, resources: Resources, limits: Limits) -> JobSpec {
     let shown = vec![0..=podrun_layout::limits::REPLICAS];
     JobSpec {
+        name: None,
         program,
         resources,
         output: OutputOptions { tags: Tags::Numbers, directory: None, shown },

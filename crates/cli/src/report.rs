@@ -81,7 +81,12 @@ fn add(report: &mut HtmlReport, subject: &str) -> Result<(), Error> {
     }
     match jobs::find(subject) {
         Ok(entry) => {
-            report.add_run(ReportRun::new(entry.id.clone(), jobs::read(&entry)?, &[entry]))
+            let record = jobs::read(&entry)?;
+            report.add_run(ReportRun::new(
+                record.name.clone().unwrap_or(entry.id.clone()),
+                record,
+                &[entry],
+            ))
         }
         Err(failure) => {
             let named = Experiment::find(subject, Path::new(experiment::DEFAULT_BASE));

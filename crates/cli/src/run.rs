@@ -19,6 +19,9 @@ use crate::program::ProgramOptions;
 #[derive(Args)]
 #[command(after_help = "Example: podrun run -n 4 --output-from 0 python train.py --epochs 3")]
 pub struct Options {
+    /// A name for the job, which `status`, `logs`, `stop`, `resize` and `report` take
+    #[arg(long, value_name = "TEXT", value_parser = name, conflicts_with = "dry_run")]
+    name: Option<String>,
     /// Show only these instances' output, such as 0 or 0,2-3; a failure's cause is always shown
     #[arg(long, value_name = "INSTANCES", value_parser = instance_list, allow_negative_numbers = true, conflicts_with = "detach")]
     output_from: Option<InstanceList>,
@@ -77,7 +80,7 @@ pub fn prepare(options: Options) -> Result<Option<JobSpec>, Error> {
     };
     let mut launch = launching::job_spec(program, resources, limits.limits());
     (launch.warnings, launch.check_layout) = (Some(warnings), Box::new(check_layout));
-    launch.is_detached = options.detach;
+    (launch.name, launch.is_detached) = (options.name, options.detach);
     launch.output.tags = if options.no_tags { Tags::Nothing } else { Tags::Numbers };
     launch.output.shown =
         if options.detach { Vec::new() } else { shown.unwrap_or(launch.output.shown) };
@@ -95,6 +98,18 @@ fn detach() -> io::Result<Result<(), Error>> {
         return Ok(if code == 0 { Ok(()) } else { Err(Error::silent(code)) });
     }
     io::stdout().write_all(&name).map(Ok)
+}
+
+fn name(text: &str) -> Result<String, &'static str> {
+    match text.trim() {
+        name if name.eq_ignore_ascii_case("last") => {
+            Err("that means the newest job; choose another name")
+        }
+        name if !(1..=100).contains(&name.chars().count()) || name.contains(char::is_control) => {
+            Err("give 1 to 100 characters, on one line")
+        }
+        name => Ok(name.into()),
+    }
 }
 
 #[derive(Clone)]

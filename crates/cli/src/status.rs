@@ -5,7 +5,10 @@ use clap::Args;
 use podrun_console::{self as console, Error};
 use podrun_kubernetes::RemoteJob;
 use podrun_launcher::{InstanceView, JobView};
-use podrun_record::{Extent, InstanceUsage, Record, RecordDir, Recovery, Resize};
+use podrun_record::{
+    Extent, InstanceTimes, InstanceUsage, Record, RecordDir, Recovery, Resize, TIME_PARTS,
+    TimeSplit, run_split,
+};
 use serde::Serialize;
 
 use crate::jobs;
@@ -108,7 +111,8 @@ fn list(all: &[JobStatus]) -> String {
     let row = |JobStatus { state, record, .. }: &JobStatus| {
         let time = seconds(record.ending.as_ref().map(|ending| ending.secs));
         let command = command(record).chars().take(COMMAND_CHARS).collect();
-        [record.id.clone(), state.clone(), time, record.layout.to_string(), command]
+        let name = record.name.as_ref().map(|name| format!(" {name}")).unwrap_or_default();
+        [format!("{}{name}", record.id), state.clone(), time, record.layout.to_string(), command]
     };
     table(["job", "state", "time", "layout", "command"], all.iter().map(row))
 }
@@ -120,18 +124,23 @@ fn one(JobStatus { state, folder, record, live }: &JobStatus) -> String {
     let metric = |(name, value): (&String, &Option<f64>)| {
         format!("{}={}", name.escape_debug(), value.unwrap_or(f64::NAN) as f32)
     };
+    let whole =
+        run_split(record).map(|parts| parts.map(|(name, secs)| format!("{name} {secs:.1} s")));
+    let whole = whole.map(|parts| format!(": {}", parts.join(", "))).unwrap_or_default();
     let facts = [
         ("job", record.id.clone()),
+        ("name", record.name.clone().unwrap_or_default()),
         ("state", format!("{state}{}", cause.unwrap_or_default())),
         ("command", command(record)),
         ("directory", record.directory.clone()),
         ("commit", record.git_commit.clone().unwrap_or_default()),
         ("layout", Extent { layout: record.layout, hosts: record.hosts.clone() }.to_string()),
         ("started", record.started.clone()),
-        ("time", ending.map(|ending| seconds(Some(ending.secs))).unwrap_or_default()),
+        ("time", ending.map(|ending| seconds(Some(ending.secs)) + &whole).unwrap_or_default()),
         ("restarts", if record.restarts > 0 { record.restarts.to_string() } else { String::new() }),
         ("versions", versions.collect::<Vec<_>>().join(", ")),
         ("metrics", record.metrics.iter().map(metric).collect::<Vec<_>>().join(" ")),
+        ("saved", record.checkpoint.clone().unwrap_or_default().replace(char::is_control, " ")),
         ("record", folder.clone()),
     ];
     let facts = facts.iter().filter(|(_, value)| !value.is_empty());
@@ -149,9 +158,16 @@ fn one(JobStatus { state, folder, record, live }: &JobStatus) -> String {
         parts.push(resizes(&record.resizes));
     }
     match live {
-        Some(view) => parts.extend([running(&view.instances), view.report.join("\n")]),
+        Some(view) => {
+            parts.push(running(&view.instances));
+            parts.extend(times(&view.times, true, true));
+            parts.push(view.report.join("\n"));
+        }
         None if record.instances.is_empty() => {}
-        None => parts.push(ended(&record.instances)),
+        None => {
+            parts.push(ended(&record.instances));
+            parts.extend(times(&TimeSplit::of(record), false, record.start_up_secs.is_some()));
+        }
     }
     parts.join("\n\n")
 }
@@ -193,11 +209,24 @@ fn running(instances: &[InstanceView]) -> String {
 
 fn ended(instances: &[InstanceUsage]) -> String {
     let row = |one: &InstanceUsage| {
-        let [cpu, compute, data, waiting] =
-            [Some(one.cpu_secs), one.compute_secs, one.data_secs, one.waiting_secs].map(seconds);
         let memory = ByteSize(one.peak_memory_bytes).to_string();
-        [one.instance.to_string(), step(one.step), memory, cpu, compute, data, waiting]
+        [one.instance.to_string(), step(one.step), memory, seconds(Some(one.cpu_secs))]
     };
-    let header = ["instance", "step", "peak memory", "CPU", "compute", "data", "waiting"];
-    table(header, instances.iter().map(row))
+    table(["instance", "step", "peak memory", "CPU"], instances.iter().map(row))
+}
+
+/// Returns the table, and what to change if the program has made steps.
+fn times(split: &TimeSplit, as_shares: bool, has_steps: bool) -> Vec<String> {
+    let row = |InstanceTimes { instance, secs, .. }: &InstanceTimes| {
+        let total = secs.iter().sum::<f64>().max(1e-9);
+        let cell = |secs: f64| {
+            if as_shares { format!("{:.0}%", 100.0 * secs / total) } else { seconds(Some(secs)) }
+        };
+        std::array::from_fn::<_, 8, _>(|at| {
+            if at == 0 { instance.to_string() } else { cell(secs[at - 1]) }
+        })
+    };
+    let header = std::array::from_fn(|at| if at == 0 { "instance" } else { TIME_PARTS[at - 1] });
+    let shown = (!split.0.is_empty()).then(|| table(header, split.0.iter().map(row)));
+    shown.into_iter().chain(split.advice().filter(|_| has_steps)).collect()
 }

@@ -40,6 +40,7 @@ pub(crate) struct Order {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct JobOrder {
+    pub name: Option<String>,
     pub program: Program,
     pub request: Request,
     pub uses_gpus: bool,

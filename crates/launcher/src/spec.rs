@@ -22,6 +22,8 @@ type ReadPartitions = dyn Fn() -> Result<Vec<Reservation>, Error> + Send + Sync;
 
 /// All that is needed to run one job.
 pub struct JobSpec {
+    /// What the user calls it.
+    pub name: Option<String>,
     /// What each instance runs.
     pub program: Program,
     /// Where it runs. Each attempt is planned on what is free by then.

@@ -8,6 +8,7 @@ use std::time::Instant;
 use podrun_collective::{Accumulation, Error, Float, Group, Messenger, Result, Schedule};
 use podrun_layout::{Instance, Replica, Shape, limits, variables};
 use podrun_log::debug;
+use podrun_rendezvous::Phase;
 use podrun_rendezvous::{AttemptInfo, Purpose, Report, Seat, Wish};
 
 use crate::environment::{self, Launched};
@@ -207,8 +208,10 @@ impl Job {
 
     /// Calls `load`, and counts its time as time spent on data in the job's record.
     pub fn loading<T>(&self, load: impl FnOnce() -> T) -> T {
-        let (start, loaded) = (Instant::now(), load());
-        podrun_collective::counters(self).count_loading(start.elapsed());
+        let counters = podrun_collective::counters(self);
+        let (before, start, loaded) = (counters.enter(Phase::Data), Instant::now(), load());
+        counters.count_loading(start.elapsed());
+        counters.enter(if before == Phase::Compute { before } else { Phase::Other });
         loaded
     }
 

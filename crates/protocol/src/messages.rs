@@ -46,6 +46,8 @@ pub enum AgentCommand {
     StopMpi,
     /// For the watchdog: more of the launcher's stdin, or its end if this is empty.
     Stdin(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// For that instance's debugger: one byte that begins its turn, more input, or the end of that.
+    DebuggerInput(Instance, #[serde(with = "serde_bytes")] Vec<u8>),
     /// The last chunk from this source is printed, so the next may come. A slow reader thus blocks
     /// the instances' writes, and never the report of an exit.
     Resume(OutputSource),
@@ -114,6 +116,7 @@ pub enum AgentEvent {
         group: i32,
         signal: i32,
     },
+    Debugger(Instance, DebuggerEvent),
     /// The agent itself got this signal.
     Signalled(i32),
     /// The instances have been asked for a last step and a save.
@@ -141,6 +144,14 @@ pub enum AgentEvent {
         failure: Option<Error>,
         survivors: Vec<i32>,
     },
+}
+
+/// A turn lasts from a debugger's stop until the program runs on.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum DebuggerEvent {
+    WantsTurn,
+    WantsInput,
+    EndsTurn,
 }
 
 #[derive(Serialize, Deserialize)]

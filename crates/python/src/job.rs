@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use podrun_collective::counters;
 use podrun_layout::{Instance, Shape, variables};
-use podrun_rendezvous::Report;
-use pyo3::exceptions::PyValueError;
+use podrun_rendezvous::{Phase, Report};
+use pyo3::exceptions::{PyAttributeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyRange};
@@ -133,6 +133,20 @@ impl Job {
         report_at(py, self, counters(&self.now()).step(), items.unwrap_or_default())
     }
 
+    /// Names our word for one of torchrun's.
+    fn __getattr__(&self, name: &str) -> PyResult<()> {
+        let fix = match name {
+            "rank" | "global_rank" | "process_index" => "; podrun's word is `instance`",
+            "world_size" | "size" | "num_processes" => "; podrun's word is `num_instances`",
+            "local_rank" | "device" => {
+                "; `Replicas` places the model by itself, and the variable LOCAL_RANK is set as under torchrun"
+            }
+            "is_main_process" => "; write `job.instance == 0`",
+            _ => "",
+        };
+        Err(PyAttributeError::new_err(format!("a Job has no attribute '{name}'{fix}")))
+    }
+
     fn __repr__(&self) -> String {
         let replicas: Vec<_> = self.shape().replicas_of(self.place().instance).collect();
         let (instance, instances, all) =
@@ -202,6 +216,23 @@ pub fn free_port() -> PyResult<u16> {
 #[pyfunction]
 pub fn count_step(job: &Job) {
     counters(&job.now()).count_step();
+}
+
+/// Takes a phase's number, and returns that of the one that has ended.
+#[pyfunction]
+pub fn enter_phase(job: &Job, phase: usize) -> usize {
+    counters(&job.now()).enter(Phase::ALL[phase % Phase::ALL.len()]) as usize
+}
+
+/// The steps that are complete, with those before a resume.
+#[pyfunction]
+pub fn steps_done(job: &Job) -> u64 {
+    counters(&job.now()).step()
+}
+
+#[pyfunction]
+pub fn report_weights(job: &Job, checksum: u32) {
+    job.report_once(Report::Weights(steps_done(job), checksum));
 }
 
 #[pyfunction]

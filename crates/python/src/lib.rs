@@ -35,9 +35,10 @@ mod _native {
     };
     #[pymodule_export]
     use crate::job::{
-        Job, bare_place, count_loading, count_step, free_port, init, local_place, members,
-        mlperf_line, replica_memory, report_at, report_memory_advice, report_not_repeatable,
-        report_sharded, report_software, request_stop,
+        Job, bare_place, count_loading, count_step, enter_phase, free_port, init, local_place,
+        members, mlperf_line, replica_memory, report_at, report_memory_advice,
+        report_not_repeatable, report_sharded, report_software, report_weights, request_stop,
+        steps_done,
     };
     #[pymodule_export]
     use crate::messages::{Messenger, Transfer};

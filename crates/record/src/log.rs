@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use crate::files::private_file;
 use crate::secrets::Secrets;
@@ -13,6 +14,8 @@ const NEWER: &str = "log";
 const OLDER: &str = "log.1";
 /// An empty file, which shows that lines have been dropped.
 const CUT: &str = "log.cut";
+/// Starts a line that gives the time of the lines after it. Those of instances start with their tag.
+pub(crate) const TIME_PREFIX: &str = "#time ";
 const FILE_BYTES: usize = 4 << 20;
 /// A longer line is split.
 const LINE_BYTES: usize = 64 << 10;
@@ -23,6 +26,8 @@ pub struct Log {
     /// The newer file, or `None` once a write has failed.
     file: Option<File>,
     len: usize,
+    /// The last such line.
+    time_line: String,
     secrets: Secrets,
     /// The unfinished last line, by instance and stream.
     unfinished: HashMap<(usize, usize), Vec<u8>>,
@@ -32,7 +37,14 @@ impl Log {
     pub(crate) fn create(folder: &Path, secrets: Secrets) -> io::Result<Self> {
         let file = private_file(&folder.join(NEWER))?;
         let (len, file) = (file.metadata()?.len() as usize, Some(file));
-        Ok(Self { folder: folder.into(), file, len, secrets, unfinished: HashMap::new() })
+        Ok(Self {
+            folder: folder.into(),
+            file,
+            len,
+            time_line: String::new(),
+            secrets,
+            unfinished: HashMap::new(),
+        })
     }
 
     /// Adds a piece of one of an instance's streams. After an error, all else is dropped.
@@ -62,6 +74,20 @@ impl Log {
 
     /// Adds whole lines.
     pub fn write(&mut self, lines: &[u8]) -> io::Result<()> {
+        if lines.is_empty() {
+            return Ok(());
+        }
+        let time_line =
+            format!("{TIME_PREFIX}{}\n", humantime::format_rfc3339_seconds(SystemTime::now()));
+        if time_line == self.time_line && self.len <= FILE_BYTES {
+            return self.append(lines);
+        }
+        self.time_line = time_line;
+        self.append(&[self.time_line.as_bytes(), lines].concat())
+    }
+
+    /// Adds lines of another log, which have their times.
+    pub fn append(&mut self, lines: &[u8]) -> io::Result<()> {
         let Some(mut file) = self.file.take() else { return Ok(()) };
         if self.len > FILE_BYTES {
             if self.folder.join(OLDER).exists() && !self.folder.join(CUT).exists() {

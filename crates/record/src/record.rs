@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::time_split::PartSecs;
+
 pub(crate) const VERSION: u32 = 1;
 
 /// What a job ran, and how it went.
@@ -14,6 +16,9 @@ pub struct Record {
     pub version: u32,
     /// The job's name, and its folder's: the time of its start, in UTC.
     pub id: String,
+    /// The user's `--name`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     /// The program and its arguments, without secrets.
     pub command: Vec<String>,
     /// The names of the variables that `-x` set.
@@ -56,6 +61,27 @@ pub struct Record {
     /// The resizes for which it has saved and stopped.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resizes: Vec<Resize>,
+    /// The path of the newest whole checkpoint, on the first instance's host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<String>,
+    /// The time until the first step began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_up_secs: Option<f64>,
+    /// Where the time went, from one stretch of the run to the next.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub timeline: Vec<Stretch>,
+    /// A checksum of samples of the weights, after some of the steps.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub weights: BTreeMap<u64, u32>,
+}
+
+/// Some seconds of a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stretch {
+    /// The steps that were complete at its end.
+    pub step: u64,
+    /// The mean over the instances.
+    pub secs: PartSecs,
 }
 
 /// A change of a job's layout, and what that cost.
@@ -150,7 +176,8 @@ pub struct JobEnding {
     pub secs: f64,
 }
 
-/// What one instance used. The last four are known for programs that use podrun's library.
+/// What one instance used. The options are known for programs that use podrun's library. The times
+/// count from the first step on. Without steps, `compute_secs` is all that is not data or waiting.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the names say it")]
 pub struct InstanceUsage {
@@ -161,4 +188,32 @@ pub struct InstanceUsage {
     pub compute_secs: Option<f64>,
     pub data_secs: Option<f64>,
     pub waiting_secs: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub communication_secs: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub optimizer_secs: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub saving_secs: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other_secs: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steps_made: Option<u64>,
+}
+
+impl InstanceUsage {
+    /// Its times, if the program has measured them.
+    pub fn part_secs(&self) -> Option<PartSecs> {
+        let [communication, optimizer, saving, other] =
+            [self.communication_secs, self.optimizer_secs, self.saving_secs, self.other_secs]
+                .map(Option::unwrap_or_default);
+        Some([
+            self.data_secs?,
+            self.compute_secs?,
+            communication,
+            self.waiting_secs?,
+            optimizer,
+            saving,
+            other,
+        ])
+    }
 }

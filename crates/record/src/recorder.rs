@@ -9,11 +9,13 @@ use crate::files::{private_file, replace};
 use crate::git;
 use crate::log::Log;
 use crate::metrics::{History, METRICS};
-use crate::record::{JobEnding, Record, VERSION};
+use crate::record::{JobEnding, Record, Stretch, VERSION};
 use crate::secrets::Secrets;
 use crate::store::{LOCK, RECORD, RecordDir, RecordStore};
 
 const MAX_NAMES: usize = 1000;
+const MAX_STRETCHES: usize = 200;
+const MAX_CHECKSUMS: usize = 2000;
 const MAX_REASONS: usize = 20;
 /// A record of more than this makes the store check its size.
 const LARGE_BYTES: u64 = 256 << 10;
@@ -121,6 +123,33 @@ impl Recorder {
             }
         }
         self.history.add(step, self.secs_at(time), values)
+    }
+
+    /// Notes that an instance has been making steps since `time`.
+    pub fn note_steps_since(&mut self, time: Instant) {
+        self.record.start_up_secs = self.record.start_up_secs.or(Some(self.secs_at(time)));
+    }
+
+    /// With too many stretches, it joins the two neighbours that are shortest.
+    pub fn add_stretch(&mut self, stretch: Stretch) {
+        let all = &mut self.record.timeline;
+        all.push(Stretch { secs: stretch.secs.map(|secs| (secs * 1e3).round() / 1e3), ..stretch });
+        let joined = |at: usize| all[at..at + 2].iter().flat_map(|one| one.secs).sum::<f64>();
+        let shortest = || (0..all.len() - 1).min_by(|&a, &b| joined(a).total_cmp(&joined(b)));
+        if let Some(at) = (all.len() > MAX_STRETCHES).then(shortest).flatten() {
+            let earlier = all.remove(at);
+            all[at].secs.iter_mut().zip(earlier.secs).for_each(|(sum, more)| *sum += more);
+        }
+    }
+
+    /// With too many checksums, it drops those whose steps are least round, but for the last.
+    pub fn add_checksum(&mut self, step: u64, checksum: u32) {
+        let all = &mut self.record.weights;
+        if all.len() >= MAX_CHECKSUMS {
+            let steps = all.keys().copied().filter(|step| step.count_ones() > 1);
+            steps.min_by_key(|step| step.trailing_zeros()).map(|step| all.remove(&step));
+        }
+        all.insert(step, checksum);
     }
 
     /// Adds a reason why another run may give other bits, unless it is known.

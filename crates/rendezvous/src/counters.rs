@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::phases::{Phase, PhaseClock, PhaseTimes};
+
 /// Text with one writer. A reader that races with a change may see a mix of old and new.
 #[repr(C)]
 pub struct SharedText<const BYTES: usize> {
@@ -39,6 +41,7 @@ pub struct Counters {
     open_step: AtomicU64,
     waiting_nanos: AtomicU64,
     loading_nanos: AtomicU64,
+    phases: PhaseClock,
     can_stop: AtomicU32,
     saves_begun: AtomicU32,
     saves_ended: AtomicU32,
@@ -82,6 +85,8 @@ pub struct InstanceStatus {
     pub waiting: Duration,
     /// The part of `elapsed` in which it waited for data.
     pub loading: Duration,
+    /// Where its time has gone, once it has begun a step.
+    pub phases: Option<PhaseTimes>,
     /// Whether it would save and stop if it were asked to.
     pub can_stop: bool,
     /// The checkpoints that it has begun to write.
@@ -124,6 +129,11 @@ impl Counters {
     #[inline]
     pub fn count_loading(&self, time: Duration) {
         self.loading_nanos.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+
+    /// Returns the phase that has ended. Only the thread that runs the training loop calls it.
+    pub fn enter(&self, phase: Phase) -> Phase {
+        self.phases.enter(phase, self.waiting_nanos.load(Relaxed))
     }
 
     /// Counts a sum of gradients as a step. A step that the program counts may have several.
@@ -204,11 +214,12 @@ impl Counters {
             .for_each(|it| it.store(0, SeqCst));
         let Self { can_stop, saves_begun, saves_ended, news, .. } = self;
         [can_stop, saves_begun, saves_ended, news].iter().for_each(|it| it.store(0, SeqCst));
+        self.phases.reset();
         self.request_stop(0);
         self.waits_in.set("");
     }
 
-    pub(crate) fn read(&self, elapsed: Duration) -> InstanceStatus {
+    pub(crate) fn read(&self, elapsed: Duration, has_left: bool) -> InstanceStatus {
         InstanceStatus {
             calls: self.calls.load(Relaxed),
             step: self.step(),
@@ -216,12 +227,13 @@ impl Counters {
             elapsed,
             waiting: Duration::from_nanos(self.waiting_nanos.load(Relaxed)),
             loading: Duration::from_nanos(self.loading_nanos.load(Relaxed)),
-            can_stop: self.can_stop(),
+            phases: self.phases.read(self.waiting_nanos.load(Relaxed), has_left),
+            can_stop: self.can_stop() && !has_left,
             saves_begun: self.saves_begun.load(SeqCst),
             saves_ended: self.saves_ended.load(SeqCst),
-            has_left: false,
+            has_left,
             stopped_by: Some(self.stopped_by.load(SeqCst)).filter(|&signal| signal != 0),
-            wait: self.waits_in.get().zip(self.waits_for.get()),
+            wait: self.waits_in.get().zip(self.waits_for.get()).filter(|_| !has_left),
         }
     }
 }

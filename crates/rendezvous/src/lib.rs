@@ -19,6 +19,7 @@ pub mod mapping;
 mod members;
 mod messages;
 mod network;
+mod phases;
 mod processor;
 mod regrouping;
 mod router;
@@ -34,6 +35,7 @@ pub use messages::Report;
 pub use network::{
     MPI_LIBRARY, Network, NetworkHost, Transport, TransportConfig, mpi_library_beside,
 };
+pub use phases::{Phase, PhaseTimes};
 pub use processor::{InstructionSet, Simd, processor};
 pub use regrouping::{NewGroup, Purpose, Seat, Wish};
 pub use router::{Caller, Hello, Router, measure_bandwidth};

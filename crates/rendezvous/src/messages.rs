@@ -10,7 +10,7 @@ use crate::regrouping::{Seat, Wish};
 
 /// The version of these messages and of the layout of shared memory. A program may be built against
 /// another podrun than its launcher, so [`Preamble`] and a [`Reply`]'s error never change.
-pub(crate) const VERSION: u32 = 7;
+pub(crate) const VERSION: u32 = 8;
 
 /// What every request starts with.
 #[derive(Serialize, Deserialize)]
@@ -80,6 +80,10 @@ pub enum Report {
     Audit(AuditReport),
     /// The program saves when it is stopped, but a new start would not go on from there.
     CannotResume,
+    /// The path of the newest whole checkpoint of podrun's.
+    Checkpoint(String),
+    /// A checksum of samples of the weights after this step.
+    Weights(u64, u32),
 }
 
 impl Report {

@@ -11,7 +11,7 @@ from contextlib import closing
 from typing import Any, Protocol
 
 import podrun
-from podrun import _native
+from podrun import _native, _phases
 from podrun._checks import check_int
 from podrun._data.batch_reuse import BatchReuse
 from podrun._data.position import Pass, Position
@@ -211,9 +211,17 @@ class BaseLoader:
 
     def _deliver(self, position: Position, begun: Pass) -> Iterator[Batch]:
         start, thread = time.perf_counter_ns(), threading.current_thread()
+        is_timed = thread is threading.main_thread() and not is_evaluating.get()
+
+        def enter(phase: int) -> None:
+            if is_timed:
+                _phases.enter(phase)
+
+        enter(_phases.DATA)
         with closing(self._read(position, begun)) as batches:
             for batch in batches:
                 _native.count_loading(self._job, time.perf_counter_ns() - start)
+                enter(_phases.OTHER)
                 if thread is threading.main_thread():
                     batch._run_check()
                 if begun is position.current and not is_evaluating.get():
@@ -225,6 +233,8 @@ class BaseLoader:
                     batch._on_use = functools.partial(self._use, begun)
                 yield batch
                 start = time.perf_counter_ns()
+                enter(_phases.DATA)
+        enter(_phases.OTHER)
         if not (begun.delivered or begun.first_step):
             self._on_empty_pass()
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import podrun
 import podrun.torch
-from podrun import _exchange, _native, _recovery
+from podrun import _exchange, _native, _phases, _recovery
 from podrun._saving.signals import StopSignals
 from podrun.torch import _devices
 
@@ -119,6 +119,7 @@ class Training(_recovery.Saver):
 
     def after_step(self, step: int, wishes: Sequence[bool] = ()) -> list[bool]:
         """Agrees on `must_stop`. Returns which of `wishes` any instance has."""
+        _phases.enter(_phases.OTHER)
         self._steps_made += 1
         self.resume_at(step)
         own = [max(self._stop_signal, _native.stop_request(self._job)), *wishes]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import podrun
-from podrun import _native, _recovery
+from podrun import _native, _phases, _recovery
 from podrun._data.loader import BaseLoader
 from podrun._data.position import EpochStep
 from podrun._debug import debug
@@ -268,7 +268,7 @@ class SaveTiming:
                 self._native.flush()
             return prepared[0]
 
-        with _at(within | finished):
+        with _at(within | finished), _phases.saving():
             snapshot, self._lacks_copy = _recovery.repeat(write), False
             if is_handed_over and _recovery.is_short():
                 _recovery.hand_over(functools.partial(hand_over.send, self.step, snapshot))

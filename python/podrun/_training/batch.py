@@ -4,12 +4,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import podrun
-from podrun import _native, _recovery
+from podrun import _native, _phases, _recovery
 
 NO_RELOAD = "a stream cannot read again what the dead instance had read"
+_NOT_UNPACKED = (
+    "a Batch is spread over the instances, and cannot be unpacked; hand it on whole, and unpack "
+    "each micro-batch in your loss function, or in a loop over `replicas.micro_batches(batch)`"
+)
+_NOT_MOVED = (
+    "a Batch needs no move, since each micro-batch comes on its replica's device; drop this"
+)
 is_evaluating = ContextVar("is_evaluating", default=False)
 """Whether an evaluation is asking for the next batch."""
 
@@ -76,6 +83,7 @@ class Batch:
             self._weight = weight
             self._on_use(self, is_training)
             self._weight = None
+        _phases.enter(_phases.COMPUTE if is_training else _phases.OTHER)
 
     def _seeded_micro_batches(self) -> dict[int, MicroBatch]:
         """Seeds them anew for each use of the batch, as a GAN's two steps on one batch expect."""
@@ -93,11 +101,14 @@ class Batch:
         return f"<Batch: step {self._step} of epoch {self._epoch}>"
 
     def __getitem__(self, key: object) -> NoReturn:
-        raise TypeError(
-            "a Batch is spread over the instances, and cannot be unpacked; hand it on whole, and "
-            "unpack each micro-batch in your loss function, or in a loop over "
-            "`replicas.micro_batches(batch)`"
-        )
+        raise TypeError(_NOT_UNPACKED)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            fixes = dict.fromkeys(["to", "cuda", "cpu"], _NOT_MOVED)
+            fix = (fixes | dict.fromkeys(["items", "values", "get"], _NOT_UNPACKED)).get(name)
+            raise AttributeError(fix or f"a Batch has no attribute {name!r}")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import podrun
-from podrun import _native, _recovery
+from podrun import _native, _phases, _recovery
 from podrun._training import consistency, messages
 from podrun._training.batch import Batch
 from podrun._training.loss_sums import Fetch, LossSums, Totals
@@ -72,6 +72,8 @@ class Steps:
                 _recovery.end(_IS_PLAIN)
             self._group, self._form = _recovery.state.number, None
             self._max_micro_batches, self._loss_names = 0, []
+        if shapes:
+            _phases.enter(_phases.COMPUTE)
         job, most = self._job, max(self._max_micro_batches, batch._max_micro_batches)
         if (form := (shapes, dtype, most)) != self._form:
             self._reducer, self._form, self._max_micro_batches = None, form, most
@@ -94,6 +96,7 @@ class Steps:
             yield step
         finally:
             self._reducer.end(step.is_finished)
+            _phases.enter(_phases.OPTIMIZER if shapes else _phases.OTHER)
 
 
 class Step:
@@ -116,7 +119,14 @@ class Step:
         self, payload: object = None, witness: object = None, metrics: _native.Metrics | None = None
     ) -> Totals:
         """Waits for all instances. See `LossSums.totals` for the arguments."""
+        is_training = bool(self._has_value)
+        _phases.enter(_phases.COMMUNICATION if is_training else _phases.OTHER)
         self._reducer.finish()
+        if is_training:
+            # On a GPU, this is where the host first waits for the passes.
+            _phases.enter(_phases.COMPUTE)
+            self.losses.flush()
+            _phases.enter(_phases.COMMUNICATION)
         subject = "their step", self._title
         totals = self.losses.totals(self._job, subject, payload, witness, metrics, self._has_value)
         self._has_value, self.is_finished = totals.counts, True

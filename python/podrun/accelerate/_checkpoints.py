@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from podrun import _phases
 from podrun._exact.training import check_outlasts_pod
 from podrun._patches import accelerate as patches
 from podrun._patches import wrap
@@ -41,7 +42,7 @@ class Checkpoints:
             return output_dir and Path(output_dir)
         if not settings.automatic_checkpoint_naming:
             check_outlasts_pod(output_dir)
-        with script.training, patches.one_process(is_first=True):
+        with script.training, patches.one_process(is_first=True), _phases.saving():
             folder = original(output_dir, *given, **options)
         state = {
             "step": script.step,

@@ -15,6 +15,7 @@ from podrun._training.loss_sums import LossOutput, parse
 from podrun._training.replica_pool import Bind, ReplicaPool, run_one, seed_words
 from podrun._training.reporter import Reporter
 from podrun._training.step import sum_type
+from podrun._training.weight_history import WeightHistory
 from podrun._values.kinds import without_key_type
 from podrun.jax import _mean_check, _state, _weights
 from podrun.jax._loader import Loader
@@ -121,6 +122,7 @@ class _ValueAndGrad(_OverMicroBatches):
         super().__init__(function)
         _recovery.forbid_in_place("the program trains with JAX")
         self._steps = xla_reducer.steps(self._job, accumulation)
+        self._history = WeightHistory(self._job)
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         model = arguments[:-1]
@@ -129,6 +131,7 @@ class _ValueAndGrad(_OverMicroBatches):
             _state.check(model)
         batch = _check_batch(arguments[-1])
         batch._begin_use(is_training=True, weight=next(iter(jax.tree.leaves(model[0])), None))
+        self._history.before_step(one for one in jax.tree.leaves(model[0]) if hasattr(one, "shape"))
         return _recovery.on_batch(batch, lambda: self._step(model, batch), is_training=True)
 
     def _step(self, model: tuple[Any, ...], batch: Batch) -> tuple[Any, ...]:

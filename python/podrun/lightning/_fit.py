@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import podrun
-from podrun import _recovery
+from podrun import _phases, _recovery
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactStep, of_first
 from podrun._exact.sizes import Sizes
@@ -281,6 +281,7 @@ class Fit:
         epochs.batch_progress.is_last_batch = False
         self._stop_if_asked()
 
+    @_phases.saving()
     def _save(
         self, original: Callable[..., None], checkpoint: dict[str, Any], path: Any, **options: Any
     ) -> None:

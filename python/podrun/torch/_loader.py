@@ -74,7 +74,14 @@ class Loader(BaseLoader):
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
         multiprocessing_context: Any = None,
+        batch_size: None = None,
     ) -> None:
+        if batch_size is not None:
+            raise TypeError(
+                "a Loader has two sizes in place of batch_size; give micro_batch_size, which is "
+                "the batch of one device, and global_batch_size, which is that times the devices "
+                "times the steps of gradient accumulation"
+            )
         job = members()
         settings: dict[str, object]
         if batch_sampler is not None:

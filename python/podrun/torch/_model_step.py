@@ -14,12 +14,13 @@ from podrun._training.batch import Batch
 from podrun._training.loss_sums import Totals
 from podrun._training.reducer import Values
 from podrun._training.step import NewReducer, Step, Steps, is_exact
+from podrun._training.weight_history import WeightHistory
 from podrun.torch import _devices, _gradients, _kernels, _sparse
 from podrun.torch._device_reducer import DeviceReducer
 from podrun.torch._gradient_hooks import entries_of
 from podrun.torch._host_reducer import TensorHostReducer
 from podrun.torch._model import ModelInfo, Replica
-from podrun.torch._model_sync import WeightCheck
+from podrun.torch._model_sync import WeightCheck, whole_parameters
 from podrun.torch._sharding import dealing, optimizers
 from podrun.torch._sharding.estimate import Estimate
 from podrun.torch._sharding.model import Level, check_not_compiled, store_gradient
@@ -59,6 +60,8 @@ class ModelSteps:
             job, accumulation, new_reducer, _devices.fetch, agrees_first, self.are_dealt
         )
         self.weight_check = WeightCheck(job, list(model.parameters()))
+        self._history = WeightHistory(job)
+        self._history.at_exit(model, whole_parameters)
 
     def deal(self, batch: Batch) -> None:
         """Call it before the batch's micro-batches are taken for a step."""
@@ -95,6 +98,7 @@ class ModelSteps:
         dtype = "float64" if is_double else "float32"
         frozen = f"frozen parameters: {zlib.crc32(bytes(info.is_trained)):08x}, "
         weights = [*info.parameters, *others]
+        self._history.before_step(whole_parameters(self._model))
         writes = self.weight_check.count_writes(weights)
         check = functools.partial(self.weight_check.check, weights)
         with self._steps.begin(batch, shapes, dtype, frozen) as step:

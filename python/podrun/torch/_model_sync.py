@@ -1,5 +1,7 @@
 """Makes all instances start from one model, and notices when their weights drift apart."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -102,6 +104,12 @@ class WeightCheck:
     def before_evaluation(self, parameters: list[Tensor]) -> None:
         writes = self.count_writes(parameters)
         _recovery.repeat(lambda: self.check(parameters, consistency.all_equal(self._job, writes)))
+
+
+def whole_parameters(model: nn.Module) -> Iterator[Tensor]:
+    """Yields all, or none if any is sharded, since a part would not compare with the whole."""
+    parameters = [*model.parameters()]
+    yield from parameters if all(map(_is_whole, parameters)) else ()
 
 
 def _is_whole(tensor: Tensor) -> bool:

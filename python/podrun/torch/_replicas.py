@@ -4,7 +4,17 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Generic, Literal, SupportsFloat, TypeAlias, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    NoReturn,
+    SupportsFloat,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 import torch
 from torch import Tensor, nn
@@ -175,6 +185,14 @@ class Replicas(Generic[_Model]):
         result = _recovery.on_batch(batch, compute, is_training=True)
         self._reporter.step(result)
         return result
+
+    if not TYPE_CHECKING:
+
+        def __call__(self, *_: object, **__: object) -> NoReturn:
+            raise TypeError(
+                "Replicas does not wrap the model, as DDP does; call the model itself, in the "
+                "function that you give to `backward`"
+            )
 
     def _follow_group(self) -> None:
         """A replacement has not seen the functions yet, so all make their first checks again."""

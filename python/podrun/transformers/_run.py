@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState, TrainerControl
 
 import podrun
-from podrun import _exchange, _native, _recovery
+from podrun import _exchange, _native, _phases, _recovery
 from podrun._exact.loader import StandIn, StockLoader
 from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.accelerate import as_member, one_process
@@ -227,7 +227,8 @@ class Run(TrainerCallback):
                 original(model, trial)
             self._job.barrier()
 
-        _recovery.repeat(save)
+        with _phases.saving():
+            _recovery.repeat(save)
         if not trainer.args.save_only_model:
             self._saved_step = state.global_step
             self._training.note_checkpoint(folder)

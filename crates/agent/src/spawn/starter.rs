@@ -9,6 +9,7 @@ use podrun_log::debug;
 use podrun_protocol::{AgentEvent, Assignment, HEARTBEAT, OutputSource};
 
 use super::{Spawner, environment, not_started};
+use crate::debugger::Debuggers;
 use crate::mpi::detection::MpiDetector;
 use crate::python::PythonHooks;
 use crate::supervise::Agent;
@@ -16,6 +17,8 @@ use crate::supervise::Agent;
 pub(crate) struct Starter {
     pub assignment: Assignment,
     pub spawner: Spawner,
+    /// `None` in a job of one instance, whose debugger reads stdin.
+    pub debuggers: Option<Debuggers>,
     pub hooks: Option<Arc<PythonHooks>>,
 }
 
@@ -23,13 +26,15 @@ impl Agent<'_> {
     /// The inner error is why the program cannot be started.
     pub fn start_instance(&mut self, planned: &Placement) -> io::Result<Result<(), Error>> {
         let Self { instances, pipes, cgroups, mpi, mpi_detector, starter, .. } = self;
-        let Starter { assignment, spawner, hooks } = starter;
+        let Starter { assignment, spawner, debuggers, hooks } = starter;
         let (instance, mpi) = (planned.instance, mpi.as_ref());
         let address = instances.rendezvous.address();
         let (placement, directory) =
             &mpi.map_or_else(|| (planned.clone(), None), |mpi| mpi.place(planned, &assignment.mpi));
         let mut variables = mpi.map(|mpi| mpi.variables(instance, assignment)).unwrap_or_default();
         variables.extend(mpi_detector.as_ref().map(MpiDetector::variable));
+        variables
+            .extend(debuggers.iter().map(|it| (Debuggers::VARIABLE.into(), (&it.socket).into())));
         variables.extend(environment::variables(assignment, placement, address, hooks.as_deref()));
         let cgroup = cgroups.as_ref().map(|all| all.procs_file(instance)).transpose()?;
         let (pid, outputs) = match spawner.start(placement, variables, directory, cgroup) {

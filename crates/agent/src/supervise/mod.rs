@@ -129,6 +129,10 @@ impl Agent<'_> {
     fn handle_command(&mut self, command: AgentCommand) -> io::Result<()> {
         match command {
             AgentCommand::Resume(source) => self.pipes.resume(source),
+            AgentCommand::DebuggerInput(instance, bytes) => {
+                self.starter.debuggers.iter().for_each(|all| all.send(instance, &bytes));
+                Ok(())
+            }
             AgentCommand::StopMpi => {
                 let output = self.mpi.take().map(|mpi| mpi.output());
                 self.link.send(&AgentEvent::MpiOutput(output.unwrap_or_default()))

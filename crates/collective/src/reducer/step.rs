@@ -11,6 +11,7 @@ use std::thread;
 
 use podrun_layout::{Replica, Shape};
 use podrun_log::debug;
+use podrun_rendezvous::Phase;
 
 use super::inter_host_reduce::InterHostReduce;
 use super::progress_thread::ProgressThread;
@@ -77,6 +78,7 @@ impl<'a, T: Float> Step<'a, T> {
         }
         // Announcing early lets an instance that finishes first combine while this one computes.
         exchange.announce();
+        sums.channel.endpoint.counters().enter(Phase::Compute);
         sums.steps_begun += 1;
         let id = StepId { number: sums.steps_begun, micro_batches };
         let schedule = Schedule { micro_batches, ..sums.longest };
@@ -163,6 +165,7 @@ impl<'a, T: Float> Step<'a, T> {
 
     /// Waits for all instances, and returns the sums.
     pub fn finish(mut self) -> Result<Sums<'a, T>> {
+        self.exchange.channel.endpoint.counters().enter(Phase::Communication);
         let mut writers = self.take_writers()?;
         self.exchange.channel.endpoint.check_not_failed()?;
         self.progress.iter().for_each(ProgressThread::wake);
@@ -186,6 +189,7 @@ impl<'a, T: Float> Step<'a, T> {
         debug!("finished gradient step {}, with {} partial sums", self.id.number, self.parts.len());
         self.is_finished = true;
         self.exchange.channel.endpoint.counters().count_step();
+        self.exchange.channel.endpoint.counters().enter(Phase::Optimizer);
         Ok(Sums { store: self.store, has_gradient: on_host.unwrap_or_else(flags) })
     }
 

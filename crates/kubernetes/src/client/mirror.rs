@@ -2,12 +2,12 @@
 
 use std::io;
 
-use podrun_protocol::{JobResult, Program};
+use podrun_protocol::JobResult;
 use podrun_record::{Log, Record, RecordDir, Recorder};
 use serde::{Deserialize, Serialize};
 
 use super::objects::Objects;
-use crate::messages::{Channel, Position, RecordFiles};
+use crate::messages::{Channel, JobOrder, Position, RecordFiles};
 
 /// What a later follower needs. It lies in the record's folder until the job has ended.
 #[derive(Serialize, Deserialize)]
@@ -34,10 +34,11 @@ pub(crate) struct Mirror {
 
 /// Returns `theirs`, with what only this machine knows of the job.
 pub(crate) fn merged(ours: &Record, theirs: Record) -> Record {
-    let Record { id, command, variables, directory, git_commit, host, pid, started, .. } =
+    let Record { id, name, command, variables, directory, git_commit, host, pid, started, .. } =
         ours.clone();
     Record {
         id,
+        name,
         command,
         variables,
         directory,
@@ -53,8 +54,9 @@ pub(crate) fn merged(ours: &Record, theirs: Record) -> Record {
 }
 
 impl Mirror {
-    pub fn create(program: &Program, objects: Objects) -> io::Result<Self> {
-        let known = Record { host: podrun_net::host_name(), ..Record::default() };
+    pub fn create(job: &JobOrder, objects: Objects) -> io::Result<Self> {
+        let (program, name) = (&job.program, job.name.clone());
+        let known = Record { name, host: podrun_net::host_name(), ..Record::default() };
         let (recorder, log) = Recorder::create(&program.words(), &program.variables, known)?;
         let remote = Remote { objects, position: Position::default(), earlier_metrics: 0 };
         let mirror = Self { recorder, log, remote, has_ending: false };
@@ -95,7 +97,7 @@ impl Mirror {
                 .write(b"podrun: note: older lines were dropped while this machine was away\n")?;
         }
         self.log
-            .write(&bytes[bytes.len().saturating_sub(missing)..])
+            .append(&bytes[bytes.len().saturating_sub(missing)..])
             .and_then(|()| self.save_remote())
     }
 

@@ -81,14 +81,14 @@ pub fn launch(spec: JobSpec) -> Result<(), Error> {
     if let Some(layout) = podrun_launcher::assumed_layout(&spec.resources).transpose()? {
         (spec.check_layout)(&layout)?;
     }
-    let (wait, JobSpec { program, resources, output, limits, warnings, is_detached, .. }) =
+    let (wait, JobSpec { name, program, resources, output, limits, warnings, is_detached, .. }) =
         (wait_of(&spec.resources), spec);
     let Resources { request, hosts, uses_gpus, .. } = resources;
     if is_detached {
         rustix::process::setsid().map_err(Error::new)?;
     }
     let manifests = plan(&hosts, &limits, wait, is_detached)?;
-    let job = Some(JobOrder { program, request, uses_gpus, output, limits, warnings });
+    let job = Some(JobOrder { name, program, request, uses_gpus, output, limits, warnings });
     let ended = run(Order { job, hosts, variables: Vec::new(), is_detached }, manifests, wait);
     ended.map(drop).map_err(|mut error| {
         if error.code == 127 && error.cause.ends_with("and PATH") {
@@ -159,7 +159,7 @@ fn run(mut order: Order, manifests: Manifests, wait: Option<Duration>) -> Outcom
 }
 
 fn open_record(order: &Order, objects: &Objects) -> Result<Option<Mirror>, Error> {
-    match order.job.as_ref().map(|job| Mirror::create(&job.program, objects.clone())).transpose() {
+    match order.job.as_ref().map(|job| Mirror::create(job, objects.clone())).transpose() {
         Err(error) if order.is_detached => Err(Error::new(format!(
             "a detached job needs a run record, and {error}; set PODRUN_HOME"
         ))),

@@ -13,9 +13,16 @@ const SERIES: [RGBColor; 7] = [
     RGBColor(60, 60, 60),
 ];
 
-/// The colours for compute, data and waiting, which differ from those of the runs.
-pub const TIME_PARTS: [RGBColor; 3] =
-    [RGBColor(68, 60, 120), RGBColor(240, 215, 60), RGBColor(195, 195, 195)];
+/// The colours for the parts of a step, which differ from those of the runs.
+pub const TIME_PARTS: [RGBColor; 7] = [
+    RGBColor(221, 204, 119),
+    RGBColor(51, 34, 136),
+    RGBColor(136, 204, 238),
+    RGBColor(195, 195, 195),
+    RGBColor(68, 170, 153),
+    RGBColor(136, 34, 85),
+    RGBColor(110, 110, 110),
+];
 
 pub fn of_series(number: usize) -> RGBColor {
     SERIES[number % SERIES.len()]

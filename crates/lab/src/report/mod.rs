@@ -1,16 +1,20 @@
 //! One HTML page on sweeps and runs. It loads nothing, and runs no script.
 
 mod colours;
+mod comparison;
 mod plots;
 mod runs;
-mod straggler;
 mod sweeps;
+mod times;
 
 use std::collections::BTreeMap;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use plotters::style::RGBColor;
+use podrun_record::TimeSplit;
 use serde_json::{Value, json};
 
+use self::comparison::Comparison;
 pub use self::runs::ReportRun;
 use crate::sweep::SweepResults;
 
@@ -54,13 +58,21 @@ impl HtmlReport {
 
     /// The report as JSON, without the curves.
     pub fn to_json(&self) -> Value {
-        let run = |ReportRun { name, record, .. }: &ReportRun| json!({ "name": name, "record": record, "straggler": straggler::find(record) });
+        let run = |ReportRun { name, record, .. }: &ReportRun| {
+            let (split, first) = (TimeSplit::of(record), &self.runs[0].record);
+            let beside_first = (first.id != record.id).then(|| Comparison::new(first, record));
+            json!({ "name": name, "record": record, "straggler": split.straggler(), "advice": split.advice(), "beside_first": beside_first })
+        };
         json!({
             "version": 1,
             "sweeps": self.sweeps.values().map(SweepResults::to_json).collect::<Value>(),
             "runs": self.runs.iter().map(run).collect::<Value>(),
         })
     }
+}
+
+fn swatch(colour: RGBColor) -> Markup {
+    html! { span.swatch style={ "background:" (colours::css(colour)) } {} }
 }
 
 fn figure(caption: &str, picture: Markup) -> Markup {

@@ -124,11 +124,18 @@ fn tick(value: &f64) -> String {
 }
 
 /// Draws a chart. Its scale is logarithmic where a few large values would flatten the rest.
-pub fn xy_chart([x_name, y_name]: [&str; 2], mut all: Vec<Series>) -> Markup {
+pub fn xy_chart(names: [&str; 2], all: Vec<Series>) -> Markup {
     let heights = all.iter().flat_map(|series| &series.points).map(|point| point.1);
     let [least, most] =
         [f64::min, f64::max].map(|pick| heights.clone().reduce(pick).unwrap_or(0.0));
-    let is_logarithmic = least > 0.0 && most > 50.0 * least;
+    chart(names, all, least > 0.0 && most > 50.0 * least)
+}
+
+pub fn linear_chart(names: [&str; 2], all: Vec<Series>) -> Markup {
+    chart(names, all, false)
+}
+
+fn chart([x_name, y_name]: [&str; 2], mut all: Vec<Series>, is_logarithmic: bool) -> Markup {
     for point in all.iter_mut().flat_map(|series| &mut series.points).filter(|_| is_logarithmic) {
         point.1 = point.1.log10();
     }
@@ -175,8 +182,8 @@ fn draw_series(chart: &mut Chart<'_, '_>, Series { points, colour, look }: &Seri
     .map(drop)
 }
 
-/// Draws one stacked bar of compute, data and waiting for each row.
-pub fn stacked_bars(rows: &[(String, [f64; 3])]) -> Markup {
+/// Draws one stacked bar of the parts of a step for each row.
+pub fn stacked_bars(rows: &[(String, podrun_record::PartSecs)]) -> Markup {
     let (left, height) = (width_of(rows.iter().map(|row| &row.0)), 22);
     let longest = rows.iter().map(|(_, parts)| parts.iter().sum()).fold(1e-9, f64::max);
     let scale = f64::from(SIZE.0 as i32 - left - 70) / longest;

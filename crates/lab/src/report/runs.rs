@@ -1,19 +1,17 @@
 //! The runs' part of the page.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use maud::{Markup, html};
-use plotters::style::RGBColor;
 use podrun_record::{Record, RecordDir};
 
+use super::comparison::Comparison;
 use super::plots::{self, LineStyle, Series};
-use super::straggler::{self, Straggler};
-use super::{colours, figure};
+use super::{colours, figure, swatch, times};
 use crate::numbers::rounded;
 
-/// With more instances, only those that waited least are drawn.
-const MAX_BARS: usize = 64;
-const PARTS: [&str; 3] = ["compute", "data", "waiting"];
+/// Further metrics stand only in the table.
+const MAX_PLOTS: usize = 48;
 
 /// A job, or the jobs of a run that was resumed.
 pub struct ReportRun {
@@ -43,20 +41,17 @@ impl ReportRun {
     }
 }
 
-fn swatch(colour: RGBColor) -> Markup {
-    html! { span.swatch style={ "background:" (colours::css(colour)) } {} }
-}
-
 pub fn section(runs: &[ReportRun]) -> Markup {
     html! {
         section {
             h2 { "Runs" }
             (overview(runs))
             @for run in runs { @for reason in &run.record.not_repeatable { p { (run.name) " is not repeatable: " (reason) } } }
-            .row { (curves(runs, "loss", "loss")) (curves(runs, "accuracy", "acc")) }
+            @for run in &runs[1..] { (Comparison::new(&runs[0].record, &run.record).to_html([&runs[0].name, &run.name])) }
+            .row { @for title in titles(runs) { (curves(runs, &title)) } }
             h3 { "Where the time went" }
-            p { @for (part, colour) in PARTS.iter().zip(colours::TIME_PARTS) { (swatch(colour)) (part) " " } }
-            .row { @for run in runs { (time_split(run)) } }
+            (times::legend())
+            .row { @for run in runs { (times::of_run(&run.name, &run.record)) } }
             details {
                 summary { "Commands" }
                 @for run in runs { p { (run.name) } pre { (shell_words::join(&run.record.command)) } }
@@ -86,16 +81,32 @@ fn overview(runs: &[ReportRun]) -> Markup {
     }
 }
 
-/// Plots each metric that has `part` in its name.
-fn curves(runs: &[ReportRun], title: &str, part: &str) -> Markup {
+/// Returns the title of a metric's plot, which its values in training and in validation share.
+fn title_of(metric: &str) -> String {
+    let name = metric.to_lowercase();
+    let is_stage =
+        |word: &str| ["train", "eval", "val", "valid", "validation", "test"].contains(&word);
+    let bare = name.split_once(['_', '/', '.']).filter(|(first, _)| is_stage(first));
+    bare.map_or(&*name, |(_, rest)| rest).into()
+}
+
+/// The loss comes first, also if no run has one.
+fn titles(runs: &[ReportRun]) -> impl Iterator<Item = String> {
+    let mut all: BTreeSet<_> =
+        runs.iter().flat_map(|run| run.curves.keys()).map(|name| title_of(name)).collect();
+    all.remove("loss");
+    ["loss".into()].into_iter().chain(all).take(MAX_PLOTS)
+}
+
+fn curves(runs: &[ReportRun], title: &str) -> Markup {
     let (mut all, mut notes) = (Vec::new(), String::new());
     for (number, run) in runs.iter().enumerate() {
         let named = run.curves.iter().map(|(name, curve)| (name.to_lowercase(), curve));
-        for (name, curve) in named.filter(|(name, _)| name.contains(part)) {
+        for (name, curve) in named.filter(|(name, _)| title_of(name) == title) {
             if let Some((step, _)) = curve.iter().find(|(_, value)| value.is_none()) {
                 notes += &format!(" In {}, {name} is not finite at step {step}.", run.name);
             }
-            let is_held_out = ["val", "test"].iter().any(|word| name.contains(word));
+            let is_held_out = name != title && !name.starts_with("train");
             let points =
                 curve.iter().filter_map(|(&step, &value)| Some((step as f64, value?))).collect();
             let look = if is_held_out { LineStyle::Dashes } else { LineStyle::Line };
@@ -108,31 +119,4 @@ fn curves(runs: &[ReportRun], title: &str, part: &str) -> Markup {
     let has_dashes = all.iter().any(|series| series.look == LineStyle::Dashes);
     let dashes = if has_dashes { " Validation is dashed." } else { "" };
     figure(&format!("The {title}.{dashes}{notes}"), plots::xy_chart(["step", title], all))
-}
-
-fn time_split(ReportRun { name, record, .. }: &ReportRun) -> Markup {
-    let (mut times, straggler) = (straggler::times(record), straggler::find(record));
-    if times.is_empty() {
-        return html! { p { (name) ": not known. It takes a job that uses podrun's library, and a launcher that has seen it end." } };
-    }
-    let verdict = match &straggler {
-        Some(Straggler { instance, host, secs, cause }) => {
-            let host = host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
-            format!(
-                "instance {instance}{host} is the straggler. The others waited {secs:.1} s for its {cause}."
-            )
-        }
-        None => "no instance held the others up.".into(),
-    };
-    let is_cut = times.len() > MAX_BARS;
-    let more = if is_cut { format!(" These {MAX_BARS} waited least.") } else { String::new() };
-    times.sort_by(|a, b| a.1[2].total_cmp(&b.1[2]));
-    times.truncate(MAX_BARS);
-    times.sort_by_key(|&(instance, _)| instance);
-    let mark = |instance| {
-        if straggler.as_ref().is_some_and(|one| one.instance == instance) { "▶ " } else { "" }
-    };
-    let row = |(instance, parts)| (format!("{}instance {instance}", mark(instance)), parts);
-    let rows: Vec<_> = times.into_iter().map(row).collect();
-    figure(&format!("{name}: {verdict}{more}"), plots::stacked_bars(&rows))
 }

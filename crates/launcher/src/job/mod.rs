@@ -109,7 +109,7 @@ fn open(mut spec: JobSpec) -> Result<(JobState, Prepared), Error> {
     Audit::check_layout(&job.spec, prepared.layout.shape.num_instances)?;
     job.spec.output.prepare(prepared.layout.shape.num_instances)?;
     if job.spec.is_recorded {
-        job.record = RecordWriter::open(&job.spec.program, &prepared.layout, &job.inbox);
+        job.record = RecordWriter::open(&job.spec, &prepared.layout, &job.inbox);
         // A detached job has no stderr, so the record's log gets the debug log too.
         let log = job.record.log.clone();
         podrun_log::redirect(move |line| {

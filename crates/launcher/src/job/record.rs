@@ -3,18 +3,19 @@
 use std::io;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use podrun_layout::Layout;
 use podrun_protocol::handshake::VERSION;
-use podrun_protocol::{Exit, JobResult, Program};
-use podrun_record::{Extent, InstanceUsage, Log, Record, Recorder, Recovery, Resize};
-use podrun_rendezvous::Report;
+use podrun_protocol::{Exit, JobResult};
+use podrun_record::{Extent, InstanceUsage, Log, Record, Recorder, Recovery, Resize, Stretch};
+use podrun_rendezvous::{InstanceStatus, Report};
 
 use crate::inbox::{Inbox, Message};
 use crate::output::log::{SharedLog, warn_on_error};
 use crate::resize;
 use crate::setup::footprint::extent;
+use crate::spec::JobSpec;
 use crate::supervision::status;
 
 /// With more changes than this unwritten, the launcher waits for the disk.
@@ -60,7 +61,7 @@ pub(crate) struct RecordWriter {
 }
 
 impl RecordWriter {
-    pub fn open(program: &Program, layout: &Layout, inbox: &Inbox) -> Self {
+    pub fn open(JobSpec { name, program, .. }: &JobSpec, layout: &Layout, inbox: &Inbox) -> Self {
         let (sender, tasks) = mpsc::sync_channel(MAX_TASKS);
         let for_resizes = inbox.sender.clone();
         let resize_socket = resize::socket::listen(move |request, client| {
@@ -77,6 +78,7 @@ impl RecordWriter {
         });
         let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
         let known = Record {
+            name: name.clone(),
             host: podrun_net::host_name(),
             socket: socket.ok(),
             resize_socket: resize_socket.ok(),
@@ -171,23 +173,63 @@ impl RecordWriter {
                 recorder.add_not_repeatable(&reason);
                 Ok(())
             }
+            Report::Checkpoint(path) | Report::SavedByFramework { path, .. } => {
+                recorder.record.checkpoint = Some(path);
+                Ok(())
+            }
+            Report::Weights(step, checksum) => {
+                recorder.add_checksum(step, checksum);
+                Ok(())
+            }
             _ => Ok(()),
         });
+    }
+
+    /// `status` is that of any instance now.
+    pub fn add_stretch(&self, status: &InstanceStatus, secs: podrun_record::PartSecs) {
+        let stretch = Stretch { step: status.step, secs };
+        self.note_start_up(status);
+        self.change(move |recorder| {
+            recorder.add_stretch(stretch);
+            Ok(())
+        });
+    }
+
+    fn note_start_up(&self, status: &InstanceStatus) {
+        if let Some(time) =
+            status.phases.and_then(|all| Instant::now().checked_sub(all.iter().sum()))
+        {
+            self.change(move |recorder| {
+                recorder.note_steps_since(time);
+                Ok(())
+            });
+        }
     }
 
     /// `seen_bytes` is the most that a sample showed, which counts the instance's children too.
     pub fn exit(&self, exit: &Exit, seen_bytes: u64) {
         let status = exit.status.as_ref();
-        let secs = |time: std::time::Duration| time.as_millis() as f64 / 1000.0;
+        let secs = |time: Duration| time.as_millis() as f64 / 1000.0;
+        status.inspect(|status| self.note_start_up(status));
+        let phases = status
+            .and_then(|one| one.phases)
+            .map_or([None; 7], |all| all.map(|one| Some(secs(one))));
+        let [data, compute, communication_secs, waiting, optimizer_secs, saving_secs, other_secs] =
+            phases;
+        let rest = status.map(|one| secs(one.elapsed.saturating_sub(one.waiting + one.loading)));
         let used = InstanceUsage {
             instance: exit.instance.0,
             peak_memory_bytes: exit.peak_memory_bytes.max(seen_bytes),
             cpu_secs: secs(exit.cpu),
             step: status.map(|one| one.step),
-            compute_secs: status
-                .map(|one| secs(one.elapsed.saturating_sub(one.waiting + one.loading))),
-            data_secs: status.map(|one| secs(one.loading)),
-            waiting_secs: status.map(|one| secs(one.waiting)),
+            compute_secs: compute.or(rest),
+            data_secs: data.or(status.map(|one| secs(one.loading))),
+            waiting_secs: waiting.or(status.map(|one| secs(one.waiting))),
+            communication_secs,
+            optimizer_secs,
+            saving_secs,
+            other_secs,
+            steps_made: compute.and(status).map(|one| one.steps_made),
         };
         self.change(move |Recorder { record, .. }| {
             record.instances.retain(|replaced| replaced.instance != used.instance);

@@ -37,6 +37,7 @@ impl SharedLog {
             Piece::Chunk(lines) if source == OutputSource::LAUNCHER => log.write(lines),
             Piece::Chunk(chunk) => log.push(instance, stream, chunk),
             Piece::End => log.end(instance, stream),
+            Piece::Prompter => Ok(()),
         });
     }
 

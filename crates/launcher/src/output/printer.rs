@@ -71,7 +71,7 @@ impl Printer {
             destinations.push(destination(stderr(), true));
         }
         thread::Builder::new()
-            .spawn(move || print(&pieces, destinations, files, &options, &log, &report))?;
+            .spawn(move || print(&pieces, destinations, files, options, &log, &report))?;
         Ok(Self(Some(sender)))
     }
 
@@ -83,6 +83,11 @@ impl Printer {
     pub fn print_own(&self, lines: &[String]) {
         let text = console::formatted(&(lines.join("\n") + "\n"));
         self.print(OutputSource::LAUNCHER, text.into_bytes());
+    }
+
+    /// Shows that instance's unfinished lines from now on, even if its output was hidden.
+    pub fn let_prompt(&self, instance: Instance) {
+        self.send(OutputSource { instance, stream: Stream::Stdout }, Piece::Prompter);
     }
 
     pub fn end_line(&self, source: OutputSource) {
@@ -126,7 +131,7 @@ fn print(
     pieces: &Receiver<(OutputSource, Piece)>,
     mut destinations: Vec<Destination>,
     mut files: Option<Files>,
-    options: &OutputOptions,
+    mut options: OutputOptions,
     log: &SharedLog,
     report: &impl Fn(PrinterEvent),
 ) {
@@ -140,6 +145,9 @@ fn print(
         clock += start.elapsed();
         if let Ok((source, piece)) = &received {
             log.push(*source, piece);
+            if matches!(piece, Piece::Prompter) && !options.shows(*source) {
+                options.shown.push(source.instance.0..=source.instance.0);
+            }
             if let Some(Err(error)) = files.as_ref().map(|files| files.push(*source, piece)) {
                 files = None;
                 report(PrinterEvent::WriteFailed(Error::new(error)));

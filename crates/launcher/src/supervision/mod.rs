@@ -5,6 +5,7 @@
 
 pub(crate) mod failure;
 pub(crate) mod monitor;
+pub(crate) mod pace;
 pub(crate) mod recovery;
 pub(crate) mod restarts;
 pub(crate) mod root_cause;

@@ -6,7 +6,10 @@ use std::time::{Duration, Instant};
 
 use podrun_layout::Instance;
 use podrun_protocol::{AgentCommand, Sample, SamplePurpose};
+use podrun_record::TimeSplit;
+use podrun_rendezvous::InstanceStatus;
 
+use super::pace::{self, StragglerWatch};
 use super::stall::{Finding, StallDetector};
 use super::status::JobView;
 use crate::agents::Agents;
@@ -22,6 +25,9 @@ const RATE_WINDOW: Duration = Duration::from_secs(5);
 
 pub(crate) struct Monitor {
     pub stalls: StallDetector,
+    /// The last window, with the first instance's status after it, until it is recorded.
+    pub stretch: Option<(InstanceStatus, TimeSplit)>,
+    pub stragglers: StragglerWatch,
     last_tick: Instant,
     /// How long the open request for samples has been unanswered.
     sampling: Duration,
@@ -39,6 +45,8 @@ impl Monitor {
         let now = Instant::now();
         Self {
             stalls: StallDetector::new(limits.stall_warning, limits.stall_timeout),
+            stretch: None,
+            stragglers: StragglerWatch::default(),
             last_tick: now,
             sampling: Duration::ZERO,
             open: HashMap::new(),
@@ -112,7 +120,10 @@ impl Monitor {
                 .send(std::mem::take(&mut self.status_clients));
             return None;
         }
-        if self.history[1].0.elapsed() >= RATE_WINDOW {
+        if self.history[1].0.elapsed() + self.stalls.period() / 2 >= RATE_WINDOW {
+            let status =
+                samples.iter().find_map(|one| one.status.clone().filter(|it| it.phases.is_some()));
+            self.stretch = status.map(|status| (status, pace::split(&self.history[1].1, &samples)));
             self.history.pop_front();
             self.history.push_back((Instant::now(), samples.clone()));
         }

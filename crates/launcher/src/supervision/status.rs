@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use podrun_process::user_socket::{self, is_same_user};
 use podrun_protocol::Sample;
+use podrun_record::TimeSplit;
 use serde::{Deserialize, Serialize};
 
+use super::pace;
 use super::stall::report::{StallReport, activity};
 
 /// Reading the stacks of many instances for the first time takes some seconds.
@@ -21,6 +23,8 @@ pub struct JobView {
     pub instances: Vec<InstanceView>,
     /// The lines of a stall report: who does what, and where.
     pub report: Vec<String>,
+    /// Where their time has gone, in the last five to ten seconds.
+    pub times: TimeSplit,
 }
 
 /// A running instance. Rates are over the last five to ten seconds.
@@ -64,7 +68,7 @@ impl JobView {
             }
         };
         let report = StallReport::new(before, now, time, &[]).details;
-        Self { instances: now.iter().map(view).collect(), report }
+        Self { instances: now.iter().map(view).collect(), report, times: pace::split(before, now) }
     }
 
     /// Asks the launcher that listens at `socket`.

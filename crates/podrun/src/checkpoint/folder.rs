@@ -90,6 +90,12 @@ impl Folder {
         self.kept.last().map(|one| &*one.path)
     }
 
+    /// Returns where `step` lies, unless this is another host's copy.
+    pub fn first_copy_of(&self, step: u64) -> Option<&PathBuf> {
+        let found = self.kept.iter().find(|one| one.candidate.step == step);
+        found.filter(|_| matches!(self.owner, Owner::FirstInstance(_))).map(|one| &one.path)
+    }
+
     /// Makes `draft`, whose files are synced, a checkpoint, and then removes those that it makes obsolete.
     pub fn commit(&mut self, draft: Draft, mut manifest: Manifest) -> io::Result<()> {
         let step = manifest.step;

@@ -35,7 +35,7 @@ use std::{env, fmt};
 use podrun_collective::{Error, Op, Result, counters};
 use podrun_layout::{Instance, variables};
 use podrun_log::debug;
-use podrun_rendezvous::{AttemptInfo, Report};
+use podrun_rendezvous::{AttemptInfo, Phase, Report};
 
 use self::agreement::broadcast;
 pub use self::export::export;
@@ -122,9 +122,8 @@ impl Checkpoints {
         if let Some(saved) = &saved {
             resume::compare(saved, &fingerprint);
             is_due = resume::copy_where_missing(saved, folder.as_mut())?;
-            if folder.as_ref().is_some_and(|folder| folder.has(&saved.manifest)) {
-                let report = Report::Saved { directory: key, step: saved.step() };
-                podrun_collective::report(job, report);
+            if let Some(folder) = folder.as_ref().filter(|folder| folder.has(&saved.manifest)) {
+                writer::report_saved(job, folder, key, saved.step());
             }
         }
         let step = saved.as_ref().map_or(0, Saved::step);
@@ -191,6 +190,7 @@ impl Checkpoints {
     #[track_caller]
     pub fn count_step(&mut self, more: &mut [i64]) -> Result<bool> {
         let step = self.step + 1;
+        counters(&self.job).enter(Phase::Other);
         counters(&self.job).set_step(step, step - self.first_step);
         self.vote(self.options.every.is_due(step, self.last_save.elapsed()), more)?;
         self.step = step;
@@ -230,7 +230,9 @@ impl Checkpoints {
     ) -> Result<(), E> {
         let is_sharded = self.is_sharded;
         let mut writer = self.take_writer()?;
+        let before = counters(&self.job).enter(Phase::Saving);
         let written = self.write_by(&mut writer, (is_temporary, is_sharded), state);
+        counters(&self.job).enter(before);
         self.writer = Some(writer);
         written
     }

@@ -146,7 +146,7 @@ impl Writer {
                 if let Some((folder, (draft, contents))) = folder.as_mut().zip(written) {
                     manifest.contents = Some(contents);
                     folder.commit(draft, manifest)?;
-                    podrun_collective::report(&guard.0, Report::Saved { directory, step });
+                    report_saved(&guard.0, folder, directory, step);
                 }
                 Ok(())
             });
@@ -218,5 +218,18 @@ impl Writer {
         };
         let text = self.folder.as_ref().map_or_else(of_part, |folder| folder.explain(step, error));
         self.failure.get_or_insert(text);
+    }
+}
+
+/// Tells the launcher that `folder`, whose key is `directory`, has `step` whole.
+pub(super) fn report_saved(
+    group: &podrun_collective::Group,
+    folder: &Folder,
+    directory: u64,
+    step: u64,
+) {
+    podrun_collective::report(group, Report::Saved { directory, step });
+    if let Some(path) = folder.first_copy_of(step) {
+        podrun_collective::report(group, Report::Checkpoint(Report::cut(&path.to_string_lossy())));
     }
 }

@@ -128,11 +128,7 @@ impl Server {
     pub fn status(&self, instance: Instance) -> Option<InstanceStatus> {
         let (table, elapsed) =
             (self.table_of(instance)?, self.members[instance].joined_at?.elapsed());
-        let mut status = table.counters(instance).read(elapsed);
-        if table.is_gone(instance) {
-            (status.has_left, status.can_stop, status.wait) = (true, false, None);
-        }
-        Some(status)
+        Some(table.counters(instance).read(elapsed, table.is_gone(instance)))
     }
 
     /// Asks `instance` for a last step and a save, instead of sending it `signal`.

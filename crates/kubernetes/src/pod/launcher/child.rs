@@ -107,7 +107,8 @@ pub fn serve_launcher() -> io::Result<()> {
 }
 
 fn run(Order { job, hosts, .. }: Order, hand_over: HandOver, link: Link) -> Outcome {
-    let Some(JobOrder { program, request, uses_gpus, output, mut limits, warnings }) = job else {
+    let Some(JobOrder { name, program, request, uses_gpus, output, mut limits, warnings }) = job
+    else {
         return doctor::examine(&hosts);
     };
     let spent = hand_over.started.and_then(|time| time.elapsed().ok()).unwrap_or_default();
@@ -123,6 +124,7 @@ fn run(Order { job, hosts, .. }: Order, hand_over: HandOver, link: Link) -> Outc
         drop(link.send(&FromLauncher::Progress(Box::new(Clone::clone(progress)))))
     };
     let spec = JobSpec {
+        name,
         program,
         resources: Resources { request, hosts, uses_gpus, access: DeviceAccess::default() },
         output,

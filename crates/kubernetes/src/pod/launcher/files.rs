@@ -20,6 +20,10 @@ pub(super) fn record(pod: &Pod) -> Option<Record> {
         recoveries: [earlier.recoveries, own.recoveries].concat(),
         resizes: [earlier.resizes, own.resizes].concat(),
         metrics: earlier.metrics.into_iter().chain(own.metrics).collect(),
+        weights: earlier.weights.into_iter().chain(own.weights).collect(),
+        timeline: [earlier.timeline, own.timeline].concat(),
+        start_up_secs: earlier.start_up_secs.or(own.start_up_secs),
+        checkpoint: own.checkpoint.or(earlier.checkpoint),
         ..own
     })
 }

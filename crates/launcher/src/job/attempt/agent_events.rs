@@ -63,8 +63,10 @@ impl Attempt<'_> {
                 let name = (self.host_ids.len() > 1).then_some(name);
                 samples.iter_mut().for_each(|sample| sample.host = name.map(Into::into));
                 let finding = self.monitor.add_samples(host, purpose, samples);
+                self.record_stretch();
                 return self.on_stall_finding(finding?);
             }
+            AgentEvent::Debugger(instance, event) => self.on_debugger(host, instance, event),
             AgentEvent::OverLimit { instance, bytes, limit } => {
                 let cause = format!("instance {instance} on host {name} {}", passed_limit(limit));
                 self.monitor.note_memory(instance, bytes);
@@ -110,6 +112,17 @@ impl Attempt<'_> {
         None
     }
 
+    fn record_stretch(&mut self) {
+        let Some((status, split)) = self.monitor.stretch.take() else { return };
+        self.job.record.add_stretch(&status, split.mean());
+        if let Some(straggler) = self.monitor.stragglers.observe(&split)
+            && self.job.warned.insert(format!("straggler {}", straggler.instance))
+        {
+            self.printer
+                .print_own(&[format!("podrun: note: lately, {straggler}; see `podrun status`")]);
+        }
+    }
+
     fn on_report(&mut self, report: Report) {
         let is_progress = matches!(
             report,
@@ -118,7 +131,8 @@ impl Attempt<'_> {
         match report {
             Report::Saved { directory, step } => self.job.attempt.note_save(directory, step),
             Report::SavedByFramework { training, path } => {
-                self.job.attempt.note_path(training, path)
+                self.job.attempt.note_path(training, path.clone());
+                self.job.record.report(Report::SavedByFramework { training, path });
             }
             Report::Exact => self.job.has_adapter = true,
             Report::CannotResume => self.job.cannot_resume = true,

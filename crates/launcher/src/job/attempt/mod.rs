@@ -2,6 +2,7 @@
 //! timers into the supervisor's events, and carries out the supervisor's decisions.
 
 mod agent_events;
+mod debugging;
 mod eviction;
 mod recovery;
 mod resize;
@@ -106,6 +107,7 @@ impl Attempt<'_> {
         self.silences.count(&self.agents, &self.printer);
         self.agents.heartbeat();
         self.look_for_lost_hosts();
+        self.pass_turn_on();
         None
     }
 

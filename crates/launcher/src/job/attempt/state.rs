@@ -9,6 +9,7 @@ use podrun_layout::HostPlan;
 use podrun_log::debug;
 use podrun_protocol::{AgentCommand, Assignment, OutputSource};
 
+use super::debugging::Debugging;
 use super::eviction::Eviction;
 use super::recovery::Recovery;
 use super::resize::Resizing;
@@ -40,6 +41,7 @@ pub(super) struct Attempt<'a> {
     pub supervisor: Supervisor,
     pub recovery: Recovery,
     pub resizing: Resizing,
+    pub debugging: Debugging,
     pub monitor: Monitor,
     pub terminal: Terminal,
     /// When the supervisor's last decision runs out.
@@ -124,6 +126,7 @@ impl<'a> Attempt<'a> {
             supervisor: Supervisor::new(limits.grace),
             recovery: Recovery::new(layout.shape, network, hosts_of_instances),
             resizing: Resizing::default(),
+            debugging: Debugging::default(),
             monitor: Monitor::new(&limits),
             terminal: Terminal::default(),
             deadline: None,

@@ -37,6 +37,8 @@ pub(crate) enum Piece {
     Chunk(Vec<u8>),
     /// The source has ended, and so has its last line.
     End,
+    /// The source's instance is the prompter from now on.
+    Prompter,
 }
 
 pub(super) struct Style {
@@ -132,6 +134,7 @@ impl Screen {
                     self.end_source(source, &mut line)
                 }
                 Piece::End => continue,
+                Piece::Prompter => self.style.prompter = source.instance,
             }
             if line.after_return || self.is_unfinished(source, &line) {
                 self.lines.insert(source, line);

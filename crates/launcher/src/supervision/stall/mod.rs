@@ -114,7 +114,9 @@ impl StallDetector {
         }
         let pairs = || before.iter().zip(&self.last);
         let is_compiling = pairs().any(|(old, new)| is_compiling(old, new, elapsed));
-        if !self.is_quiet || is_compiling || (!is_awaited && pairs().any(has_moved)) {
+        let is_debugged = self.last.iter().any(is_at_prompt);
+        if !self.is_quiet || is_compiling || is_debugged || (!is_awaited && pairs().any(has_moved))
+        {
             self.without_progress = Duration::ZERO;
             let had_warned = std::mem::take(&mut self.has_warned);
             return had_warned
@@ -173,6 +175,12 @@ fn is_compiling(old: &Sample, new: &Sample, time: Duration) -> bool {
     let mut frames = new.stacks.iter().flatten().flat_map(|stack| &stack.frames);
     frames.any(|frame| COMPILERS.iter().any(|file| frame.starts_with(file)))
         && new.cpu.abs_diff(old.cpu) >= time / COMPILING_ONE_IN
+}
+
+/// Whether it is in `pdb`, or in a debugger that builds on that.
+fn is_at_prompt(sample: &Sample) -> bool {
+    let mut frames = sample.stacks.iter().flatten().flat_map(|stack| &stack.frames);
+    frames.any(|frame| frame.contains("/pdb.py:") && frame.ends_with("interaction"))
 }
 
 fn has_moved((old, new): (&Sample, &Sample)) -> bool {
