@@ -163,6 +163,7 @@ def test_nothing_is_left_after_sigkill_of_the_command(k8s):
     ("options", "code", "expected"),
     [
         ("--gpus-per-host 8 --wait=1", 1, "cannot be scheduled: .* Insufficient nvidia.com/gpu"),
+        ("--gpus-per-host 8 --wait=3 --detach", 1, "cannot be scheduled"),
         ("--namespace other", 1, "in namespace other, you lack the rights to create jobs, "),
         ("--image misspelt", 1, "cannot pull image misspelt: .*not found"),
         ("--image without-podrun", 1, "finds no podrun in the PATH of image without-podrun"),
@@ -212,12 +213,42 @@ def test_a_dry_run_prints_manifests_that_the_cluster_takes(k8s):
         ("apiVersion: v1\nkind: Pod\nspec:\n  containers:\n    name: a", "must be a list"),
         ("apiVersion: v1\nkind: Pod\nspec:\n  containers: [{command: [a]}]", "drop `command`"),
         ("apiVersion: v1\nkind: Pod\nspec:\n  containers: [{}, {}]", "a second container"),
-        ("apiVersion: v1\nkind: Pod\nspec:\nvolumes: []", "indent that"),
+        ("apiVersion: v1\nkind: Pod\nspec:\nvolumes: []", '"volumes" beside'),
     ],
 )
 def test_a_wrong_template_is_refused(control_plane, text, expected):
     control_plane.user.write("pod.yaml", text)
     assert expected in cause(control_plane.user.run(f"{RUN} --pod-template pod.yaml true", code=2))
+
+
+def test_a_typo_in_a_template_names_the_file(k8s):
+    k8s.user.write("pod.yaml", "apiVersion: v1\nkind: Pod\nspec:\n  toleration: []")
+    said = cause(k8s.user.run(f"{RUN} --pod-template pod.yaml true", code=1))
+    assert re.search('"toleration".*; correct that in the pod template ".*pod.yaml"$', said)
+
+
+@LONG
+def test_a_queued_detached_job_waits_and_runs_once_there_is_room(k8s):
+    k8s.admin("create quota small --hard pods=2")
+    eventually(lambda: k8s.objects("resourcequotas")[0]["status"].get("used"))
+    k8s.user.run(f"podrun run {PODS} --num-hosts 2 --detach --wait echo ran")
+    assert status(k8s)["state"] == "waiting"
+    k8s.admin("delete quota small")
+    eventually(lambda: status(k8s)["state"] == "ok")
+    assert k8s.user.run("podrun logs last").stdout.count("ran\n") == 2
+
+
+@LONG
+def test_a_trainer_without_checkpoints_must_also_keep_its_result(k8s):
+    make = "transformers.Trainer(model, arguments, train_dataset=[{'input': [1.0]}] * 4).train()"
+    lines = [
+        "import torch, transformers",
+        "arguments = transformers.TrainingArguments('out', save_strategy='no', use_cpu=True)",
+        "model = torch.nn.Linear(1, 1)",
+    ]
+    k8s.user.write("train.py", "\n".join([*lines, make]))
+    refused = k8s.user.run(f"{RUN} --sync --exact --global-batch-size 8 python train.py", code=1)
+    assert '"/podrun/work/out" would vanish with the pod' in refused.stderr
 
 
 @LONG

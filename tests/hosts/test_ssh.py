@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 
+import pexpect
 import pytest
 from cluster import ROOT, eventually
 from support import (
@@ -292,3 +293,17 @@ def test_256_instances_on_16_hosts_give_the_hash_of_one_machine(make_cluster):
     line = "podrun demo --epochs 1"
     done = make_cluster(16).login.run(f"{line} -H node[0-15] -n 256")
     assert done.stdout == on_one_machine(line)
+
+
+def test_breakpoint_works_on_another_host(make_cluster):
+    cluster = make_cluster(2)
+    program = "import os; mine = 40 + int(os.environ['RANK']); mine == 41 and breakpoint()\npass"
+    line = f"podrun run -H node0,node1 python3 -c {shlex.quote(program)}"
+    command, *arguments = cluster.login.argv(line)
+    terminal = pexpect.spawn(command, arguments, timeout=120)
+    terminal.expect_exact("[1] (Pdb) ")
+    terminal.sendline("p mine * 100")
+    terminal.expect_exact("4100")
+    terminal.sendline("continue")
+    terminal.expect(pexpect.EOF)
+    assert terminal.wait() == 0

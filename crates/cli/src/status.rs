@@ -45,7 +45,13 @@ impl JobStatus {
         // The lock is checked first, so that a job which ends in between does not look lost.
         let (is_live, record) = (entry.is_live(), jobs::read(entry)?);
         let is_out_of_reach = !is_live && entry.remote().is_some();
-        let state = if is_out_of_reach { "unknown" } else { record.state(is_live) }.to_owned();
+        let is_queued = is_live && entry.remote().is_some() && record.layout.instances == 0;
+        let state = match (is_out_of_reach, is_queued && record.ending.is_none()) {
+            (true, _) => "unknown",
+            (_, true) => "waiting",
+            _ => record.state(is_live),
+        }
+        .to_owned();
         Ok(Self { state, folder: entry.path.display().to_string(), record, live: None })
     }
 
@@ -127,6 +133,7 @@ fn one(JobStatus { state, folder, record, live }: &JobStatus) -> String {
     let whole =
         run_split(record).map(|parts| parts.map(|(name, secs)| format!("{name} {secs:.1} s")));
     let whole = whole.map(|parts| format!(": {}", parts.join(", "))).unwrap_or_default();
+    let extent = Extent { layout: record.layout, hosts: record.hosts.clone() };
     let facts = [
         ("job", record.id.clone()),
         ("name", record.name.clone().unwrap_or_default()),
@@ -134,7 +141,7 @@ fn one(JobStatus { state, folder, record, live }: &JobStatus) -> String {
         ("command", command(record)),
         ("directory", record.directory.clone()),
         ("commit", record.git_commit.clone().unwrap_or_default()),
-        ("layout", Extent { layout: record.layout, hosts: record.hosts.clone() }.to_string()),
+        ("layout", if record.layout.instances > 0 { extent.to_string() } else { String::new() }),
         ("started", record.started.clone()),
         ("time", ending.map(|ending| seconds(Some(ending.secs)) + &whole).unwrap_or_default()),
         ("restarts", if record.restarts > 0 { record.restarts.to_string() } else { String::new() }),

@@ -63,7 +63,8 @@ class Steps(StandIn):
 class Run(TrainerCallback):
     def __init__(self, trainer: Any, given: Any) -> None:
         self._trainer, self._job = trainer, _native.members()
-        if trainer.args.save_strategy != "no":
+        # Without checkpoints the result still goes there, and a refusal at the end would lose it.
+        if trainer.args.save_strategy != "no" or not trainer.args.push_to_hub:
             check_outlasts_pod(trainer.args.output_dir)
         self._training = Training(self._save_before_step)
         self.begin_step = self._training.begin_step

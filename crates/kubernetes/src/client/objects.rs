@@ -109,11 +109,24 @@ impl Objects {
         ] {
             items.iter_mut().for_each(|item| item["metadata"]["ownerReferences"] = owner.clone());
             let list = json!({ "apiVersion": "v1", "kind": "List", "items": items });
-            let made = self.kubectl.json(&format!("create {what}"), &["create"], Some(&list))?;
+            let made = self.kubectl.json(&format!("create {what}"), &["create"], Some(&list));
+            let made = made.map_err(|error| self.blame_template(error))?;
             let of = &made.first().unwrap_or(&Value::Null)["metadata"];
             owner = json!([{ "apiVersion": "batch/v1", "kind": "Job", "name": of["name"], "uid": of["uid"] }]);
         }
         Ok(())
+    }
+
+    /// What podrun itself writes has the right fields and types.
+    fn blame_template(&self, mut error: Error) -> Error {
+        let is_malformed = ["error validating", "unknown field", "cannot unmarshal"]
+            .map(|it| error.cause.contains(it));
+        if let Some(path) = self.options.template.as_ref().filter(|_| is_malformed.contains(&true))
+        {
+            let said = error.cause.split("; if you choose to ignore").next().unwrap_or_default();
+            error.cause = format!("{said}; correct that in the pod template {path:?}");
+        }
+        error
     }
 
     fn patch(&self, purpose: &str, job: &str, spec: &Value) -> Result<(), Error> {

@@ -138,6 +138,9 @@ pub(crate) fn of_pod(pod: &Value, events: &[Value]) -> Option<Obstacle> {
                 || unscheduled["reason"] == "SchedulingGated";
             match has_node_coming {
                 true => Obstacle::new(Slow, "is waiting for a node", WAIT),
+                false if why.contains("not found") => {
+                    Obstacle::new(Blocked, what, "create it, or correct the pod template")
+                }
                 false => Obstacle::new(Blocked, what, "ask for less, or give --wait"),
             }
         } else if let Some(why) =

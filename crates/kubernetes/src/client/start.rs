@@ -186,9 +186,10 @@ fn await_pods(objects: &Objects, order: &Order, signals: &Signals) -> Result<boo
                 }
                 Err(error) => return Err(error),
                 // Whoever gives both options means to close the laptop while the job is queued.
+                // The launcher keeps only to its start timeout, so a shorter wait stays with us.
                 Ok(false)
                     if order.is_detached
-                        && objects.wait.is_some()
+                        && objects.wait == Some(waiting::start_timeout(objects.wait))
                         && wait.is_notable()
                         && runs(&Role::Launcher) =>
                 {

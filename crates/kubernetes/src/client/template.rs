@@ -29,6 +29,13 @@ pub(crate) fn read(path: &Path) -> Result<Value, Error> {
     if pod["kind"] != "Pod" {
         return Err(wrong(&format!("it is a {}; {fix}", pod["kind"].as_str().unwrap_or_default())));
     }
+    let is_known =
+        |key: &&String| ["apiVersion", "kind", "metadata", "spec", "status"].contains(&&***key);
+    if let Some(key) = pod.as_object().and_then(|fields| fields.keys().find(|key| !is_known(key))) {
+        return Err(wrong(&format!(
+            "it has the field {key:?} beside `metadata` and `spec`; indent that under one of them"
+        )));
+    }
     check(&pod).map_err(wrong)?;
     let metadata = json!({ "labels": pod["metadata"]["labels"], "annotations": pod["metadata"]["annotations"] });
     Ok(json!({ "metadata": metadata, "spec": pod["spec"] }))
@@ -59,17 +66,12 @@ fn check(pod: &Value) -> Result<(), &'static str> {
         &container["ports"],
         &container["volumeMounts"],
     ];
-    let is_known = |(key, _): (&String, _)| {
-        ["apiVersion", "kind", "metadata", "spec", "status"].contains(&&**key)
-    };
     if !maps.iter().all(|it| it.is_null() || it.is_object())
         || !lists.iter().all(|it| it.is_null() || it.is_array())
     {
         Err(
             "a field that must be a list is none, or the other way round; check the dashes and the indentation",
         )
-    } else if !pod.as_object().into_iter().flatten().all(is_known) {
-        Err("it has a field beside `metadata` and `spec`; indent that under one of them")
     } else if !spec["containers"][1].is_null() {
         Err(
             "a second container would never end; move it to `initContainers`, with `restartPolicy: Always`",
