@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::time_split::PartSecs;
 
-pub(crate) const VERSION: u32 = 1;
+/// Version 1 has no times in its log, and its `compute_secs` is all that is not data or waiting.
+pub(crate) const VERSION: u32 = 2;
 
 /// What a job ran, and how it went.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

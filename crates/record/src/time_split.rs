@@ -147,8 +147,8 @@ impl TimeSplit {
         let total = Some(mean.iter().sum::<f64>()).filter(|&total| total > 0.0)?;
         let large = (0..mean.len()).filter(|&part| mean[part] / total >= ADVICE[part].0);
         Some(match (large.max_by(|&a, &b| mean[a].total_cmp(&mean[b])), straggler) {
-            (None | Some(WAITING), Some(straggler)) if straggler.cause == TIME_PARTS[DATA] => {
-                format!("{straggler}; look at its host's disk and cores")
+            (None | Some(WAITING | DATA), Some(straggler)) if straggler.cause == TIME_PARTS[DATA] => {
+                format!("{straggler}; look at its host's disk and cores, or give the loader more `num_workers`")
             }
             (None | Some(WAITING), Some(straggler)) => format!("{straggler}; give it less work, or a faster device"),
             (Some(part), _) => format!("{:.0}% of the time goes to {}; {}", 100.0 * mean[part] / total, TIME_PARTS[part], ADVICE[part].1),

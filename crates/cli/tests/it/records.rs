@@ -25,7 +25,7 @@ fn a_record_has_the_command_layout_commit_and_outcome() {
             (&status["layout"]["replicas"], &status["ending"]["code"]),
             (&json!(3), &json!(3))
         );
-        assert_eq!((&status["version"], &status["state"]), (&json!(1), &json!("failed")));
+        assert_eq!((&status["version"], &status["state"]), (&json!(2), &json!("failed")));
         assert_eq!(status["versions"]["podrun"], env!("CARGO_PKG_VERSION"));
         assert!(status["started"].as_str() <= status["ending"]["ended"].as_str());
     }
