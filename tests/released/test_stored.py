@@ -74,6 +74,15 @@ def test_a_record_has_its_log_and_its_curves(shell):
     assert "<polyline" in Path("report.html").read_text()
 
 
+def test_a_record_of_version_2_has_its_times(shell):
+    podrun = "PODRUN_HOME=home-2 podrun"
+    assert shell(f"{podrun} logs --timestamps sample").stdout == seen("log-2.txt")
+    then = json.loads(next(Path("home-2").rglob("record.json")).read_text())
+    assert (
+        without_additions(json.loads(shell(f"{podrun} status --json sample").stdout), then) == then
+    )
+
+
 def test_an_experiment_is_replayed(shell):
     assert "weights=7" in shell("podrun experiment --replay experiments/*/*").stdout
 
