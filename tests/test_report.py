@@ -110,12 +110,12 @@ def test_two_runs_show_what_differs_and_where_their_weights_part(own_home, shell
         },
         {
             "differences": [["command", "--odd-step 0", "--odd-step 6"]],
-            "weights": {"same_until": 4, "differ_at": 8},
+            "weights": {"same_until": 3, "differ_at": 7},
         },
     ]
     text = opened("base wide odd").inner_text("body")
     assert "the same up to step 11" in text
-    assert "the same after step 4, and part by step 8" in text
+    assert "the same after step 3, and part by step 7" in text
 
 
 def test_reports_without_steps_make_a_curve_too(pretend, shell, opened):

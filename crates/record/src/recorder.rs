@@ -142,12 +142,13 @@ impl Recorder {
         }
     }
 
-    /// With too many checksums, it drops those whose steps are least round, but for the last.
+    /// With too many checksums, it drops one of those that were taken before the least round steps.
     pub fn add_checksum(&mut self, step: u64, checksum: u32) {
         let all = &mut self.record.weights;
         if all.len() >= MAX_CHECKSUMS {
-            let steps = all.keys().copied().filter(|step| step.count_ones() > 1);
-            steps.min_by_key(|step| step.trailing_zeros()).map(|step| all.remove(&step));
+            let steps =
+                all.keys().copied().filter(|step| step.trailing_ones() != step.count_ones());
+            steps.min_by_key(|step| step.trailing_ones()).map(|step| all.remove(&step));
         }
         all.insert(step, checksum);
     }

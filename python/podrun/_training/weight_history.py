@@ -22,8 +22,8 @@ class WeightHistory:
         self._job, self._is_on, _is_taken = job, not _is_taken, True
 
     def before_step(self, arrays: Iterable[Any]) -> None:
-        step = _native.steps_done(self._job)
-        if consistency.is_due(step):
+        # These are the steps that wait for a GPU anyway, to check the weights.
+        if consistency.is_due(_native.steps_done(self._job) + 1):
             self._report(arrays)
 
     def at_exit(self, model: Any, arrays_of: Callable[[Any], Iterable[Any]]) -> None:
