@@ -130,9 +130,7 @@ fn one(JobStatus { state, folder, record, live }: &JobStatus) -> String {
     let metric = |(name, value): (&String, &Option<f64>)| {
         format!("{}={}", name.escape_debug(), value.unwrap_or(f64::NAN) as f32)
     };
-    let whole =
-        run_split(record).map(|parts| parts.map(|(name, secs)| format!("{name} {secs:.1} s")));
-    let whole = whole.map(|parts| format!(": {}", parts.join(", "))).unwrap_or_default();
+    let whole = run_split(record).map(|parts| format!(": {parts}")).unwrap_or_default();
     let extent = Extent { layout: record.layout, hosts: record.hosts.clone() };
     let facts = [
         ("job", record.id.clone()),

@@ -37,5 +37,5 @@ pub use output::options::{OutputOptions, Tags};
 pub use output::stdin::read_stdin;
 pub use output::terminal::answer_ctrl_c;
 pub use spec::{DeviceAccess, JobSpec, Limits, Resources};
-pub use supervision::failure::stopped_by;
+pub use supervision::failure::{reword_as_eviction, stopped_by};
 pub use supervision::status::{InstanceView, JobView};

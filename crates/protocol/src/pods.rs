@@ -5,7 +5,7 @@
 use std::ffi::OsString;
 use std::net::ToSocketAddrs;
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{env, fs, io, thread};
 
 use podrun_console::Error;
 use podrun_layout::hosts::{ListedHost, Slots};
@@ -14,6 +14,8 @@ use podrun_process::user_socket;
 use serde::{Deserialize, Serialize};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// The user's options.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -98,6 +100,22 @@ impl PodSettings {
         let mut stream = podrun_net::connect_to_any(&addresses, &key, CONNECT_TIMEOUT)
             .map_err(|errors| io::Error::other(podrun_net::describe_errors(&addresses, &errors)))?;
         message::send(&mut stream.writer, request).map(|()| stream)
+    }
+}
+
+/// The growing pause between tries to [connect](PodSettings::connect).
+pub struct Backoff(Duration);
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self(FIRST_PAUSE)
+    }
+}
+
+impl Backoff {
+    pub fn sleep(&mut self) {
+        thread::sleep(self.0);
+        self.0 = LONGEST_PAUSE.min(self.0 * 3 / 2);
     }
 }
 

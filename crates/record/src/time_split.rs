@@ -157,9 +157,9 @@ impl TimeSplit {
     }
 }
 
-/// Splits a whole job into start-up, useful steps, steps done again, and recovery, in seconds.
+/// Splits a whole job into start-up, useful steps, steps done again, and recovery, as text.
 /// Returns `None` unless it has made a step, and has ended.
-pub fn run_split(record: &Record) -> Option<[(&'static str, f64); 4]> {
+pub fn run_split(record: &Record) -> Option<String> {
     let mut left = record.ending.as_ref()?.secs;
     let mut take = |secs: f64| {
         let taken = secs.min(left);
@@ -179,12 +179,10 @@ pub fn run_split(record: &Record) -> Option<[(&'static str, f64); 4]> {
         .and_then(|one| Some(one.part_secs()?.iter().sum::<f64>() / one.steps_made?.max(1) as f64));
     let steps_again: u64 = record.recoveries.iter().filter_map(|one| one.steps_again).sum();
     let again = take(steps_again as f64 * step_secs.unwrap_or(0.0));
-    Some([
-        ("start-up", start_up),
-        ("useful steps", left),
-        ("steps done again", again),
-        ("recovery", recovery),
-    ])
+    Some(format!(
+        "start-up {start_up:.1} s, useful steps {left:.1} s, steps done again {again:.1} s, \
+         recovery {recovery:.1} s"
+    ))
 }
 
 #[cfg(test)]

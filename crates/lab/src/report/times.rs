@@ -18,9 +18,7 @@ pub fn of_run(name: &str, record: &Record) -> Markup {
     let Some(advice) = split.advice() else {
         return html! { p { (name) ": not known. It takes a job that uses podrun's library, and a launcher that has seen it end." } (over_time(name, record)) };
     };
-    let whole =
-        run_split(record).map(|parts| parts.map(|(part, secs)| format!("{part} {secs:.1} s")));
-    let whole = whole.map(|parts| format!(" The run: {}.", parts.join(", "))).unwrap_or_default();
+    let whole = run_split(record).map(|parts| format!(" The run: {parts}.")).unwrap_or_default();
     let (straggler, TimeSplit(mut all)) = (split.straggler().map(|one| one.instance), split);
     let more = if all.len() > MAX_BARS {
         format!(" These {MAX_BARS} waited least.")

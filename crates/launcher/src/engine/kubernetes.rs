@@ -10,15 +10,13 @@ use podrun_layout::hosts::ListedHost;
 use podrun_net::{PortRange, SecureStream};
 use podrun_protocol::Link;
 use podrun_protocol::handshake::{Login, greeting};
-use podrun_protocol::pods::{HostRequest, PodQuestion, PodSettings, host_index};
+use podrun_protocol::pods::{Backoff, HostRequest, PodQuestion, PodSettings, host_index};
 
 use super::interface::{AgentTarget, Engine, KnownHosts, LostHost};
 use crate::inbox::LinkEvent;
 
 /// Its name for `--engine`.
 pub const KUBERNETES_ENGINE: &str = "kubernetes";
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Each host's index, and why the last try has failed. Its thread gives up once that is dropped.
@@ -98,7 +96,7 @@ impl Engine for Kubernetes {
 }
 
 fn connect(settings: &PodSettings, target: &AgentTarget, last_error: &Weak<Mutex<String>>) {
-    let mut pause = FIRST_PAUSE;
+    let mut backoff = Backoff::default();
     loop {
         let error = match open(settings, &target.name).and_then(Link::encrypted) {
             Ok((link, reader)) => return target.events.relay(link, reader),
@@ -110,8 +108,7 @@ fn connect(settings: &PodSettings, target: &AgentTarget, last_error: &Weak<Mutex
         let Some(shown) = last_error.upgrade() else { return };
         *shown.lock().unwrap_or_else(PoisonError::into_inner) = error.to_string();
         drop(shown);
-        thread::sleep(pause);
-        pause = LONGEST_PAUSE.min(pause * 3 / 2);
+        backoff.sleep();
     }
 }
 

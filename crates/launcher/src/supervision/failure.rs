@@ -45,6 +45,12 @@ pub fn stopped_by(signal: i32) -> Error {
     Error { kind: FailureKind::Stopped, ..Error::with_code(code, cause) }
 }
 
+/// Turns a stop by SIGTERM into a failure with `cause`, where the signal came from an eviction.
+pub fn reword_as_eviction(error: &mut Error, cause: &str) {
+    error.cause = error.cause.replacen(&stopped_by(libc::SIGTERM).cause, cause, 1);
+    error.kind = FailureKind::Other;
+}
+
 pub(crate) fn out_of_time() -> Error {
     Error {
         kind: FailureKind::TimeLimit,

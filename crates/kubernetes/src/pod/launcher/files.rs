@@ -14,7 +14,8 @@ fn entry() -> Option<RecordDir> {
 
 pub(super) fn record(pod: &Pod) -> Option<Record> {
     let (own, earlier) = (entry().and_then(|entry| entry.read().ok()), lock(&pod.earlier).clone());
-    let (Some(own), Some(earlier)) = (own.clone(), earlier.clone()) else { return own.or(earlier) };
+    let Some(earlier) = earlier else { return own };
+    let Some(own) = own else { return Some(earlier) };
     Some(Record {
         restarts: earlier.restarts + own.restarts,
         recoveries: [earlier.recoveries, own.recoveries].concat(),

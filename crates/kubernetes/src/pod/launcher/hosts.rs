@@ -2,18 +2,14 @@
 
 use std::io;
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
 
 use podrun_console::Error;
 use podrun_net::{SecureStream, message};
-use podrun_protocol::pods::{HostRequest, host_name};
+use podrun_protocol::pods::{Backoff, HostRequest, host_name};
 
 use super::state::{Pod, State};
 use crate::messages::{Bundle, Control, HandOver, PING_INTERVAL, SILENCE_TIMEOUT};
-
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Returns how many hosts' pods there may be.
 pub(super) fn count(pod: &Pod, state: &State) -> usize {
@@ -23,18 +19,17 @@ pub(super) fn count(pod: &Pod, state: &State) -> usize {
 
 /// Returns once the job is over.
 pub(super) fn control(pod: &Pod, index: usize) {
-    let (name, mut pause) = (host_name(&pod.settings.name, index), FIRST_PAUSE);
+    let (name, mut backoff) = (host_name(&pod.settings.name, index), Backoff::default());
     // A name that is looked up before its pod exists may stay unknown for half a minute.
     let is_wanted = |state: &State| state.is_over || index < count(pod, state);
     while !pod.wait_until(Duration::MAX, is_wanted).is_over {
         if let Ok(mut stream) = pod.settings.connect(&name, &HostRequest::Control) {
             let _ = serve(pod, index, &mut stream);
             if pod.change(|state| state.controlled.remove(&index)) {
-                pause = FIRST_PAUSE;
+                backoff = Backoff::default();
             }
         }
-        thread::sleep(pause);
-        pause = LONGEST_PAUSE.min(pause * 3 / 2);
+        backoff.sleep();
     }
 }
 

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 use podrun_console::{Error, FailureKind};
-use podrun_launcher::stopped_by;
+use podrun_launcher::{reword_as_eviction, stopped_by};
 use podrun_process::signals::{self, ENDING, Signals};
 use podrun_process::{ExitReason, readable, user_socket};
 use podrun_protocol::pods::PodSettings;
@@ -215,8 +215,8 @@ impl Main {
             && self.is_evicted
             && !self.pod.state().is_stopped
         {
-            let cause = error.cause.replacen(&stopped_by(libc::SIGTERM).cause, POD_IS_LOST, 1);
-            *error = without_resume(Error { cause, kind: FailureKind::Other, ..error.clone() });
+            reword_as_eviction(error, POD_IS_LOST);
+            *error = without_resume(error.clone());
         }
         let ending =
             Ending { outcome, files: files::read(&self.pod), position: self.pod.end_position() };

@@ -3,7 +3,7 @@
 use podrun_console::FailureKind;
 
 use super::state::Attempt;
-use crate::supervision::failure::{Failure, FailurePoint, stopped_by};
+use crate::supervision::failure::{Failure, FailurePoint, reword_as_eviction};
 use crate::supervision::supervisor::Event;
 
 pub(super) struct Eviction {
@@ -33,8 +33,8 @@ impl Attempt<'_> {
             return;
         };
         let cause = format!("the pod of host {} was evicted or deleted", self.agents.name(host));
-        error.cause = error.cause.replacen(&stopped_by(libc::SIGTERM).cause, &cause, 1);
-        (error.kind, self.job.was_evicted) = (FailureKind::Other, true);
+        reword_as_eviction(error, &cause);
+        self.job.was_evicted = true;
         *at = at.take().or(step.map(|step| FailurePoint { step, symptom: None }));
     }
 }
