@@ -66,6 +66,7 @@ pub(crate) fn run(
         oom_counter: OomCounter::new(),
         sampler: None,
         is_alone: false,
+        recording: None,
         mpi,
         mpi_detector: detects_mpi.then(|| MpiDetector::new(&spawner.path).ok()).flatten(),
         peers: network.map(|network| Peers::new(&network, *host_index)).unwrap_or_default(),

@@ -8,7 +8,7 @@ use podrun_console::Error;
 use crate::multi_run::settings_file;
 use crate::{
     bench, cache, completions, demo, doctor, experiment, export, jobs, multi_run, partition,
-    report, resize, run, status, sweep, time, usage, verify,
+    profile, report, resize, run, status, sweep, time, usage, verify,
 };
 
 /// Starts a training program as many processes, and makes them train as one.
@@ -25,6 +25,8 @@ enum Command {
     Stop(jobs::StopOptions),
     /// Move a running job to other instances or hosts, without the loss of a step
     Resize(resize::Options),
+    /// Record a few steps of a running job, as one Perfetto trace of all instances
+    Profile(profile::Options),
     /// Check that a PyTorch, Keras or JAX program gives the same bits on any layout
     Verify(verify::Options),
     /// Write a checkpoint's model as safetensors, for `from_pretrained` or `load_state_dict`
@@ -82,6 +84,7 @@ pub fn dispatch(mut words: Vec<OsString>) -> Result<(), Error> {
         Command::Logs(options) => jobs::logs(&options),
         Command::Stop(options) => jobs::stop(&options),
         Command::Resize(options) => resize::resize(options),
+        Command::Profile(options) => profile::profile(options),
         Command::Verify(options) => verify::verify(options),
         Command::Export(options) => export::export(&options),
         Command::Report(options) => report::report(&options),

@@ -19,6 +19,7 @@ mod limits;
 mod multi_run;
 mod partition;
 mod poprun;
+mod profile;
 mod program;
 #[cfg(test)]
 mod reference;

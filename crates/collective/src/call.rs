@@ -79,6 +79,11 @@ impl fmt::Display for Call {
     }
 }
 
+/// A call's name and arguments, from its words in a trace.
+pub fn describe_call(words: [u64; 3]) -> String {
+    Call(words).to_string()
+}
+
 /// Lists each call once, with all who made it: `instances 0-2 in barrier, instance 3 in ...`.
 pub(crate) fn describe<C: fmt::Display + PartialEq>(
     calls: impl IntoIterator<Item = (Instance, C)>,

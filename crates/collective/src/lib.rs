@@ -26,6 +26,7 @@ mod sum_plan;
 mod transport;
 mod tree;
 
+pub use call::describe_call;
 pub use element::{Element, Float, Op};
 pub use error::{Error, Result, stopped};
 pub use external::{Bootstrap, free_port, join_external};

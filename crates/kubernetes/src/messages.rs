@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use podrun_console::Error;
 use podrun_launcher::doctor::Check;
+use podrun_launcher::profile::ProfileRequest;
 use podrun_launcher::resize::ResizeRequest;
 use podrun_launcher::{Hosts, JobView, Limits, OutputOptions, Progress};
 use podrun_layout::Request;
@@ -107,6 +108,8 @@ pub(crate) enum Hello {
     Stop,
     /// Answered as by the launcher.
     Resize(ResizeRequest),
+    /// Answered as by the launcher.
+    Profile(ProfileRequest),
     /// From the launcher, which gets its `(Order, HandOver)`, and then sends [`FromLauncher`].
     Launcher,
 }

@@ -14,6 +14,7 @@ use rustix::process::Pid;
 
 use crate::heartbeat;
 use crate::output::printer::PrinterEvent;
+use crate::profile::{self, ProfileRequest};
 use crate::resize::socket::{Client, ResizeRequest};
 use crate::setup::footprint::Footprint;
 
@@ -30,6 +31,8 @@ pub(crate) enum Message {
     StatusRequest(UnixStream),
     /// `podrun resize` has asked.
     Resize(ResizeRequest, Client),
+    /// `podrun profile` has asked.
+    Profile(ProfileRequest, profile::Client),
     /// The check of a new layout that has this id has ended.
     Checked(usize, Box<Result<Footprint, Error>>),
 }

@@ -10,6 +10,7 @@
 //! | `supervision` | decides when the job ends, why, and whether it has stalled |
 //! | `agents`, `engine` | the agents of one attempt, and the ways to start them |
 //! | `resize` | takes the requests for another layout, and checks that while the job runs |
+//! | `profile` | takes the requests for a trace |
 //! | `output` | merges the instances' output |
 //! | `inbox` | the one queue of all that the launcher waits for |
 
@@ -24,6 +25,7 @@ mod inbox;
 pub mod inspect;
 mod job;
 mod output;
+pub mod profile;
 pub mod resize;
 mod setup;
 mod spec;

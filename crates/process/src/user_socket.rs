@@ -1,9 +1,9 @@
 //! Abstract Unix sockets between one user's processes. They have no file, so they leave none
 //! behind, and have no permissions: each end checks the other.
 
-use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::{io, thread};
 
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::getuid;
@@ -12,6 +12,20 @@ use rustix::process::getuid;
 pub fn listen(purpose: &str) -> io::Result<(UnixListener, String)> {
     let name = format!("podrun-{purpose}-{:016x}", podrun_net::random_id()?);
     Ok((listen_as(&name)?, name))
+}
+
+/// Listens, and gives our user's connections to `handle`, in turn on one thread. Returns the name.
+/// An error ends only its connection.
+pub fn serve(
+    purpose: &str,
+    handle: impl Fn(UnixStream) -> io::Result<()> + Send + 'static,
+) -> io::Result<String> {
+    let (listener, name) = listen(purpose)?;
+    let accept = move || {
+        let streams = listener.incoming().map_while(Result::ok).filter(is_same_user);
+        streams.map(handle).for_each(drop);
+    };
+    thread::Builder::new().spawn(accept).map(|_| name)
 }
 
 /// Like [`listen`], where the name is known beforehand.

@@ -10,11 +10,14 @@ mod job_result;
 mod link;
 mod messages;
 pub mod pods;
+mod profile;
 mod program;
 mod sample;
 
 pub use job_result::JobResult;
 pub use link::Link;
 pub use messages::*;
+pub use podrun_rendezvous::TraceEvent;
+pub use profile::{InstanceTrace, ProfileCommand, ProfileEvent};
 pub use program::{MpiOptions, Program};
 pub use sample::{ProcessState, Sample, Stack};

@@ -15,6 +15,7 @@ use podrun_rendezvous::{AttemptInfo, GroupNews, InstanceStatus, Network, NewGrou
 use serde::{Deserialize, Serialize};
 
 use crate::facts::Facts;
+use crate::profile::{ProfileCommand, ProfileEvent};
 use crate::program::{MpiOptions, Program};
 use crate::sample::Sample;
 
@@ -72,6 +73,7 @@ pub enum AgentCommand {
     Tell(GroupNews),
     /// Start this instance again, which has ended.
     Replace(Instance, AttemptInfo),
+    Profile(ProfileCommand),
     /// The heartbeat. Answered at once, with [`AgentEvent::Alive`].
     Ping,
     /// Answered with [`AgentEvent::Samples`], which may take long.
@@ -137,6 +139,7 @@ pub enum AgentEvent {
         limit: u64,
     },
     Report(Report),
+    Profile(ProfileEvent),
     /// A line of the debug log.
     Log(String),
     /// The agent's last message. `survivors` are processes that even SIGKILL did not end.

@@ -37,6 +37,9 @@ pub struct Record {
     /// The name of the socket at which it takes its user's resizes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resize_socket: Option<String>,
+    /// The name of the socket at which it takes `podrun profile`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile_socket: Option<String>,
     /// The layout of the last attempt.
     pub layout: RecordedLayout,
     /// Its hosts, each with its number of instances.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::phases::{Phase, PhaseClock, PhaseTimes};
+use crate::trace::{Activity, Trace};
 
 /// Text with one writer. A reader that races with a change may see a mix of old and new.
 #[repr(C)]
@@ -57,6 +58,8 @@ pub struct Counters {
     pub waits_for: SharedText<124>,
     /// The source line of a call that did not match.
     pub site: SharedText<252>,
+    /// What `podrun profile` records.
+    pub trace: Trace,
 }
 
 /// What the agent tells an instance about its group.
@@ -133,7 +136,15 @@ impl Counters {
 
     /// Returns the phase that has ended. Only the thread that runs the training loop calls it.
     pub fn enter(&self, phase: Phase) -> Phase {
-        self.phases.enter(phase, self.waiting_nanos.load(Relaxed))
+        let before = self.phases.enter(phase, self.waiting_nanos.load(Relaxed));
+        self.trace.add(Activity::Phase(self.phases.phase()));
+        before
+    }
+
+    /// Begins a recording at `time`, with the phase that is open.
+    pub fn begin_trace(&self, time: u64) {
+        self.trace.begin(time);
+        self.trace.add(Activity::Phase(self.phases.phase()));
     }
 
     /// Counts a sum of gradients as a step. A step that the program counts may have several.
@@ -141,6 +152,7 @@ impl Counters {
     pub fn count_step(&self) {
         let open = self.open_step.load(Relaxed);
         if open == 0 || self.step() < open {
+            self.trace.add(Activity::Step(self.step() + 1));
             add(&self.step, 1);
             add(&self.steps_made, 1);
         }
@@ -154,6 +166,9 @@ impl Counters {
 
     /// Replaces the step counts with the program's own.
     pub fn set_step(&self, step: u64, steps_made: u64) {
+        if step != self.step() {
+            self.trace.add(Activity::Step(step));
+        }
         self.step.store(step, Relaxed);
         self.steps_made.store(steps_made, Relaxed);
         self.open_step.store(if steps_made == 0 { 0 } else { step + 1 }, Relaxed);

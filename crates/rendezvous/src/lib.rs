@@ -25,6 +25,7 @@ mod regrouping;
 mod router;
 mod server;
 mod status_table;
+mod trace;
 
 pub use address::Address;
 pub use attempt::AttemptInfo;
@@ -35,9 +36,10 @@ pub use messages::Report;
 pub use network::{
     MPI_LIBRARY, Network, NetworkHost, Transport, TransportConfig, mpi_library_beside,
 };
-pub use phases::{Phase, PhaseTimes};
+pub use phases::{Phase, PhaseTimes, now as monotonic_nanos};
 pub use processor::{InstructionSet, Simd, processor};
 pub use regrouping::{NewGroup, Purpose, Seat, Wish};
 pub use router::{Caller, Hello, Router, measure_bandwidth};
 pub use server::Server;
 pub use status_table::{CallWords, InstanceFailure, StatusTable};
+pub use trace::{Activity, MAX_TRACE_EVENTS, Trace, TraceEvent};

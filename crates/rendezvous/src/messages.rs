@@ -10,7 +10,7 @@ use crate::regrouping::{Seat, Wish};
 
 /// The version of these messages and of the layout of shared memory. A program may be built against
 /// another podrun than its launcher, so [`Preamble`] and a [`Reply`]'s error never change.
-pub(crate) const VERSION: u32 = 8;
+pub(crate) const VERSION: u32 = 9;
 
 /// What every request starts with.
 #[derive(Serialize, Deserialize)]

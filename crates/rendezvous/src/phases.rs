@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
 
 /// What an instance's training loop is doing. Its waits for peers are taken out of any phase.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     /// Before the first step's [`Compute`](Self::Compute), which alone ends it.
     StartUp,
@@ -53,12 +54,12 @@ pub(crate) struct PhaseClock {
 }
 
 /// This clock is the same in all processes of a host.
-fn now() -> u64 {
+pub fn now() -> u64 {
     Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default().as_nanos() as u64
 }
 
 impl PhaseClock {
-    fn phase(&self) -> Phase {
+    pub fn phase(&self) -> Phase {
         Phase::ALL[self.phase.load(Relaxed) % Phase::ALL.len()]
     }
 

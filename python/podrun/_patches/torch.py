@@ -63,6 +63,7 @@ threads = PrivateNames(
 )
 num_function_modes = threads.get("torch._C:_len_torch_function_stack")
 num_dispatch_modes = threads.get("torch._C:_len_torch_dispatch_stack")
+is_thread_profiled = threads.get("torch.autograd:_profiler_enabled")
 _all_schemas = threads.get("torch._C:_jit_get_all_schemas")
 _has_kernel = threads.get("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
@@ -76,6 +77,11 @@ _strict_lock = threading.RLock()
 # Without this, a model that goes to "cuda" before the first `Loader` starts on the first GPU.
 _lazy_cuda = PrivateNames("torch", "the choice of a GPU")
 _call_on_cuda_start = _lazy_cuda.get("torch.cuda:_lazy_call")
+
+# Without these, replicas run in turn while `torch.profiler` is on, so that it sees them all.
+_profiler = PrivateNames("torch", "the profiler")
+_Profile = _profiler.get("torch.autograd.profiler:profile")
+_ProfilerOptions = _profiler.get("torch._C._profiler:_ExperimentalConfig")
 
 # A sharded tensor is a subclass without storage, for which optimizers must take the usual kernels.
 sharding = PrivateNames("torch", "sharding", "torch._C:_current_graph_task_id")
@@ -109,6 +115,33 @@ def is_compiled(function: Any) -> bool:
     is_wrapped = function._compiled_call_impl is not None or "_orig_mod" in function._modules
     is_scripted = isinstance(function, torch.jit.ScriptModule)
     return is_wrapped or is_scripted or is_compiled(function.forward)
+
+
+@functools.cache
+def profile_all_threads() -> None:
+    """Patches the profiler, which by default records only the thread that has started it."""
+    if _profiler.problem(_Profile, "config"):
+        return
+    usual = _Profile.config
+
+    @functools.wraps(usual)
+    def config(profile: Any, *arguments: Any, **options: Any) -> Any:
+        profile.experimental_config = _with_all_threads(profile.experimental_config)
+        return usual(profile, *arguments, **options)
+
+    _Profile.config = config
+
+
+def _with_all_threads(options: Any) -> Any:
+    """The options cannot be read or set one by one, and their order follows the version."""
+    wanted = _ProfilerOptions(profile_all_threads=True)
+    given, plain = options.__getstate__(), _ProfilerOptions().__getstate__()
+    if given == plain:
+        return wanted
+    fields = zip(given, plain, wanted.__getstate__(), strict=True)
+    changed = _ProfilerOptions.__new__(_ProfilerOptions)
+    changed.__setstate__(tuple(own if new == old else new for own, old, new in fields))
+    return changed
 
 
 def allow_in_foreach(*kinds: type) -> None:

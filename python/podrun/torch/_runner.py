@@ -62,6 +62,8 @@ class Runner:
         self._devices = [own[: pipeline.depth] for own in devices]
         self._all_devices = [device for own in self._devices for device in own]
         self._is_concurrent = may_be_concurrent and len(self._all_devices) > 1
+        if self._is_concurrent:
+            patches.profile_all_threads()
         self.suits_hooks = pipeline.depth == 1 and not patches.gradient_hooks.missing
         """A pipeline's micro-batches overlap, and their gradients must be submitted in order."""
         self._probe_results: dict[object, ProbeResult] = {}

@@ -30,6 +30,8 @@ def check_model(info: ModelInfo, function: object, devices: list[torch.device]) 
         return "the model has a forward hook, which may keep what it sees where both would write"
     if patches.num_function_modes() or patches.num_dispatch_modes():
         return "a mode such as `torch.set_default_device` is active, which holds for one thread"
+    if patches.is_thread_profiled():
+        return "a profiler that sees only one thread is on; start `torch.profiler` after `Replicas`"
     if devices[0].type == "cuda" and len(set(devices)) < len(devices):
         return "they share one GPU; `podrun run` gives each its own"
     return None

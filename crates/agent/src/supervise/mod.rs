@@ -3,6 +3,7 @@
 pub(crate) mod instances;
 mod orphans;
 pub(crate) mod pipes;
+mod profile;
 pub(crate) mod reap;
 
 use std::io;
@@ -17,12 +18,15 @@ use podrun_log::debug;
 use podrun_net::message;
 use podrun_process::signals::Signals;
 use podrun_process::{ExitReason, readable};
-use podrun_protocol::{AgentCommand, AgentEvent, Exit, Link, OomKill, OutputSource, SamplePurpose};
+use podrun_protocol::{
+    AgentCommand, AgentEvent, Exit, Link, OomKill, OutputSource, ProfileCommand, SamplePurpose,
+};
 use podrun_rendezvous::AttemptInfo;
 use rustix::process::Pid;
 
 use self::instances::{Instances, WRITER_POLL};
 use self::pipes::Pipes;
+use self::profile::Recording;
 use self::reap::Reaped;
 use crate::mpi::OpenMpi;
 use crate::mpi::detection::MpiDetector;
@@ -49,6 +53,7 @@ pub(crate) struct Agent<'a> {
     pub starter: Starter,
     /// Whether the watchdog has said that the launcher is gone.
     pub is_alone: bool,
+    pub recording: Option<Recording>,
 }
 
 impl Agent<'_> {
@@ -59,6 +64,7 @@ impl Agent<'_> {
             self.handle_events(self.instances.poll_interval())?;
             self.instances.end_finished_writers()?;
         }
+        self.end_recording(true)?;
         let last_exit = Instant::now();
         while let Some(timeout) = self.instances.orphans.terminate(last_exit) {
             self.handle_events(Some(timeout))?;
@@ -166,7 +172,18 @@ impl Agent<'_> {
                 Ok(())
             }
             AgentCommand::Replace(instance, attempt) => self.replace(instance, attempt),
+            AgentCommand::Profile(ProfileCommand::Begin) => {
+                let Instances { running, rendezvous, .. } = &self.instances;
+                let instances = running.values().copied().collect();
+                self.recording = Some(Recording::begin(instances, rendezvous, self.link)?);
+                Ok(())
+            }
+            AgentCommand::Profile(ProfileCommand::Collect(steps, timeout)) => {
+                self.recording.iter_mut().for_each(|it| it.aim_at(steps.clone(), timeout));
+                Ok(())
+            }
             AgentCommand::Ping => {
+                self.end_recording(false)?;
                 self.detect_mpi()?;
                 self.instances.send_deferred_signal()?;
                 self.link.send(&AgentEvent::Alive)
@@ -180,6 +197,12 @@ impl Agent<'_> {
             }
             _ => Err(io::Error::other("the launcher sent a command out of turn")),
         }
+    }
+
+    fn end_recording(&mut self, at_once: bool) -> io::Result<()> {
+        let rendezvous = &self.instances.rendezvous;
+        let over = self.recording.take_if(|recording| at_once || recording.is_over(rendezvous));
+        over.map_or(Ok(()), |recording| recording.end(rendezvous, self.link))
     }
 
     fn detect_mpi(&mut self) -> io::Result<()> {

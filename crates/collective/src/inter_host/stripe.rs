@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use podrun_layout::Instance;
+use podrun_rendezvous::Activity;
 use smallvec::SmallVec;
 
 use crate::buffer::Buffer;
@@ -155,14 +156,16 @@ impl Turn<'_> {
 
     pub fn send(&mut self, host: usize, lane: Lane, chunks: &[&[u8]]) {
         self.net.transport.send((self.stripe.peer(host), lane), chunks);
-        self.stripe.endpoint.count_frame(chunks.iter().map(|chunk| chunk.len()).sum());
+        let bytes = chunks.iter().map(|chunk| chunk.len()).sum();
+        self.stripe.endpoint.count_frame(bytes);
+        self.trace(Activity::Sent, self.stripe.peer(host), bytes);
         self.has_moved = true;
     }
 
     pub fn receive(&mut self, host: usize, lane: Lane) -> Result<Option<Buffer>> {
         let route = (self.stripe.peer(host), lane);
         let frame = self.net.transport.receive(route).map_err(|end| self.stripe.loss(host, end))?;
-        self.note(route, frame.is_some());
+        self.note(route, frame.as_ref().map(|frame| frame.values::<u8>().len()));
         Ok(frame)
     }
 
@@ -171,7 +174,7 @@ impl Turn<'_> {
         let route = (self.stripe.peer(host), lane);
         let has_come = self.net.transport.receive_into(route, target);
         let has_come = has_come.map_err(|end| self.stripe.loss(host, end))?;
-        self.note(route, has_come);
+        self.note(route, has_come.then_some(target.len()));
         Ok(has_come)
     }
 
@@ -180,8 +183,16 @@ impl Turn<'_> {
         self.has_moved = true;
     }
 
-    fn note(&mut self, route: Route, has_come: bool) {
-        self.has_moved |= has_come;
-        self.awaited.extend((!has_come).then_some(route));
+    /// `bytes` are those of the frame, if one has come.
+    fn note(&mut self, route: Route, bytes: Option<usize>) {
+        self.has_moved |= bytes.is_some();
+        match bytes {
+            Some(bytes) => self.trace(Activity::Received, route.0, bytes),
+            None => self.awaited.push(route),
+        }
+    }
+
+    fn trace(&self, kind: fn(u64, u64) -> Activity, peer: Instance, bytes: usize) {
+        self.stripe.endpoint.counters().trace.add(kind(peer.0 as u64, bytes as u64));
     }
 }

@@ -136,6 +136,7 @@ impl Messenger {
             return Err(Error::InvalidArgument(format!("{call}: {why}")));
         }
         self.shared.endpoint.counters().count_call();
+        self.shared.endpoint.counters().trace.add(podrun_rendezvous::Activity::Call(call.0));
         let transfer =
             Transfer { shared: Arc::clone(&self.shared), call, peers, outcome: Arc::default() };
         add(&mut lock(&self.shared.state).0, &transfer);

@@ -11,7 +11,7 @@ use std::thread;
 
 use podrun_layout::{Replica, Shape};
 use podrun_log::debug;
-use podrun_rendezvous::Phase;
+use podrun_rendezvous::{Activity, Phase};
 
 use super::inter_host_reduce::InterHostReduce;
 use super::progress_thread::ProgressThread;
@@ -157,7 +157,7 @@ impl<'a, T: Float> Step<'a, T> {
             self.exchange.channel.endpoint.wake();
             self.progress.iter().for_each(ProgressThread::wake);
             if self.exchange.channel.span.is_none() {
-                state.writer.combine(&self.parts);
+                self.combine_ready(&mut state.writer);
             }
         }
         Ok(())
@@ -210,6 +210,13 @@ impl<'a, T: Float> Step<'a, T> {
         self.states.drain(..).map(writer).collect()
     }
 
+    fn combine_ready(&self, writer: &mut SlotWriter<'a, T>) {
+        let trace = &self.exchange.channel.endpoint.counters().trace;
+        let (start, before) = (trace.start(), writer.buckets_left());
+        writer.combine(&self.parts);
+        trace.add_since(start.filter(|_| writer.buckets_left() != before), Activity::Combine);
+    }
+
     fn wait_for(&self, parameters: usize) -> Result<()> {
         let Exchange { channel, call, caller, .. } = self.exchange;
         channel.endpoint.wait((call, caller), &channel.members, |position| {
@@ -221,18 +228,17 @@ impl<'a, T: Float> Step<'a, T> {
     }
 
     fn combine(&self, writers: &mut [SlotWriter<'a, T>]) {
-        let parts = &self.parts;
         thread::scope(|scope| {
             let (own, others) = writers.split_first_mut().expect("an instance has a replica");
             for writer in
                 others.iter_mut().filter(|writer| writer.buckets_left() >= BUCKETS_PER_THREAD)
             {
-                let _ = thread::Builder::new().spawn_scoped(scope, || writer.combine(parts));
+                let _ = thread::Builder::new().spawn_scoped(scope, || self.combine_ready(writer));
             }
-            own.combine(parts);
+            self.combine_ready(own);
         });
         // This does the replicas that had too little left for a thread, or could not get one.
-        writers.iter_mut().for_each(|writer| writer.combine(parts));
+        writers.iter_mut().for_each(|writer| self.combine_ready(writer));
     }
 }
 

@@ -17,6 +17,7 @@ use std::time::Instant;
 
 use bytemuck::Pod;
 use podrun_layout::Instance;
+use podrun_rendezvous::Activity;
 use podrun_rendezvous::mapping::{Atomic, Mapping};
 use smallvec::SmallVec;
 
@@ -125,7 +126,8 @@ impl Channel {
         crate::check_outside_micro_batch()?;
         let (caller, start) = (Location::caller(), podrun_log::is_enabled().then(Instant::now));
         let _guard = self.endpoint.begin_call()?;
-        Ok(Exchange { channel: self, call, caller, bytes, start, _guard })
+        let traced = self.endpoint.counters().trace.start();
+        Ok(Exchange { channel: self, call, caller, bytes, start, traced, _guard })
     }
 
     #[inline]
@@ -158,6 +160,8 @@ pub(crate) struct Exchange<'a> {
     bytes: usize,
     /// When the call began, if the debug log is on.
     start: Option<Instant>,
+    /// When it began, if the job is being profiled.
+    traced: Option<u64>,
     _guard: CallGuard<'a>,
 }
 
@@ -166,6 +170,10 @@ impl Drop for Exchange<'_> {
     fn drop(&mut self) {
         if let Some(start) = self.start {
             log_call(self.call, self.channel, start);
+        }
+        if self.traced.is_some() {
+            let trace = &self.channel.endpoint.counters().trace;
+            trace.add_since(self.traced, Activity::Call(self.call.0));
         }
     }
 }

@@ -14,7 +14,9 @@ use std::{hint, io};
 use podrun_layout::{Instance, ranges};
 use podrun_log::debug;
 use podrun_rendezvous::mapping::{Mapping, create_segment};
-use podrun_rendezvous::{Address, Client, Counters, GroupNews, Network, Report, StatusTable};
+use podrun_rendezvous::{
+    Activity, Address, Client, Counters, GroupNews, Network, Report, StatusTable,
+};
 
 use super::home::Home;
 use super::yielding::Yielding;
@@ -283,7 +285,9 @@ impl Endpoint {
 
     /// Runs `wait` and counts its time. If it fails, this instance fails.
     pub fn waiting(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (start, result) = (Instant::now(), wait());
+        let trace = &self.counters().trace;
+        let (traced, start, result) = (trace.start(), Instant::now(), wait());
+        trace.add_since(traced, Activity::Wait);
         self.counters().count_waiting(start.elapsed());
         self.counters().waits_in.set("");
         result.map_err(|error| self.fail(error))

@@ -1,4 +1,4 @@
-//! `status`, `stop` and `resize` for a job on Kubernetes. Each calls the launcher's pod itself.
+//! `status`, `stop`, `profile` and `resize` on Kubernetes. Each calls the launcher's pod itself.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -6,6 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use podrun_console::{self as console, Error};
+use podrun_launcher::profile::{ProfilePart, ProfileRequest};
 use podrun_launcher::resize::ResizeRequest;
 use podrun_launcher::{JobView, stopped_by};
 use podrun_layout::InstanceCount;
@@ -79,6 +80,16 @@ impl RemoteJob {
         self.call(&snapshot, &Hello::Stop)
             .and_then(|mut it| it.receive())
             .or_else(|_| self.0.delete())
+    }
+
+    /// Returns a function that waits for the next part of the answer.
+    pub fn profile(
+        &self,
+        request: ProfileRequest,
+    ) -> Result<impl FnMut() -> Result<ProfilePart, Error>, Error> {
+        let timeout = request.timeout.saturating_add(STATUS_TIMEOUT);
+        let mut session = self.call(&self.0.look()?, &Hello::Profile(request))?;
+        Ok(move || session.set_timeout(Some(timeout)).receive())
     }
 
     /// Adds pods before the job is asked, and takes them away after it has let go of them.

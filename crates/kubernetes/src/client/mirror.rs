@@ -48,6 +48,7 @@ pub(crate) fn merged(ours: &Record, theirs: Record) -> Record {
         started,
         socket: None,
         resize_socket: None,
+        profile_socket: None,
         ending: None,
         ..theirs
     }

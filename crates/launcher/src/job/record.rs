@@ -13,10 +13,10 @@ use podrun_rendezvous::{InstanceStatus, Report};
 
 use crate::inbox::{Inbox, Message};
 use crate::output::log::{SharedLog, warn_on_error};
-use crate::resize;
 use crate::setup::footprint::extent;
 use crate::spec::JobSpec;
 use crate::supervision::status;
+use crate::{profile, resize};
 
 /// With more changes than this unwritten, the launcher waits for the disk.
 const MAX_TASKS: usize = 16_384;
@@ -67,6 +67,10 @@ impl RecordWriter {
         let resize_socket = resize::socket::listen(move |request, client| {
             drop(for_resizes.send(Message::Resize(request, client)));
         });
+        let for_profiles = inbox.sender.clone();
+        let profile_socket = profile::listen(move |request, client| {
+            drop(for_profiles.send(Message::Profile(request, client)));
+        });
         let Extent { layout, hosts } = extent(layout);
         let (for_status, inbox) = (sender.clone(), inbox.sender.clone());
         // `podrun status` reads the record after our answer, so that is saved first.
@@ -82,6 +86,7 @@ impl RecordWriter {
             host: podrun_net::host_name(),
             socket: socket.ok(),
             resize_socket: resize_socket.ok(),
+            profile_socket: profile_socket.ok(),
             layout,
             hosts,
             versions: [("podrun".into(), VERSION.into()), ("linux".into(), kernel)].into(),

@@ -1,14 +1,14 @@
 //! The socket at which the launcher takes its own user's `podrun resize`.
 
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
-use std::{io, thread};
 
 use podrun_console::Error;
 use podrun_layout::InstanceCount;
 use podrun_layout::hosts::ListedHost;
 use podrun_net::message;
-use podrun_process::user_socket::{self, is_same_user};
+use podrun_process::user_socket;
 use serde::{Deserialize, Serialize};
 
 /// A client has this long to send its request, and to take the answer.
@@ -58,14 +58,9 @@ pub(crate) fn refusal(why: Error) -> Error {
 pub(crate) fn listen(
     on_request: impl Fn(ResizeRequest, Client) + Send + 'static,
 ) -> io::Result<String> {
-    let (listener, name) = user_socket::listen("resize")?;
-    let read = |stream: UnixStream| {
-        stream.set_read_timeout(Some(TIMEOUT)).and(stream.set_write_timeout(Some(TIMEOUT))).ok()?;
-        Some((message::receive(&stream).ok()?, Client(Some(stream))))
-    };
-    let serve = move || {
-        let clients = listener.incoming().map_while(Result::ok).filter(is_same_user);
-        clients.filter_map(read).for_each(|(request, client)| on_request(request, client));
-    };
-    thread::Builder::new().spawn(serve).map(|_| name)
+    user_socket::serve("resize", move |stream| {
+        stream.set_read_timeout(Some(TIMEOUT)).and(stream.set_write_timeout(Some(TIMEOUT)))?;
+        on_request(message::receive(&stream)?, Client(Some(stream)));
+        Ok(())
+    })
 }

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::Duration;
 
-use podrun_process::user_socket::{self, is_same_user};
+use podrun_process::user_socket;
 use podrun_protocol::Sample;
 use podrun_record::TimeSplit;
 use serde::{Deserialize, Serialize};
@@ -93,8 +93,8 @@ impl JobView {
 
 /// Returns the socket's name. Nothing is read from a client: each connection is one request.
 pub(crate) fn listen(on_request: impl Fn(UnixStream) + Send + 'static) -> io::Result<String> {
-    let (listener, name) = user_socket::listen("status")?;
-    let serve =
-        move || listener.incoming().map_while(Result::ok).filter(is_same_user).for_each(on_request);
-    thread::Builder::new().spawn(serve).map(|_| name)
+    user_socket::serve("status", move |stream| {
+        on_request(stream);
+        Ok(())
+    })
 }

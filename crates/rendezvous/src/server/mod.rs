@@ -21,7 +21,7 @@ use rustix::net::{SendFlags, bind, sockopt};
 use rustix::process::{Pid, Signal, getuid, kill_process};
 
 use crate::address::Address;
-use crate::counters::InstanceStatus;
+use crate::counters::{Counters, InstanceStatus};
 use crate::datagram::{self, Received};
 use crate::mapping::create_segment;
 use crate::members::{Member, Members};
@@ -131,9 +131,14 @@ impl Server {
         Some(table.counters(instance).read(elapsed, table.is_gone(instance)))
     }
 
+    /// The counters of that program.
+    pub fn counters(&self, instance: Instance) -> Option<&Counters> {
+        Some(self.table_of(instance)?.counters(instance))
+    }
+
     /// Asks `instance` for a last step and a save, instead of sending it `signal`.
     pub fn request_stop(&self, instance: Instance, signal: i32) {
-        self.table_of(instance).inspect(|table| table.counters(instance).request_stop(signal));
+        self.counters(instance).inspect(|counters| counters.request_stop(signal));
     }
 
     /// Kills the process that joined as `instance`, unless its end has been reported.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use podrun_console::Error;
 use podrun_launcher::JobView;
+use podrun_launcher::profile::{self, ProfilePart, ProfileRequest};
 use podrun_launcher::resize::ResizeRequest;
 use podrun_net::message;
 use podrun_process::signals::SUSPENDING;
@@ -37,6 +38,7 @@ pub(super) fn serve(pod: &Arc<Pod>, stream: &UnixStream) -> io::Result<()> {
             message::send(stream, &())
         }
         Hello::Resize(request) => message::send(stream, &resize(pod, &request)),
+        Hello::Profile(request) => pass_profile_on(pod, &request, stream),
         Hello::Launcher => child::listen_to(pod, stream),
     }
 }
@@ -66,6 +68,15 @@ fn resize(pod: &Pod, request: &ResizeRequest) -> Result<String, Error> {
     pod.change(|state| state.wanted_hosts = 0);
     let why = "the job was not resized: it is starting or ending; try again once it trains";
     answer.unwrap_or_else(|| Err(Error::new(why)))
+}
+
+fn pass_profile_on(pod: &Pod, request: &ProfileRequest, mut stream: &UnixStream) -> io::Result<()> {
+    let socket = files::record(pod).and_then(|record| record.profile_socket);
+    if let Some(mut answer) = socket.and_then(|socket| request.send(&socket).ok()) {
+        io::copy(&mut answer, &mut stream)?;
+    }
+    // A client that has had its whole answer does not read this.
+    message::send(stream, &ProfilePart::Err(profile::untimely()))
 }
 
 fn serve_follower(pod: &Arc<Pod>, stream: &UnixStream, position: Position) -> io::Result<()> {

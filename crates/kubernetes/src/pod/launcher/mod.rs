@@ -174,6 +174,7 @@ impl Main {
             ending: None,
             socket: None,
             resize_socket: None,
+            profile_socket: None,
             ..record.unwrap_or_default()
         };
         if progress.may_go_on {

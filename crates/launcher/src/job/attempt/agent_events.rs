@@ -77,6 +77,7 @@ impl Attempt<'_> {
                 return Some(Event::Fault(error.into()));
             }
             AgentEvent::Report(report) => self.on_report(report),
+            AgentEvent::Profile(event) => self.on_profile_event(host, event),
             AgentEvent::StdinWritten => self.forward_stdin(),
             AgentEvent::MpiDaemonWanted(index, line) => {
                 self.agents.send(*self.host_ids.get(index)?, &AgentCommand::StartMpiDaemon(line))

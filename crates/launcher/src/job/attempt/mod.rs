@@ -4,6 +4,7 @@
 mod agent_events;
 mod debugging;
 mod eviction;
+mod profiling;
 mod recovery;
 mod resize;
 mod silence;
@@ -127,6 +128,7 @@ impl Attempt<'_> {
             }
             Message::StatusRequest(client) => self.monitor.request_status(&self.agents, client),
             Message::Resize(request, client) => self.on_resize_request(request, client),
+            Message::Profile(request, client) => self.on_profile_request(request, client),
             Message::Checked(id, outcome) => self.on_checked(id, *outcome),
             Message::Printer(_) | Message::Agent { .. } => {}
         }

@@ -11,6 +11,7 @@ use podrun_protocol::{AgentCommand, Assignment, OutputSource};
 
 use super::debugging::Debugging;
 use super::eviction::Eviction;
+use super::profiling::Profiling;
 use super::recovery::Recovery;
 use super::resize::Resizing;
 use super::silence::Silences;
@@ -42,6 +43,7 @@ pub(super) struct Attempt<'a> {
     pub recovery: Recovery,
     pub resizing: Resizing,
     pub debugging: Debugging,
+    pub profiling: Option<Profiling>,
     pub monitor: Monitor,
     pub terminal: Terminal,
     /// When the supervisor's last decision runs out.
@@ -127,6 +129,7 @@ impl<'a> Attempt<'a> {
             recovery: Recovery::new(layout.shape, network, hosts_of_instances),
             resizing: Resizing::default(),
             debugging: Debugging::default(),
+            profiling: None,
             monitor: Monitor::new(&limits),
             terminal: Terminal::default(),
             deadline: None,
@@ -182,6 +185,7 @@ impl<'a> Attempt<'a> {
             self.printer.print_own(&[format!("podrun: warning: {what} could not be killed")]);
         }
         self.count_exits(host, usize::MAX);
+        self.profile_without(host);
         self.monitor.forget(host)
     }
 
