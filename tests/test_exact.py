@@ -9,7 +9,7 @@ import pytest
 PROGRAMS = Path(__file__).parent / "programs"
 EXACT = "podrun run --no-tags --exact --global-batch-size 20"
 SCENARIOS = {
-    "trainer": "causal masked classifier generation lora stream sft",
+    "trainer": "causal masked classifier generation lora stream sft dpo",
     "lightning": "classifier collecting early_stopping plateau_resumes stream",
     "accelerate": "with_accumulate plain stream",
 }
@@ -114,6 +114,15 @@ def test_a_restart_goes_on_from_the_step_before_an_exception(framework, results)
     assert re.findall(r"the other instances have (.*)", found["stderr"]) == [
         f"saved step {step}" for step in (3, 5)
     ]
+    assert found["resumable"] == results("FORM=named", framework, "unbroken")["unbroken"]
+
+
+@LONG
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_a_restart_with_no_step_left_still_ends_the_training(framework, results, shell):
+    found = results(f"DEATHS=step:8:1 {EXACT} -n 2 --restarts 1", framework, "resumable")
+    assert "the training ended before the replacement had joined" in found["stderr"]
+    assert json.loads(shell("podrun status --json last").stdout)["restarts"] == 1
     assert found["resumable"] == results("FORM=named", framework, "unbroken")["unbroken"]
 
 

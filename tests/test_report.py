@@ -118,6 +118,33 @@ def test_two_runs_show_what_differs_and_where_their_weights_part(own_home, shell
     assert "the same after step 3, and part by step 7" in text
 
 
+def test_a_sharded_run_compares_with_a_whole_one(own_home, shell, script, opened):
+    program = script("""
+        import sys, torch, podrun.torch
+        torch.manual_seed(0)
+        model = torch.nn.Linear(200, 200)
+        replicas, optimizer = podrun.torch.Replicas(model), torch.optim.Adam(model.parameters())
+        for batch in podrun.torch.Loader(torch.randn(16, 200), global_batch_size=4, micro_batch_size=2):
+            optimizer.zero_grad()
+            replicas.backward(lambda model, samples: (model(samples).square().sum(), 2), batch)
+            optimizer.param_groups[0]["lr"] *= float(sys.argv[1])
+            optimizer.step()
+            podrun.init().report(loss=7)
+    """)
+    shell(f"podrun run --name whole python {program} 1")
+    for name, factor in [("same", 1), ("other", 2)]:
+        shell(f"podrun run --name {name} -n 2 --shard weights python {program} {factor}")
+    runs = json.loads(shell("podrun report --json whole same other").stdout)["runs"]
+    assert [run["beside_first"]["weights"] for run in runs[1:]] == [
+        {"same_until": 3, "differ_at": None},
+        {"same_until": 0, "differ_at": 1},
+    ]
+    # The program's own loss has the curve to itself.
+    corners = opened("whole").locator("polyline[stroke-width='2']").get_attribute("points").split()
+    assert (len(corners), len({corner.split(",")[1] for corner in corners})) == (4, 1)
+    assert runs[0]["record"]["metrics"] == {"loss": 7}
+
+
 def test_reports_without_steps_make_a_curve_too(pretend, shell, opened):
     pretend.does("import podrun; [podrun.init().report(loss=1 / one) for one in range(1, 9)]")
     shell("podrun run python3 train.py")

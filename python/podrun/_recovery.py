@@ -21,7 +21,9 @@ Purpose: TypeAlias = Literal["whole", "train", "await", "save", "join"]
 """What the present group is for. "join" is that of a replacement, which is alone until then."""
 ENDED_SHORT = "the training ended before the replacement had joined"
 SHARDED = "the dead instance held a part of the sharded state"
-OWN_CALLS = "the program makes collective calls of its own, which need all instances"
+OWN_CALLS = (
+    "the program or its framework makes collective calls of its own, which need all instances"
+)
 
 
 class Saver:

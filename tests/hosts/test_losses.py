@@ -168,6 +168,18 @@ def test_a_job_that_loses_its_first_host_goes_on_from_the_last_step_to_the_same_
     assert " on node1:2,node2:2" in cluster.login.run("podrun status last").stdout
 
 
+def test_a_spot_machine_that_is_shut_down_costs_no_step(make_cluster):
+    cluster = make_cluster(3)
+    job = start_saving(cluster, "--restarts 1 --min-hosts 2")
+    cluster["node2"].stop_sshd()
+    send([pid for pid, line in cluster["node2"].processes() if "podrun" in line], signal.SIGTERM)
+    done = job.finish()
+    assert done.stdout == on_one_machine(LONG)
+    (step,) = re.findall(r"step (\d+) is saved", done.stderr)
+    assert f"resuming after step {step}," in done.stderr
+    assert "host node2 got SIGTERM" in done.stderr
+
+
 def test_a_restart_that_has_lost_both_copies_does_not_start_over(make_cluster):
     cluster = make_cluster(3)
     job = start_saving(cluster, "--restarts 2 --grace 1")

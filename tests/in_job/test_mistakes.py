@@ -182,6 +182,16 @@ def test_state_that_has_no_mean_is_refused(function, message):
         train(model, function)
 
 
+@pytest.mark.parametrize("retains", [False, True])
+def test_a_function_that_calls_backward_itself_is_refused(retains):
+    def function(model, micro_batch):
+        (loss := model(micro_batch[0]).square().sum()).backward(retain_graph=retains)
+        return loss, 1
+
+    with pytest.raises(ValueError, match="calls `backward` itself"):
+        Replicas(nn.Linear(4, 4)).backward(function, batch())
+
+
 def test_a_trained_parameter_without_a_name_is_refused():
     hidden = [nn.Parameter(torch.ones(3))] * 100
     with pytest.raises(NotImplementedError, match=r"shape \[3\].*make it an attribute"):

@@ -236,17 +236,35 @@ class Interrupting(pl.Callback):
             deaths.at("evaluation", 0)
 
 
+class Unfreezing(pl.Callback):
+    """Nothing tells the trainer of its state, nor of what it changes in the model."""
+
+    def setup(self, trainer, module, stage):
+        module.net[0].requires_grad_(False)
+        self.num_epochs = 0
+
+    def on_train_epoch_start(self, trainer, module):
+        self.num_epochs += 1
+        if trainer.current_epoch == 1:
+            module.net[0].requires_grad_(True)
+            module.net[1].eval()
+            module.net[2].p = 0.5
+
+    def on_train_end(self, trainer, module):
+        module.net[-1].bias.data += self.num_epochs + module.num_trained
+
+
 def resumable(name="resumable", checkpoint=None, seed=0, epochs=3):
     saving = pl.callbacks.ModelCheckpoint(f"output/{name}", every_n_train_steps=2)
     own = {
-        "callbacks": [Interrupting(), saving],
+        "callbacks": [Interrupting(), Unfreezing(), saving],
         "enable_checkpointing": True,
         "max_epochs": epochs,
     }
     module = Classifier()
     torch.manual_seed(seed)
-    trainer_for(name, **own).fit(module, *loaders(), ckpt_path=checkpoint)
-    return digest(module)
+    (trainer := trainer_for(name, **own)).fit(module, *loaders(), ckpt_path=checkpoint)
+    return digest(module, trainer.callback_metrics["loss"])
 
 
 def longer():

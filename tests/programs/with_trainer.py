@@ -1,5 +1,6 @@
 """Scripts for Transformers' Trainer. See `stock.py`."""
 
+import copy
 import os
 
 import deaths
@@ -186,6 +187,21 @@ def sft():
     return found
 
 
+def dpo():
+    import datasets
+    import trl
+
+    def pair(words):
+        text = [" " + WORDS[at] for at in words]
+        return {"prompt": text[0], "chosen": "".join(text[1:]), "rejected": "".join(text[:0:-1])}
+
+    kind = type("Exact", (Trainer, trl.DPOTrainer), {}) if IS_NAMED else trl.DPOTrainer
+    data = datasets.Dataset.from_list([pair(one["input_ids"]) for one in texts()])
+    args = arguments("dpo", trl.DPOConfig, bf16=False, max_length=16, max_steps=3)
+    own = {"train_dataset": data, "processing_class": tokenizer()}
+    return outcome(kind(gpt(), gpt(), args, **own, **NAMED))
+
+
 def schedule_by_processes():
     args = arguments("schedule")
     return len(texts()) // (args.per_device_train_batch_size * args.world_size)
@@ -200,6 +216,30 @@ class Interrupting(transformers.TrainerCallback):
             deaths.at("evaluation", 0)
 
 
+class Averaging(transformers.TrainerCallback):
+    """Nothing tells the trainer of its state, which ends up in the weights."""
+
+    def __init__(self):
+        self.last, self.in_epoch, self.lengths = None, 0, []
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.average = copy.deepcopy(model)
+
+    def on_epoch_begin(self, *_, **__):
+        self.in_epoch = 0
+
+    def on_step_end(self, args, state, control, model, **_):
+        now, self.in_epoch = model.lm_head.weight.detach().clone(), self.in_epoch + 1
+        self.last = now if self.last is None else (self.last + now) / 2
+        self.average.lm_head.weight.data.lerp_(self.last, 0.1)
+
+    def on_epoch_end(self, *_, **__):
+        self.lengths.append(self.in_epoch)
+
+    def on_train_end(self, args, state, control, model, **_):
+        model.lm_head.weight.data.add_(self.average.lm_head.weight.data, alpha=sum(self.lengths))
+
+
 def resumable(name="resumable", checkpoint=None, seed=42, epochs=3):
     own = {
         "save_strategy": "steps",
@@ -207,9 +247,8 @@ def resumable(name="resumable", checkpoint=None, seed=42, epochs=3):
         "save_total_limit": 1,
         "num_train_epochs": epochs,
     }
-    trainer = language(
-        name, callbacks=[Interrupting()], eval_strategy="epoch", logging_steps=3, seed=seed, **own
-    )
+    own |= {"callbacks": [Interrupting(), Averaging()], "eval_strategy": "epoch"}
+    trainer = language(name, logging_steps=3, seed=seed, **own)
     trainer.train(resume_from_checkpoint=checkpoint)
     *lines, last = history(trainer)
     return digest(trainer.model, lines, last["train_loss"])

@@ -84,6 +84,9 @@ fn foreign_option_fix(word: &str) -> Option<&'static str> {
         "--nnodes" | "--node-rank" | "--node_rank" | "--master-addr" | "--master_addr" => {
             Some("name the hosts with -H, and give the command once")
         }
+        "--memory" | "--mem" => Some(
+            "give --memory-limit for each instance, or on Kubernetes --memory-per-host for each pod",
+        ),
         "-m" => Some("write `python -m MODULE`"),
         _ => None,
     }

@@ -203,7 +203,7 @@ impl Job {
     /// Adds named values, such as a loss, to the job's record, with the present step. Only those of
     /// instance 0 are kept. A name has up to 100 bytes.
     pub fn report(&self, metrics: &[(&str, f64)]) -> Result<()> {
-        report_at(self, podrun_collective::counters(self).step(), metrics)
+        report_at(self, podrun_collective::counters(self).step(), metrics, false)
     }
 
     /// Calls `load`, and counts its time as time spent on data in the job's record.
@@ -220,8 +220,9 @@ impl Job {
     }
 }
 
-/// [`Job::report`], for a program that counts its steps itself.
-pub fn report_at(job: &Job, step: u64, metrics: &[(&str, f64)]) -> Result<()> {
+/// [`Job::report`], for a program that counts its steps itself. An automatic metric is podrun's
+/// own, and gives way to the program's of the same name.
+pub fn report_at(job: &Job, step: u64, metrics: &[(&str, f64)], is_automatic: bool) -> Result<()> {
     if let Some((name, _)) = metrics.iter().find(|(name, _)| name.len() > MAX_METRIC_NAME_BYTES) {
         return Err(Error::InvalidArgument(format!(
             "the metric {name:?} has a name of over {MAX_METRIC_NAME_BYTES} bytes; shorten it"
@@ -229,7 +230,7 @@ pub fn report_at(job: &Job, step: u64, metrics: &[(&str, f64)]) -> Result<()> {
     }
     for some in metrics.chunks(METRICS_PER_REPORT).filter(|_| job.instance == Instance(0)) {
         let values = some.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
-        podrun_collective::report(job, Report::Metrics(step, values));
+        podrun_collective::report(job, Report::Metrics(step, values, is_automatic));
     }
     Ok(())
 }

@@ -130,7 +130,7 @@ impl Job {
     #[pyo3(signature = (**metrics))]
     fn report(&self, py: Python<'_>, metrics: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
         let items = metrics.map(|metrics| metrics.items().extract()).transpose()?;
-        report_at(py, self, counters(&self.now()).step(), items.unwrap_or_default())
+        report_at(py, self, counters(&self.now()).step(), items.unwrap_or_default(), false)
     }
 
     /// Names our word for one of torchrun's.
@@ -162,13 +162,15 @@ pub fn report_at(
     job: &Job,
     step: u64,
     metrics: Vec<(String, f64)>,
+    is_automatic: bool,
 ) -> PyResult<()> {
     // A replacement is instance 0 of its own job.
     if job.instance() > 0 && job.now().instance() == Instance(0) {
         return Ok(());
     }
     let named: Vec<_> = metrics.iter().map(|(name, value)| (&**name, *value)).collect();
-    py.detach(|| podrun::internal::report_at(&job.now(), step, &named)).map_err(exception)
+    py.detach(|| podrun::internal::report_at(&job.now(), step, &named, is_automatic))
+        .map_err(exception)
 }
 
 /// The rank, world size and local rank that an external launcher has set. It joins no job.

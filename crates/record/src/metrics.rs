@@ -25,6 +25,9 @@ pub struct MetricsLine {
     pub step: u64,
     /// `None` stands for one that is not finite.
     pub metrics: BTreeMap<String, Option<f64>>,
+    /// Whether podrun has reported them by itself.
+    #[serde(default)]
+    pub automatic: bool,
 }
 
 /// The writer of the file. When it is full, each series with many reports is downsampled by two,
@@ -63,7 +66,13 @@ impl History {
         Self { path, file: None, len: 0, series, lines, min_score: SPIKE }
     }
 
-    pub fn add(&mut self, step: u64, secs: f64, values: &[(String, f64)]) -> io::Result<()> {
+    pub fn add(
+        &mut self,
+        step: u64,
+        secs: f64,
+        values: &[(String, f64)],
+        is_automatic: bool,
+    ) -> io::Result<()> {
         let (names, number) =
             (values.iter().map(|(name, _)| name.clone()).collect(), self.series.len());
         if number >= MAX_SERIES && !self.series.contains_key(&names) {
@@ -82,7 +91,11 @@ impl History {
         }
         self.lines.push(line);
         let metrics: BTreeMap<_, _> = values.iter().cloned().collect();
-        let line = format!("{}\n", json!({ "step": step, "secs": secs, "metrics": metrics }));
+        let mut line = json!({ "step": step, "secs": secs, "metrics": metrics });
+        if is_automatic {
+            line["automatic"] = true.into();
+        }
+        let line = format!("{line}\n");
         let file = self.file.take().map_or_else(|| private_file(&self.path), Ok)?;
         self.file.insert(file).write_all(line.as_bytes())?;
         self.len += line.len();
@@ -141,9 +154,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut history = History::new(folder.path().join("metrics"));
         for step in 0..100_000 {
-            history.add(step, 0.0, &[("loss".into(), 0.5)]).unwrap();
+            history.add(step, 0.0, &[("loss".into(), 0.5)], false).unwrap();
             if step % 1000 == 0 {
-                history.add(step, 0.0, &[("accuracy".into(), 0.5)]).unwrap();
+                history.add(step, 0.0, &[("accuracy".into(), 0.5)], false).unwrap();
             }
         }
         let text = fs::read_to_string(&history.path).unwrap();
@@ -165,7 +178,7 @@ mod tests {
                 2001 | 95_001 | 100_001.. => f64::NAN,
                 _ => 1.0 + 0.1 * (step as f64).sin(),
             };
-            history.add(step, 0.0, &[("loss".into(), value)]).unwrap();
+            history.add(step, 0.0, &[("loss".into(), value)], false).unwrap();
         }
         let text = fs::read_to_string(&history.path).unwrap();
         assert!(text.len() <= FILE_BYTES);

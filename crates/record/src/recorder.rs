@@ -1,5 +1,6 @@
 //! Writes one job's record, from its start to its end.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::time::{Instant, SystemTime};
@@ -30,6 +31,8 @@ pub struct Recorder {
     entry: RecordDir,
     secrets: Secrets,
     history: History,
+    /// The names that the program has reported itself.
+    programs_metrics: HashSet<String>,
     start: Instant,
     _lock: File,
 }
@@ -100,8 +103,17 @@ impl Recorder {
     ) -> io::Result<(Self, Log)> {
         let log = Log::create(&entry.path, secrets.clone())?;
         let (history, start) = (History::new(entry.path.join(METRICS)), Instant::now());
-        let recorder =
-            Self { record, ended: None, store, entry, secrets, history, start, _lock: lock };
+        let recorder = Self {
+            record,
+            ended: None,
+            store,
+            entry,
+            secrets,
+            history,
+            programs_metrics: HashSet::new(),
+            start,
+            _lock: lock,
+        };
         recorder.save().map(|()| (recorder, log))
     }
 
@@ -115,14 +127,20 @@ impl Recorder {
         &mut self,
         step: u64,
         time: Instant,
-        values: &[(String, f64)],
+        mut values: Vec<(String, f64)>,
+        is_automatic: bool,
     ) -> io::Result<()> {
-        for (name, value) in values {
+        values.retain(|(name, _)| !(is_automatic && self.programs_metrics.contains(name)));
+        if values.is_empty() {
+            return Ok(());
+        }
+        for (name, value) in &values {
             if self.record.metrics.len() < MAX_NAMES || self.record.metrics.contains_key(name) {
+                self.programs_metrics.extend((!is_automatic).then(|| name.clone()));
                 self.record.metrics.insert(name.clone(), value.is_finite().then_some(*value));
             }
         }
-        self.history.add(step, self.secs_at(time), values)
+        self.history.add(step, self.secs_at(time), &values, is_automatic)
     }
 
     /// Notes that an instance has been making steps since `time`.

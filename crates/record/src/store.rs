@@ -1,5 +1,6 @@
 //! The folder of all records: where it is, finding a job in it, and keeping it small.
 
+use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -144,11 +145,19 @@ impl RecordDir {
         present.try_for_each(|name| fs::copy(self.path.join(name), copy.join(name)).map(drop))
     }
 
-    /// The metrics that the job has reported, in order.
+    /// The metrics that the job has reported, in order. A name that the program has used has none
+    /// of podrun's automatic values.
     pub fn history(&self) -> Vec<MetricsLine> {
         let bytes = read_json(&self.path.join(METRICS)).unwrap_or_default();
         let lines = bytes.split(|&byte| byte == b'\n');
-        lines.filter_map(|line| serde_json::from_slice(line).ok()).collect()
+        let mut all: Vec<MetricsLine> =
+            lines.filter_map(|line| serde_json::from_slice(line).ok()).collect();
+        let of_program = all.iter().filter(|line| !line.automatic);
+        let taken: HashSet<_> = of_program.flat_map(|line| line.metrics.keys().cloned()).collect();
+        for line in all.iter_mut().filter(|line| line.automatic) {
+            line.metrics.retain(|name, _| !taken.contains(name));
+        }
+        all
     }
 
     /// The text of [`history`](Self::history).

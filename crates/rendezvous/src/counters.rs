@@ -90,6 +90,8 @@ pub struct InstanceStatus {
     pub loading: Duration,
     /// Where its time has gone, once it has begun a step.
     pub phases: Option<PhaseTimes>,
+    /// Once it has left: the time that `phases` leaves out at its end.
+    pub exiting: Duration,
     /// Whether it would save and stop if it were asked to.
     pub can_stop: bool,
     /// The checkpoints that it has begun to write.
@@ -243,6 +245,7 @@ impl Counters {
             waiting: Duration::from_nanos(self.waiting_nanos.load(Relaxed)),
             loading: Duration::from_nanos(self.loading_nanos.load(Relaxed)),
             phases: self.phases.read(self.waiting_nanos.load(Relaxed), has_left),
+            exiting: if has_left { self.phases.open_time() } else { Duration::ZERO },
             can_stop: self.can_stop() && !has_left,
             saves_begun: self.saves_begun.load(SeqCst),
             saves_ended: self.saves_ended.load(SeqCst),

@@ -38,8 +38,8 @@ pub(crate) enum ClientRequest {
 /// What a program adds to its job's record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
-    /// Named values after a step.
-    Metrics(u64, Vec<(String, f64)>),
+    /// Named values after a step, and whether podrun reports them by itself.
+    Metrics(u64, Vec<(String, f64)>, bool),
     /// The name and version of something that it runs on.
     Software(String, String),
     /// Why another run may give other bits.

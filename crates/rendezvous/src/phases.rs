@@ -95,16 +95,17 @@ impl PhaseClock {
         self.nanos.iter().for_each(|sum| sum.store(0, Relaxed));
     }
 
+    /// The time since the last switch.
+    pub fn open_time(&self) -> Duration {
+        Duration::from_nanos(now().saturating_sub(self.since[0].load(Relaxed)))
+    }
+
     /// Returns `None` before the first step.
     pub fn read(&self, waited: u64, has_left: bool) -> Option<PhaseTimes> {
-        let open = match self.phase() {
-            Phase::StartUp => return None,
-            // Nothing marks the end of the last step's update, which the program's exit follows.
-            _ if has_left => Phase::Other,
-            phase => phase,
-        };
+        let open = Some(self.phase()).filter(|&phase| phase != Phase::StartUp)?;
         let mut nanos = self.nanos.each_ref().map(|sum| sum.load(Relaxed));
-        let [waits, rest] = self.open_stretch(now(), waited);
+        // The last stretch of a program is its exit, which is no part of a step.
+        let [waits, rest] = if has_left { [0; 2] } else { self.open_stretch(now(), waited) };
         nanos[0] += waits;
         nanos[open as usize] += rest;
         let [waiting, data, compute, communication, optimizer, saving, other] = nanos;

@@ -32,7 +32,7 @@ _MAX_DEPTH = 2
 # Larger tensors that a micro-batch assigns are taken for its scratch space, but for the first.
 _MAX_NUMEL = 4096
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_FRAMEWORKS = {"builtins", "lightning", "pytorch_lightning", "torch", "transformers"}
+FRAMEWORKS = {"builtins", "lightning", "pytorch_lightning", "torch", "transformers"}
 
 
 class Change(NamedTuple):
@@ -49,7 +49,7 @@ class Collected:
         for name, owner in owners.items():
             model = owner if isinstance(owner, torch.nn.Module) else vars(owner).get("model")
             for path, one in model.named_modules() if isinstance(model, torch.nn.Module) else ():
-                if one is not owner and (one is model or _is_of_script(_class(one))):
+                if one is not owner and (one is model or is_of_script(_class(one))):
                     self._submodules[f"{name}'s model.{path}"] = one
 
     def _parts(self) -> tuple[dict[str, "_Scope"], dict[str, Any]]:
@@ -60,14 +60,14 @@ class Collected:
             scopes[name] = _Scope(vars(owner), _updates(_class(owner)), True)
             if isinstance(owner, torch.nn.Module):
                 scopes[f"{name}'s buffers"] = scopes[name]._replace(entries=owner._buffers)
-                own = (item for item in owner._modules.items() if _is_of_script(_class(item[1])))
+                own = (item for item in owner._modules.items() if is_of_script(_class(item[1])))
                 helpers.update({f"{name}'s model.{path}": one for path, one in own})
-            for path, one in _held_objects(name, vars(owner)):
+            for path, one in held_objects(name, vars(owner)):
                 if id(one) not in seen and not isinstance(one, torch.nn.Module):
                     seen.add(id(one))
                     if meters.is_meter(one, _updates(_class(one)).added):
                         found[path] = one
-                    elif _is_of_script(_class(one)):
+                    elif is_of_script(_class(one)):
                         helpers[path] = one
         for path, one in helpers.items():
             scopes[path] = _Scope(vars(one), _updates(_class(one)), False)
@@ -102,7 +102,7 @@ def _class(one: object) -> Any:
     return type(one)
 
 
-def _held_objects(name: str, entries: dict[str, Any]) -> Iterator[tuple[str, object]]:
+def held_objects(name: str, entries: dict[str, Any]) -> Iterator[tuple[str, object]]:
     """Yields the objects in attributes, and in small dictionaries there."""
     for key, held in entries.items():
         is_small = isinstance(held, dict) and len(held) <= _MAX_LEN
@@ -114,12 +114,12 @@ def _held_objects(name: str, entries: dict[str, Any]) -> Iterator[tuple[str, obj
 
 @functools.cache
 def _may_collect(kind: type) -> bool:
-    is_framework = kind.__module__.partition(".")[0] in _FRAMEWORKS
-    return not is_framework and (_is_of_script(kind) or bool(_updates(kind).added))
+    is_framework = kind.__module__.partition(".")[0] in FRAMEWORKS
+    return not is_framework and (is_of_script(kind) or bool(_updates(kind).added))
 
 
 @functools.cache
-def _is_of_script(kind: type) -> bool:
+def is_of_script(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     is_ours = kind.__module__.partition(".")[0] == "podrun"
     is_library = not file or file.startswith(_LIBRARIES) or "-packages/" in file or is_ours
@@ -158,7 +158,7 @@ class _Scope(NamedTuple):
 def _updates(kind: type) -> _Updates:
     """Reads the code, since two values do not tell `total += x` from `last = x`."""
     updates = _Updates(set(), set(), {})
-    own = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in _FRAMEWORKS)
+    own = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in FRAMEWORKS)
     for method in (one for base in own for one in vars(base).values() if inspect.isfunction(one)):
         lines = defaultdict[object, list[dis.Instruction]](list)
         for instruction in dis.get_instructions(inspect.unwrap(method)):

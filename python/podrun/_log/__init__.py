@@ -57,7 +57,7 @@ class Log:
             raise ValueError("this log has been closed")
         self._step = step = check_int("step", step, least=self._step)
         numbers = {name: float(value) for name, value in metrics.items()}
-        _native.report_at(self._job, step, list(numbers.items()))
+        _native.report_at(self._job, step, list(numbers.items()), is_automatic=False)
         for dashboard in self._dashboards:
             dashboard.add(step, numbers)
 

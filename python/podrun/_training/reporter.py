@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 import podrun
+from podrun import _native
 
 _MIN_INTERVAL_SECS = 1.0
 _RECENT_STEPS = 32
@@ -44,9 +45,10 @@ class Reporter:
 
     def result(self, means: Any, prefix: str = "") -> None:
         self._flush()
+        metrics = [(prefix + name, mean) for name, mean in self._named(means).items()]
         # A name that is too long is no reason to fail a step.
         with suppress(ValueError):
-            self._job.report(**{prefix + name: mean for name, mean in self._named(means).items()})
+            _native.report_at(self._job, _native.steps_done(self._job), metrics, is_automatic=True)
 
     def _flush(self) -> None:
         pending, self._pending = self._pending, None

@@ -118,7 +118,11 @@ class _Run:
         if epochs.stop > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.on_train_end(logs)
+        trainer.weight_history.report(self._weights())
         return model.history
+
+    def _weights(self) -> Iterator[Any]:
+        yield from _variables.values(self._model.weights)
 
     def _epoch(self, progress: FitProgress, callbacks: Any) -> dict[str, Any]:
         trainer, model, epoch = self._trainer, self._model, progress.epoch
@@ -145,6 +149,7 @@ class _Run:
         while not self._model.stop_training and (batch := self._next_batch(progress.step)):
             if logs is None:
                 callbacks.on_train_batch_begin(progress.step)
+            trainer.weight_history.before_step(self._weights())
             logs = self._step.run(batch, self._data.prepare, metrics)
             progress.step += 1
             self._num_steps += 1

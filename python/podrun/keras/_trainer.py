@@ -11,6 +11,7 @@ from podrun._data.items import Batching
 from podrun._patches.keras import pythonify_logs
 from podrun._training import consistency, messages
 from podrun._training.reporter import Reporter
+from podrun._training.weight_history import WeightHistory
 from podrun.keras import _unsupported, _variables
 from podrun.keras._computation import Computation
 from podrun.keras._step import Step
@@ -28,6 +29,7 @@ class Trainer:
         self._accumulation = accumulation
         self._compiled: dict[bool, tuple[list[object], Step]] = {}
         self.reporter = Reporter(job, _numbers)
+        self.weight_history = WeightHistory(job)
 
     def begin(self, call: str, **settings: object) -> int:
         """Checks the model and the call. Returns a seed, which `set_random_seed` fixes."""

@@ -34,12 +34,15 @@ class Turns(loaders.StandIn):
     original: Any
     count: Callable[[], int]
     _loader: loaders.StockLoader | None = None
+    _group: int = 0
 
     def __iter__(self) -> Iterator[_Turn]:
-        if self._loader is None:
+        # A replacement makes a new loader, whose first calls the others must make too.
+        if self._loader is None or self._group != _recovery.state.number:
             self._loader = loaders.StockLoader(
                 self.original, self.count(), loaders.seed_of_script()
             )
+            self._group = _recovery.state.number
         for batch in self._loader.read(0):
             count = self._loader.num_filled(batch)
             yield from (_Turn(batch, index, index + 1 == count) for index in range(count))

@@ -15,6 +15,7 @@ import podrun
 from podrun import _phases, _recovery
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactStep, of_first
+from podrun._exact.script_state import ScriptState, by_class
 from podrun._exact.sizes import Sizes
 from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.lightning import Placeholder, package_of
@@ -62,7 +63,10 @@ class Fit:
         self._batch: Batch | None = None
         self._sample: list[tuple[Any, int]] = []
         self._is_watched = False
-        self._metrics: dict[str, Tensor] = {}
+        self._saved: dict[str, Any] = {}
+        """podrun's part of the checkpoint, until the first epoch has begun."""
+        self._script: ScriptState | None = None
+        self._begun_epoch: int | None = None
         self._early_saves: dict[Any, int] = {}
         """The checkpoints since the last step, with the validation's batches before each."""
         self._undo = ExitStack()
@@ -72,6 +76,8 @@ class Fit:
     def __enter__(self) -> Self:
         trainer, fit = self._trainer, self._trainer.fit_loop
         wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
+            (fit, "run", self._run),
+            (fit, "on_run_start", self._begin),
             (fit.epoch_loop, "on_run_start", self._begin_epoch),
             (fit.epoch_loop.automatic_optimization, "_make_closure", self._closure),
             (fit.epoch_loop, "on_advance_end", self._after_step),
@@ -105,7 +111,7 @@ class Fit:
 
     def loader(self, loader: Any) -> Steps:
         saved = self._trainer._checkpoint_connector._loaded_checkpoint.get(_KEY, {})
-        self._metrics = saved.get("metrics", {})
+        self._saved = self._saved or saved
         request, size = self._context.request, loaders.batch_size(loader)
         sizes = request.settle(size, self.accumulation, saved.get("global_batch_size"))
         seed = saved.get("seed") if self.steps is None else self.steps.loader.seed
@@ -118,6 +124,30 @@ class Fit:
         assert self._context.request.sizes
         return self._context.request.sizes
 
+    def _run(self, original: Callable[[], None]) -> None:
+        original()
+        # After a restart with no step left, the script must still get its hooks and its metrics.
+        if self.checkpoint and self._script is None:
+            self._trainer.fit_loop.on_run_start()
+            self._trainer.fit_loop.on_run_end()
+
+    def _begin(self, original: Callable[[], None]) -> None:
+        trainer = self._trainer
+        self._script = ScriptState(trainer.lightning_module, self._script_objects)
+        original()
+        self._script.begin()
+        self._script.restore(self._saved.get("script", {}))
+        # A plateau schedule may read one before the next validation.
+        trainer._logger_connector._callback_metrics.update(self._saved.pop("metrics", {}))
+        self._training.resume_at(trainer.global_step)
+
+    def _script_objects(self) -> dict[str, object]:
+        """A callback that has a state for Lightning takes care of itself."""
+        package = package_of(self._trainer)
+        usual = package.Callback.state_dict
+        own = (one for one in self._trainer.callbacks if type(one).state_dict is usual)
+        return by_class(own, package.__name__)
+
     def _begin_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         trainer = self._trainer
         for callback in trainer.checkpoint_callbacks:
@@ -127,6 +157,12 @@ class Fit:
                 "podrun cannot share out several training loaders at once; give one, over a data "
                 "set that joins their samples, such as torch.utils.data.StackDataset"
             )
+        self._begun_epoch, saved, self._saved = trainer.current_epoch, self._saved, {}
+        assert self._script
+        # The hooks may just have begun this epoch for the second time.
+        if saved.get("begun_epoch") == self._begun_epoch:
+            self._script.restore(saved["script"])
+        self._script.note_modes()
         self.steps = trainer.fit_loop._combined_loader.flattened[0]
         assert self.steps is not None
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
@@ -135,10 +171,6 @@ class Fit:
         if self.steps.start:
             iter(fetcher)
             fetcher.fetched += done
-        # A plateau schedule may read one before the next validation.
-        trainer._logger_connector._callback_metrics.update(self._metrics)
-        self._metrics = {}
-        self._training.resume_at(trainer.global_step)
         self._context.model().find_metrics()
         self._is_watched = self._has_hooks()
 
@@ -227,6 +259,8 @@ class Fit:
 
     def _after_step(self, original: Callable[[Any], None], fetcher: Any) -> None:
         trainer = self._trainer
+        assert self._script
+        self._script.note_modes()
         wishes = [trainer.should_stop]
         (trainer.should_stop,) = self._training.after_step(trainer.global_step, wishes)
         original(fetcher)
@@ -268,7 +302,7 @@ class Fit:
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
         trainer.save_checkpoint(path := os.path.join(folder, "last.ckpt"))
         if trainer.is_global_zero and self._training.must_stop:
-            print(f"podrun: to go on, give `fit` ckpt_path={path!r}", file=sys.stderr)
+            print(f"podrun: a new job goes on with `fit(ckpt_path={path!r})`", file=sys.stderr)
         return path
 
     def _save_before_step(self) -> None:
@@ -291,6 +325,8 @@ class Fit:
                 "global_batch_size": self._sizes.global_batch,
                 "seed": self.steps.loader.seed,
                 "metrics": dict(self._trainer._logger_connector._callback_metrics),
+                "begun_epoch": self._begun_epoch,
+                "script": self._script.saved() if self._script else {},
             }
             # One from before the optimizer's step must keep its weights.
             progress = self._trainer.fit_loop.epoch_loop.batch_progress.current

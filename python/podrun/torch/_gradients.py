@@ -31,6 +31,12 @@ def loss_of(output: LossOutput) -> Tensor | None:
     )
 
 
+def marks(parameters: list[Tensor]) -> list[tuple[int, int] | None]:
+    """They change if a `.grad` does."""
+    gradients = (one.grad for one in parameters)
+    return [None if one is None else (id(one), one._version) for one in gradients]
+
+
 def grad(loss: Tensor, scale: Tensor, inputs: list[Tensor], around: Any = nullcontext) -> Any:
     """Leaves `.grad` alone, since the replicas share the parameters."""
     with torch.autocast(loss.device.type, enabled=False):

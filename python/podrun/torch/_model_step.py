@@ -20,7 +20,7 @@ from podrun.torch._device_reducer import DeviceReducer
 from podrun.torch._gradient_hooks import entries_of
 from podrun.torch._host_reducer import TensorHostReducer
 from podrun.torch._model import ModelInfo, Replica
-from podrun.torch._model_sync import WeightCheck, whole_parameters
+from podrun.torch._model_sync import WeightCheck, gathered_parameters, whole_parameters
 from podrun.torch._sharding import dealing, optimizers
 from podrun.torch._sharding.estimate import Estimate
 from podrun.torch._sharding.model import Level, check_not_compiled, store_gradient
@@ -98,7 +98,7 @@ class ModelSteps:
         dtype = "float64" if is_double else "float32"
         frozen = f"frozen parameters: {zlib.crc32(bytes(info.is_trained)):08x}, "
         weights = [*info.parameters, *others]
-        self._history.before_step(whole_parameters(self._model))
+        self._history.before_step(gathered_parameters(self._model))
         writes = self.weight_check.count_writes(weights)
         check = functools.partial(self.weight_check.check, weights)
         with self._steps.begin(batch, shapes, dtype, frozen) as step:

@@ -106,8 +106,17 @@ class WeightCheck:
         _recovery.repeat(lambda: self.check(parameters, consistency.all_equal(self._job, writes)))
 
 
+def gathered_parameters(model: nn.Module) -> Iterator[Tensor]:
+    """Yields each one whole. The other instances serve a sharded one in their next call."""
+    for one in model.parameters():
+        if isinstance(one, ShardedTensor):
+            yield one.detach().clone()
+        elif one.layout == torch.strided:
+            yield one
+
+
 def whole_parameters(model: nn.Module) -> Iterator[Tensor]:
-    """Yields all, or none if any is sharded, since a part would not compare with the whole."""
+    """Yields all, or none if any is sharded. It needs no other instance."""
     parameters = [*model.parameters()]
     yield from parameters if all(map(_is_whole, parameters)) else ()
 

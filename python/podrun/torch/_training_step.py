@@ -139,7 +139,14 @@ class TrainingStep:
         state, micro_batch = self._state, task.micro_batch
         input_copy = None if state.is_sum else copied(micro_batch.data)
         parameters, others = [*task.replica.parameters, *self._unmanaged], self._candidates.values()
+        marks = None if state.history.is_checked else _gradients.marks(parameters)
         with training.forward(task) as output:
+            if marks and marks != _gradients.marks(parameters):
+                raise ValueError(
+                    "the function calls `backward` itself, which adds to `.grad` what podrun "
+                    "would add again; only return the loss, or to keep that call, loop over "
+                    "`replicas.micro_batches(batch)`"
+                )
             step.losses.add(output)
             if (loss := _gradients.loss_of(output)) is None:
                 return dict.fromkeys(hooks.entries)

@@ -1,6 +1,8 @@
 """What an exact trainer's training and evaluation share: its model, its sizes, and their scopes."""
 
 import functools
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +17,16 @@ from podrun._exact.sizes import Request, Sizes
 from podrun._patches import transformers as patches
 from podrun._patches import wrap
 from podrun._patches.accelerate import one_process
+
+# These call `gather` too, and only for their metrics. GRPO's loss depends on what it gathers.
+_GATHER_FOR_METRICS = ("trl.trainer.dpo_trainer", "trl.trainer.reward_trainer")
+
+
+def _caller() -> str:
+    modules = (
+        one.f_globals.get("__name__", "") for one, _ in traceback.walk_stack(sys._getframe())
+    )
+    return next(one for one in modules if not one.startswith("podrun."))
 
 
 class Context:
@@ -86,7 +98,8 @@ class Context:
         if not self._is_in_micro_batch:
             return original(*given, **options)
         # TRL gathers only for its `_metrics`, which podrun then joins over all micro-batches.
-        if name == "gather_for_metrics" and hasattr(self.trainer, "_metrics"):
+        is_for_metrics = name == "gather_for_metrics" or _caller() in _GATHER_FOR_METRICS
+        if is_for_metrics and hasattr(self.trainer, "_metrics"):
             return given[0] if given else options["input_data"]
         raise podrun.Error(
             f"{type(self.trainer).__name__} calls `accelerator.{name}` inside a micro-batch, "

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 from unittest.mock import patch
 
+import torch
 import transformers
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState, TrainerControl
@@ -16,6 +17,7 @@ from transformers.trainer_callback import ExportableState, TrainerControl
 import podrun
 from podrun import _exchange, _native, _phases, _recovery
 from podrun._exact.loader import StandIn, StockLoader
+from podrun._exact.script_state import ScriptState, by_class
 from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.accelerate import as_member, one_process
 from podrun._training import messages
@@ -24,6 +26,7 @@ from podrun._training.batch import Batch
 # Transformers keeps this entry of `stateful_callbacks`, and needs nothing of podrun to read it.
 _KEY = "podrun"
 _STATE_FILE = "trainer_state.json"
+_SCRIPT_FILE = "podrun_state.pt"
 _WISHES = ("training_stop", "epoch_stop", "save", "evaluate", "log")
 
 
@@ -79,6 +82,7 @@ class Run(TrainerCallback):
         self._saved_step: int | None = None
         self._awaits_epoch_end = self._is_save_waiting = False
         self._loss: Any = 0
+        self._script: ScriptState | None = None
         self._undo = ExitStack()
 
     def _choose(self, given: Any) -> Any:
@@ -95,6 +99,11 @@ class Run(TrainerCallback):
                 )
             messages.note(f"the training goes on from {whole[0]}")
             return whole[0]
+        if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and not given:
+            messages.note(
+                "the training starts from step 0, since it had no checkpoint to resume; for one, "
+                "set save_steps, and leave save_only_model off"
+            )
         whole = _whole(Path(self._trainer.args.output_dir)) if given is True else []
         return whole[-1] if whole else given
 
@@ -111,7 +120,34 @@ class Run(TrainerCallback):
         for name, wrapper in wrappers.items():
             around = functools.partial(wrapper, getattr(trainer, name))
             undo.enter_context(patch.object(trainer, name, around))
+        handler = trainer.callback_handler
+        around = functools.partial(self._begin, handler.on_train_begin)
+        undo.enter_context(patch.object(handler, "on_train_begin", around))
         return self
+
+    def _begin(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._script = ScriptState(self._trainer.model, self._script_objects)
+        control = original(*arguments, **options)
+        self._script.begin()
+        self._restore_script()
+        return control
+
+    def _script_objects(self) -> dict[str, object]:
+        """A callback that has a state for Transformers takes care of itself."""
+        callbacks = self._trainer.callback_handler.callbacks
+        own = (one for one in callbacks if not isinstance(one, Run | ExportableState))
+        return {"trainer": self._trainer} | by_class(own, "transformers")
+
+    def _restore_script(self) -> None:
+        assert self._script
+        if self._saved.get("has_script_state"):
+            path = Path(self.checkpoint, _SCRIPT_FILE)
+            self._script.restore(torch.load(path, weights_only=True, mmap=True))
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """The other callbacks have just begun an epoch for the second time."""
+        if self._saved.pop("is_in_epoch", False):
+            self._restore_script()
 
     def __exit__(self, *error: Any) -> None:
         self._undo.__exit__(*error)
@@ -206,8 +242,11 @@ class Run(TrainerCallback):
 
     def _save(self, original: Callable[..., None], model: Any, trial: Any) -> None:
         trainer, state = self._trainer, self._trainer.state
-        assert self.steps is not None
+        assert self.steps is not None and self._script
+        of_script = {} if trainer.args.save_only_model else self._script.saved()
         state.stateful_callbacks[_KEY] = {
+            "has_script_state": bool(of_script),
+            "is_in_epoch": not self.steps.is_at_end(),
             "global_batch_size": self.global_batch,
             "next": self.steps.next,
             "loss_since_log": float(self._loss),
@@ -225,6 +264,9 @@ class Run(TrainerCallback):
                 if trainer.args.should_save:
                     # This file comes last, and so marks a whole checkpoint.
                     (folder / _STATE_FILE).unlink(missing_ok=True)
+                    if of_script:
+                        folder.mkdir(parents=True, exist_ok=True)
+                        torch.save(of_script, folder / _SCRIPT_FILE)
                 original(model, trial)
             self._job.barrier()
 

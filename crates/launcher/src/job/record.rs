@@ -134,6 +134,14 @@ impl RecordWriter {
         });
     }
 
+    /// The last recovery has become the start of a whole restart, which has an entry of its own.
+    pub fn take_restart_back(&self) {
+        self.change(|Recorder { record, .. }| {
+            record.restarts = record.restarts.saturating_sub(1);
+            Ok(())
+        });
+    }
+
     pub fn change_recoveries(&self, change: impl FnOnce(&mut [Recovery]) + Send + 'static) {
         self.change(move |Recorder { record, .. }| {
             change(&mut record.recoveries);
@@ -169,7 +177,9 @@ impl RecordWriter {
     pub fn report(&self, report: Report) {
         let now = Instant::now();
         self.change(move |recorder| match report {
-            Report::Metrics(step, values) => recorder.add_metrics(step, now, &values),
+            Report::Metrics(step, values, is_automatic) => {
+                recorder.add_metrics(step, now, values, is_automatic)
+            }
             Report::Software(name, version) => {
                 recorder.record.versions.insert(name, version);
                 Ok(())
@@ -201,8 +211,9 @@ impl RecordWriter {
     }
 
     fn note_start_up(&self, status: &InstanceStatus) {
-        if let Some(time) =
-            status.phases.and_then(|all| Instant::now().checked_sub(all.iter().sum()))
+        if let Some(time) = status
+            .phases
+            .and_then(|all| Instant::now().checked_sub(status.exiting + all.iter().sum()))
         {
             self.change(move |recorder| {
                 recorder.note_steps_since(time);

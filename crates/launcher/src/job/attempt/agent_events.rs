@@ -51,6 +51,7 @@ impl Attempt<'_> {
             }
             AgentEvent::Signalled(signal) => {
                 if signal == libc::SIGTERM {
+                    self.terminated.insert(host);
                     self.note_eviction(host);
                 }
                 return Some(Event::AgentSignal(signal));

@@ -3,7 +3,8 @@
 use podrun_console::FailureKind;
 
 use super::state::Attempt;
-use crate::supervision::failure::{Failure, FailurePoint, reword_as_eviction};
+use crate::host_names;
+use crate::supervision::failure::{Failure, FailurePoint, reword_as_eviction, stopped_by};
 use crate::supervision::supervisor::Event;
 
 pub(super) struct Eviction {
@@ -17,6 +18,18 @@ impl Attempt<'_> {
     pub(super) fn note_eviction(&mut self, host: usize) {
         if self.agents.engine.replacement_timeout().is_some() {
             self.eviction.get_or_insert(Eviction { host, step: None });
+        }
+    }
+
+    /// Outside a scheduler, SIGTERM to some hosts alone is their shutdown, as of a spot machine.
+    pub(super) fn name_terminated_hosts(&self, Failure { error, .. }: &mut Failure) {
+        let names: Vec<_> = self.terminated.iter().map(|&host| self.agents.name(host)).collect();
+        let is_scheduled = self.job.spec.resources.hosts.allocation.is_some();
+        if (1..self.host_ids.len()).contains(&names.len())
+            && !(is_scheduled || self.supervisor.is_cancelled)
+        {
+            let cause = format!("{} got SIGTERM, as in a shutdown", host_names::named(&names));
+            error.cause = error.cause.replacen(&stopped_by(libc::SIGTERM).cause, &cause, 1);
         }
     }
 

@@ -161,7 +161,10 @@ impl Attempt<'_> {
         }
         let mut failure =
             self.supervisor.failure.take().or(self.reported_failure.take().map(Into::into));
-        failure.iter_mut().for_each(|failure| self.blame_eviction(failure));
+        if let Some(failure) = &mut failure {
+            self.blame_eviction(failure);
+            self.name_terminated_hosts(failure);
+        }
         if let Err(code) = printed {
             // The error is silent, since printing it might block on the same reader.
             let error = failure.map_or(Error::silent(code), |Failure { error, .. }| Error {

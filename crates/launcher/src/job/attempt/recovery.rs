@@ -374,7 +374,10 @@ impl Attempt<'_> {
     /// The whole restart that follows takes the place of the one in place.
     fn take_survived(&mut self) -> Option<Failure> {
         let survived = self.recovery.survived.take();
-        survived.inspect(|_| self.job.restarts.take_back())
+        survived.inspect(|_| {
+            self.job.restarts.take_back();
+            self.job.record.take_restart_back();
+        })
     }
 
     fn invite(&self) {

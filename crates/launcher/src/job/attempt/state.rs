@@ -1,6 +1,6 @@
 //! The state of a running attempt. A `host` is a host's id.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 use std::{env, io};
 
@@ -50,6 +50,8 @@ pub(super) struct Attempt<'a> {
     pub deadline: Option<Instant>,
     pub was_signalled: bool,
     pub eviction: Option<Eviction>,
+    /// The hosts whose agents have got SIGTERM.
+    pub terminated: BTreeSet<usize>,
     /// Whether an agent could not start its instances, which a restart would not mend.
     pub is_refused: bool,
     /// A failure that the library could not return to the program. It ends no instance.
@@ -135,6 +137,7 @@ impl<'a> Attempt<'a> {
             deadline: None,
             was_signalled: false,
             eviction: None,
+            terminated: BTreeSet::new(),
             is_refused: false,
             reported_failure: None,
             mpi_output: Vec::new(),

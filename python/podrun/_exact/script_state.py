@@ -1,0 +1,192 @@
+"""What a training changes in the script's own objects, and a framework's checkpoint leaves out.
+
+That is a callback's average of the weights, a counter, or a layer that has been unfrozen. Only
+changes are saved, so a resumed script is free to give the rest new values.
+"""
+
+import dis
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import podrun
+from podrun._exact.collected import FRAMEWORKS, held_objects, is_of_script
+from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
+from podrun._values import attributes, encoding, kinds
+from podrun._values.decoding import Decoder
+
+# A longer container is likely a data set, and only some of its items are compared.
+_MAX_LEN = 4096
+
+
+class ScriptState:
+    """Make it before the hooks for the training's start. `owners` are the script's objects."""
+
+    def __init__(self, model: nn.Module, owners: Callable[[], Mapping[str, object]]) -> None:
+        self._model, self._roots = model, owners
+        self._first = {key: _summary(value) for key, value in self._present().items()}
+        self._first_flags = self._flags()
+        self._modes: dict[str, bool] = {}
+
+    def begin(self) -> None:
+        """Call it after those hooks. The numbers that they set, such as the time, are set anew."""
+        numbers = ((key, one) for key, one in self._present().items() if kinds.is_scalar(one))
+        self._first |= {key: _summary(one) for key, one in numbers}
+        self._first_flags = self._flags()
+
+    def note_modes(self) -> None:
+        """Call it after a step, since a save may come in an evaluation."""
+        self._modes = {f"{name}:training": one.training for name, one in self._modules().items()}
+
+    def saved(self) -> dict[str, Any]:
+        """Returns only text and tensors, which `torch.load` takes with `weights_only`."""
+        present = self._present()
+        changed = {
+            key: one for key, one in present.items() if _summary(one) != self._first.get(key)
+        }
+        values = {key: one for key, one in changed.items() if _is_savable(one)}
+        # A flag may say that a file or a client has been opened, which a new process must do again.
+        opened = {key.rpartition(":")[0] for key in changed.keys() - values.keys()}
+        values = {
+            key: one
+            for key, one in values.items()
+            if not (isinstance(one, bool) and key.rpartition(":")[0] in opened)
+        }
+        now = self._flags() | self._modes
+        flags = {key: one for key, one in now.items() if one != self._first_flags.get(key, one)}
+        text, stored = encoding.encode({"values": values, "flags": flags})
+        # `torch.save` refuses a view of bytes beside the tensor itself.
+        tensors = {one.name: torch.as_tensor(one.read()).to("cpu", copy=True) for one in stored}
+        return {"text": text, "tensors": tensors} if values or flags else {}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        if not saved:
+            return
+        decoder, owners = Decoder(_Stored(saved)), self._owners()
+        decoder.filled = {*map(encoding.address, self._model.state_dict().values())}
+        nodes = decoder.entries(decoder.tree["values"])
+        # A list may hold the tensors of a module beside it, and must fill them itself.
+        for key in sorted(nodes, key=lambda key: "$stateful" in str(nodes[key])[:12]):
+            owner, _, name = key.rpartition(":")
+            if owner in owners:
+                entries = vars(owners[owner])
+                entries[name] = decoder.decode(nodes[key], entries.get(name), key)
+                self._first[key] = "restored"
+            elif owner.endswith("]"):
+                raise podrun.CheckpointError(
+                    f"the checkpoint has the state of {owner.removesuffix('[None]')}, which this "
+                    "run has not made yet; make it before the first step, as at the training's start"
+                )
+        modules, parameters = self._modules(), dict(self._model.named_parameters())
+        for key, flag in decoder.decode(decoder.tree["flags"]).items():
+            owner, _, name = key.rpartition(":")
+            if (target := (modules if name == "training" else parameters).get(owner)) is not None:
+                setattr(target, name, flag)
+                self._first_flags[key] = not flag
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return dict(self._model.named_modules(prefix="model"))
+
+    def _flags(self) -> dict[str, bool]:
+        parameters = self._model.named_parameters()
+        modes = {f"{name}:training": one.training for name, one in self._modules().items()}
+        return modes | {f"{name}:requires_grad": one.requires_grad for name, one in parameters}
+
+    def _owners(self) -> dict[str, object]:
+        # Lightning resets the metrics after a save, and would not after a resume.
+        modules = {name: one for name, one in self._modules().items() if not _is_metric(one)}
+        owners: dict[str, object] = {**modules, **self._roots()}
+        seen = {*map(id, owners.values())}
+        for name, owner in [*owners.items()]:
+            for path, one in held_objects(name, dict(_own_attributes(owner))):
+                if id(one) not in seen and is_of_script(type(one)) and not kinds.is_stateful(one):
+                    seen.add(id(one))
+                    owners[path] = one
+        return owners
+
+    def _present(self) -> dict[str, Any]:
+        of_model = {*map(id, self._model.parameters())}
+        return {
+            f"{name}:{key}": value
+            for name, owner in self._owners().items()
+            for key, value in _own_attributes(owner)
+            if not _is_saved_elsewhere(value, of_model)
+        }
+
+
+def by_class(callbacks: Iterable[object], package: str) -> dict[str, object]:
+    """Names those that are not the `package`'s, so that a resumed script may add or drop others."""
+    named: dict[str, object] = {}
+    for one in (one for one in callbacks if not type(one).__module__.startswith(package)):
+        name = type(one).__name__
+        named[f"{name} {len(named)}" if name in named else name] = one
+    return named
+
+
+def _own_attributes(owner: object) -> Iterator[tuple[str, Any]]:
+    """Yields those that the framework's classes have not set, and a layer's, such as a rate."""
+    is_layer = isinstance(owner, nn.Module) and type(owner).__module__.startswith("torch.")
+    kind: Any = type(owner)
+    of_framework = frozenset() if is_layer else _set_by_frameworks(kind)
+    for name, value in vars(owner).items():
+        is_private = name.startswith("_") and kind.__module__.partition(".")[0] in FRAMEWORKS
+        if not (is_private or name in of_framework or name in BUILT_IN_ATTRIBUTES):
+            yield name, value
+
+
+@functools.cache
+def _set_by_frameworks(kind: type) -> frozenset[str]:
+    bases = (one for one in kind.__mro__ if one.__module__.partition(".")[0] in FRAMEWORKS)
+    members = (getattr(one, "fset", one) for base in bases for one in vars(base).values())
+    code = (dis.get_instructions(inspect.unwrap(one)) for one in members if inspect.isfunction(one))
+    return frozenset(one.argval for method in code for one in method if one.opname == "STORE_ATTR")
+
+
+def _is_metric(value: object) -> bool:
+    return kinds.is_instance(value, "torchmetrics", "Metric")
+
+
+def _is_saved_elsewhere(value: Any, of_model: set[int]) -> bool:
+    if isinstance(value, list | tuple) and value and kinds.is_stateful(value[0]):
+        value = value[0]
+    if isinstance(value, nn.Module):
+        return not of_model.isdisjoint(map(id, value.parameters()))
+    # A scheduler has its optimizer in that attribute.
+    inner = getattr(value, "optimizer", value) if kinds.is_stateful(value) else None
+    return isinstance(inner, torch.optim.Optimizer | torch.utils.data.DataLoader)
+
+
+def _summary(value: Any) -> str:
+    is_long = isinstance(value, attributes.CONTAINERS) and len(value) > _MAX_LEN
+    return (None if is_long else _fingerprint(value)) or attributes.summarize(value)
+
+
+def _fingerprint(value: Any) -> str | None:
+    """Returns None for what cannot be saved, which includes any `state_dict` that fails."""
+    try:
+        return str(encoding.fingerprint(value, reads_slices=False))
+    except Exception:
+        return None
+
+
+def _is_savable(value: Any) -> bool:
+    """A tensor that requires a gradient is a weight, or an activation that is made anew."""
+    if any(getattr(one, "requires_grad", False) is True for one in tree_leaves(value)):
+        return False
+    return bool(_fingerprint(value)) and not encoding.is_sharded(value)
+
+
+class _Stored:
+    def __init__(self, saved: Mapping[str, Any]) -> None:
+        self.text: str = saved["text"]
+        self._tensors = saved["tensors"]
+
+    def read(self, name: str, offset: int, out: Any) -> None:
+        np.asarray(out)[:] = self._tensors[name][offset : offset + len(out)].cpu().numpy()
+
+    read_own = read
