@@ -23,6 +23,7 @@ REPLACED = {
     "python bench/sharding.py": "python bench/sharding.py --layers 1 --steps 1 --instances 2",
     "python bench/resume.py": "python bench/resume.py --megabytes 10",
     "python bench/data_check.py": "python bench/data_check.py --steps 8",
+    "python bench/phases.py": "python bench/phases.py --steps 8",
     "python bench/recovery.py": "python bench/recovery.py --instances 2 --kills 1 --period 30",
     "python bench/limits.py": "python bench/limits.py --rounds 1 --only broadcast",
     "python bench/audit.py": "python bench/audit.py --pairs 1",
