@@ -108,8 +108,9 @@ def test_the_pages_by_task_name_every_option(shell):
     manual = "".join(page.read_text() for page in PAGES if page.name != "commands.md")
     helps = shell(
         """
-        for one in run verify status logs stop profile demo bench doctor 'cache prune' 'partition create' \\
-            'partition resize' experiment time sweep report export; do podrun $one --help; done
+        for one in run verify status logs stop profile demo bench doctor 'cache prune' \\
+            'partition create' 'partition resize' experiment time sweep report export
+        do podrun $one --help; done
         poprun --help; vipu --help; vipu create partition --help
         """
     ).stdout

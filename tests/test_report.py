@@ -124,7 +124,8 @@ def test_a_sharded_run_compares_with_a_whole_one(own_home, shell, script, opened
         torch.manual_seed(0)
         model = torch.nn.Linear(200, 200)
         replicas, optimizer = podrun.torch.Replicas(model), torch.optim.Adam(model.parameters())
-        for batch in podrun.torch.Loader(torch.randn(16, 200), global_batch_size=4, micro_batch_size=2):
+        data = torch.randn(16, 200)
+        for batch in podrun.torch.Loader(data, global_batch_size=4, micro_batch_size=2):
             optimizer.zero_grad()
             replicas.backward(lambda model, samples: (model(samples).square().sum(), 2), batch)
             optimizer.param_groups[0]["lr"] *= float(sys.argv[1])
@@ -143,6 +144,26 @@ def test_a_sharded_run_compares_with_a_whole_one(own_home, shell, script, opened
     corners = opened("whole").locator("polyline[stroke-width='2']").get_attribute("points").split()
     assert (len(corners), len({corner.split(",")[1] for corner in corners})) == (4, 1)
     assert runs[0]["record"]["metrics"] == {"loss": 7}
+
+
+@pytest.mark.long
+def test_keras_runs_compare_too(own_home, shell, script, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    program = script("""
+        import sys, keras, numpy, podrun.keras
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.layers.Dense(1)])
+        podrun.keras.distribute(model, micro_batch_size=2)
+        model.compile(keras.optimizers.SGD(float(sys.argv[1])), "mse")
+        model.fit(numpy.ones((20, 3)), numpy.ones(20), batch_size=4, verbose=0)
+    """)
+    for name, count, rate in [("base", 1, 0.1), ("same", 2, 0.1), ("other", 1, 0.2)]:
+        shell(f"podrun run --name {name} -n {count} python {program} {rate}")
+    runs = json.loads(shell("podrun report --json base same other").stdout)["runs"]
+    assert [run["beside_first"]["weights"] for run in runs[1:]] == [
+        {"same_until": 5, "differ_at": None},
+        {"same_until": 0, "differ_at": 1},
+    ]
 
 
 def test_reports_without_steps_make_a_curve_too(pretend, shell, opened):

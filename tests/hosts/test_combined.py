@@ -1,4 +1,4 @@
-"""What was built apart, in one job on each engine: --exact, --shard, --restarts, resize, profile."""
+"""One job on each engine has them all: --exact, --shard, --restarts, resize, profile."""
 
 import json
 import re

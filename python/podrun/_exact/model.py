@@ -89,7 +89,7 @@ class ExactModel:
         return Statistics(ModelInfo(self.model, self.device).original.statistics)
 
     def evaluation(self) -> "ExactEvaluation":
-        self._loop.steps.weight_check.before_evaluation([*self.model.parameters()])
+        self._loop.steps.before_evaluation([*self.model.parameters()])
         return ExactEvaluation(self.device, self._merger(), self._collected)
 
 

@@ -80,7 +80,7 @@ class ScriptState:
             elif owner.endswith("]"):
                 raise podrun.CheckpointError(
                     f"the checkpoint has the state of {owner.removesuffix('[None]')}, which this "
-                    "run has not made yet; make it before the first step, as at the training's start"
+                    "run has not made yet; make it as the training starts"
                 )
         modules, parameters = self._modules(), dict(self._model.named_parameters())
         for key, flag in decoder.decode(decoder.tree["flags"]).items():
@@ -104,7 +104,8 @@ class ScriptState:
         seen = {*map(id, owners.values())}
         for name, owner in [*owners.items()]:
             for path, one in held_objects(name, dict(_own_attributes(owner))):
-                if id(one) not in seen and is_of_script(type(one)) and not kinds.is_stateful(one):
+                kind: Any = type(one)
+                if id(one) not in seen and is_of_script(kind) and not kinds.is_stateful(one):
                     seen.add(id(one))
                     owners[path] = one
         return owners

@@ -24,7 +24,12 @@ class WeightHistory:
     def before_step(self, arrays: Iterable[Any]) -> None:
         # These are the steps that wait for a GPU anyway, to check the weights.
         if consistency.is_due(_native.steps_done(self._job) + 1):
-            self.report(arrays)
+            self._report(arrays)
+
+    def after_steps(self, arrays: Iterable[Any]) -> None:
+        """With no step counted, they may be those of a checkpoint."""
+        if _native.steps_done(self._job):
+            self._report(arrays)
 
     def at_exit(self, model: Any, arrays_of: Callable[[Any], Iterable[Any]]) -> None:
         """Also reports the last weights, if the program still has `model` then."""
@@ -32,12 +37,11 @@ class WeightHistory:
 
         def report() -> None:
             # After an error the weights may be in mid-update, and a device unusable.
-            has_trained = _native.steps_done(self._job) > 0 and not hasattr(sys, "last_value")
-            if (kept := alive()) is not None and has_trained:
-                self.report(arrays_of(kept))
+            if (kept := alive()) is not None and not hasattr(sys, "last_value"):
+                self.after_steps(arrays_of(kept))
 
         atexit.register(report)
 
-    def report(self, arrays: Iterable[Any]) -> None:
+    def _report(self, arrays: Iterable[Any]) -> None:
         if self._is_on and self._job.instance == 0 and (sums := [*map(checksums.sampled, arrays)]):
             _native.report_weights(self._job, consistency.checksum([sums]))

@@ -118,7 +118,7 @@ class _Run:
         if epochs.stop > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.on_train_end(logs)
-        trainer.weight_history.report(self._weights())
+        trainer.weight_history.after_steps(self._weights())
         return model.history
 
     def _weights(self) -> Iterator[Any]:

@@ -63,6 +63,10 @@ class ModelSteps:
         self._history = WeightHistory(job)
         self._history.at_exit(model, whole_parameters)
 
+    def before_evaluation(self, parameters: list[Tensor]) -> None:
+        self.weight_check.before_evaluation(parameters)
+        self._history.after_steps(whole_parameters(self._model))
+
     def deal(self, batch: Batch) -> None:
         """Call it before the batch's micro-batches are taken for a step."""
         optimizers.end_failed_step()

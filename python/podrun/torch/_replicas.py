@@ -299,7 +299,7 @@ class Replicas(Generic[_Model]):
 
     def _evaluation(self, function: Callable[..., Any]) -> Evaluation:
         info = ModelInfo(self._model, self._devices[0])
-        self._steps.weight_check.before_evaluation(info.parameters)
+        self._steps.before_evaluation(info.parameters)
         history = self._evaluated[identity(function), self._model.training]
         chunker = self._chunker_for(function, info)
         return Evaluation(self._job, self._runner, info, function, history, chunker)

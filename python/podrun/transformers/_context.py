@@ -26,7 +26,7 @@ def _caller() -> str:
     modules = (
         one.f_globals.get("__name__", "") for one, _ in traceback.walk_stack(sys._getframe())
     )
-    return next(one for one in modules if not one.startswith("podrun."))
+    return str(next(one for one in modules if not one.startswith("podrun.")))
 
 
 class Context:

@@ -242,7 +242,8 @@ class Run(TrainerCallback):
 
     def _save(self, original: Callable[..., None], model: Any, trial: Any) -> None:
         trainer, state = self._trainer, self._trainer.state
-        assert self.steps is not None and self._script
+        assert self.steps is not None
+        assert self._script
         of_script = {} if trainer.args.save_only_model else self._script.saved()
         state.stateful_callbacks[_KEY] = {
             "has_script_state": bool(of_script),

@@ -145,7 +145,11 @@ fn chart([x_name, y_name]: [&str; 2], mut all: Vec<Series>, is_logarithmic: bool
     let (xs, ys) = (span(points.clone().map(|point| point.0)), span(points.map(|point| point.1)));
     picture(SIZE, |area| {
         let mut builder = ChartBuilder::on(area);
-        builder.margin(10).x_label_area_size(42).y_label_area_size(64);
+        builder.margin(10).x_label_area_size(42).y_label_area_size(if is_logarithmic {
+            88
+        } else {
+            64
+        });
         let mut chart = builder.build_cartesian_2d(xs, ys)?;
         let mut mesh = chart.configure_mesh();
         mesh.x_desc(x_name).y_desc(y_name).label_style(FONT).x_labels(7).y_labels(7);

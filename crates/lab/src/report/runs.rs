@@ -48,6 +48,7 @@ pub fn section(runs: &[ReportRun]) -> Markup {
             (overview(runs))
             @for run in runs { @for reason in &run.record.not_repeatable { p { (run.name) " is not repeatable: " (reason) } } }
             @for run in &runs[1..] { (Comparison::new(&runs[0].record, &run.record).to_html([&runs[0].name, &run.name])) }
+            h3 { "Metrics" }
             .row { @for title in titles(runs) { (curves(runs, &title)) } }
             h3 { "Where the time went" }
             (times::legend())
