@@ -51,10 +51,12 @@ def test_a_script_has_the_same_bits_on_three_instances_and_alone(framework, resu
 
     refusals = {"batch": "size of 3 does not divide the global batch of 20"} | REFUSALS[framework]
     more = "other_seed like_one_process plain_resume unbroken resumed"
+    more += " from_an_epochs_last_step" * (framework == "lightning")
     refused = " ".join(f"refused_{name}" for name in refusals)
     alone = results("FORM=named", framework, f"{names} {more} {refused}")
     assert [three[name] for name in names.split()] == [alone[name] for name in names.split()]
     assert alone["resumed"] == alone["unbroken"]
+    assert alone.get("from_an_epochs_last_step", alone["unbroken"]) == alone["unbroken"]
     assert alone["other_seed"] != alone["unbroken"]
     assert alone["plain_resume"] == 4
     assert max(alone["like_one_process"]) < 1e-4

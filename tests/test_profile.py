@@ -92,6 +92,25 @@ def test_a_job_without_steps_shows_its_calls_and_waits(own_home, shell, script, 
     assert waited[0] > waited[1]
 
 
+def test_a_hang_shows_who_waits_and_an_end_is_named(own_home, shell, script, background):
+    program = script("""
+        import os, time, podrun
+        (job := podrun.init()).barrier()
+        print("joined", flush=True)
+        while job.instance and not os.path.exists("go"):
+            time.sleep(0.01)
+        job.barrier()
+    """)
+    background(f"podrun run -n 2 python {program}")
+    shell("podrun profile --timeout 1s -o trace.json")
+    assert [one for one, track in rows("trace.json") if track == "waits"] == ["instance 0"]
+    # The second recording replaces the first, whose end so shows that it has begun.
+    ended = shell(
+        "p='podrun profile --timeout 1h'; ($p || touch go) & ($p || touch go) & wait"
+    ).stderr
+    assert ("has taken its place" in ended, "since instance 0 has ended" in ended) == (True, True)
+
+
 def test_a_program_without_the_library_is_told_so(own_home, shell, background):
     background("podrun run sh -c 'echo up; sleep 100'")
     assert "use `torch.profiler`" in shell("podrun profile", code=1).stderr

@@ -245,6 +245,7 @@ class Unfreezing(pl.Callback):
 
     def on_train_epoch_start(self, trainer, module):
         self.num_epochs += 1
+        trainer.train_dataloader.dataset.noise *= 2
         if trainer.current_epoch == 1:
             module.net[0].requires_grad_(True)
             module.net[1].eval()
@@ -255,9 +256,10 @@ class Unfreezing(pl.Callback):
 
 
 def resumable(name="resumable", checkpoint=None, seed=0, epochs=3):
-    saving = pl.callbacks.ModelCheckpoint(f"output/{name}", every_n_train_steps=2)
+    saving = pl.callbacks.ModelCheckpoint(f"output/{name}", every_n_train_steps=2, save_top_k=-1)
+    pruning = pl.callbacks.ModelPruning("l1_unstructured", amount=0.1, parameter_names=["weight"])
     own = {
-        "callbacks": [Interrupting(), Unfreezing(), saving],
+        "callbacks": [Interrupting(), Unfreezing(), pruning, saving],
         "enable_checkpointing": True,
         "max_epochs": epochs,
     }
@@ -265,6 +267,10 @@ def resumable(name="resumable", checkpoint=None, seed=0, epochs=3):
     torch.manual_seed(seed)
     (trainer := trainer_for(name, **own)).fit(module, *loaders(), ckpt_path=checkpoint)
     return digest(module, trainer.callback_metrics["loss"])
+
+
+def from_an_epochs_last_step():
+    return resumable("last_step", "output/unbroken/epoch=1-step=6.ckpt")
 
 
 def longer():

@@ -35,4 +35,6 @@ pub struct InstanceTrace {
     pub events: Vec<TraceEvent>,
     /// Whether the recording has ended for lack of room.
     pub is_full: bool,
+    /// Whether the program has ended meanwhile.
+    pub has_left: bool,
 }

@@ -28,9 +28,9 @@ SAME_DATA = (
     "data is made or split"
 )
 OWN_GENERATOR = (
-    "the data set has a random generator of its own, or changes as it is read, so the bits depend "
-    "on the layout and may not repeat; draw from the global generators, which podrun seeds for "
-    "each micro-batch"
+    "the data set or its collator has a random generator of its own, or changes as it is read, so "
+    "the bits may follow the layout and may not repeat; draw from the global generators, which "
+    "podrun seeds for each micro-batch"
 )
 
 

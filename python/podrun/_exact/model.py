@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from podrun import _native, _recovery
 from podrun._audit import choice
@@ -38,6 +39,15 @@ def shard_to(model: nn.Module, device: torch.device) -> None:
         shard_weights(job, model, _devices.with_index(device))
 
 
+def _apply_masks(model: nn.Module) -> None:
+    """The next pruning goes by the weights of the last forward pass, which an instance may lack."""
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, prune.BasePruningMethod):
+                with torch.no_grad():
+                    hook(module, ())
+
+
 class ExactModel:
     """`owners` are the script's objects in whose attributes micro-batches may collect results."""
 
@@ -64,6 +74,7 @@ class ExactModel:
         self._loop.steps.deal(batch)
         if not batch._micro_batches:
             start_scalers({"scaler": scaler}, self.device)
+            _apply_masks(self.model)
         step = LoopStep(self._loop, batch, self._merger(), divisor=divisor)
         return ExactStep(step, self._collected, self.device)
 
@@ -90,6 +101,7 @@ class ExactModel:
 
     def evaluation(self) -> "ExactEvaluation":
         self._loop.steps.before_evaluation([*self.model.parameters()])
+        _apply_masks(self.model)
         return ExactEvaluation(self.device, self._merger(), self._collected)
 
 

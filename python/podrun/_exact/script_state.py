@@ -1,7 +1,7 @@
 """What a training changes in the script's own objects, and a framework's checkpoint leaves out.
 
-That is a callback's average of the weights, a counter, or a layer that has been unfrozen. Only
-changes are saved, so a resumed script is free to give the rest new values.
+That is a callback's average of the weights, a curriculum, or a layer that has been unfrozen or
+pruned. Only changes are saved, so a resumed script is free to give the rest new values.
 """
 
 import dis
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import podrun
 from podrun._exact.collected import FRAMEWORKS, held_objects, is_of_script
@@ -22,6 +23,11 @@ from podrun._values.decoding import Decoder
 
 # A longer container is likely a data set, and only some of its items are compared.
 _MAX_LEN = 4096
+_DATA = "data: "
+_DEPTH = 4
+_MAX_WRAPPED = 64
+# The attributes in which libraries' data sets, samplers and collators hold further ones.
+_WRAPPED = ("dataset", "datasets", "sampler", "data_collator", "transform", "transforms")
 
 
 class ScriptState:
@@ -29,7 +35,9 @@ class ScriptState:
 
     def __init__(self, model: nn.Module, owners: Callable[[], Mapping[str, object]]) -> None:
         self._model, self._roots = model, owners
-        self._first = {key: _summary(value) for key, value in self._present().items()}
+        present = self._present()
+        self._first = {key: _summary(value) for key, value in present.items()}
+        self._first_ids = {key: id(value) for key, value in present.items() if value is not None}
         self._first_flags = self._flags()
         self._modes: dict[str, bool] = {}
 
@@ -49,7 +57,8 @@ class ScriptState:
         changed = {
             key: one for key, one in present.items() if _summary(one) != self._first.get(key)
         }
-        values = {key: one for key, one in changed.items() if _is_savable(one)}
+        kept = ((key, one) for key, one in changed.items() if not self._is_cache(key, one))
+        values = {key: one for key, one in kept if _is_savable(one)}
         # A flag may say that a file or a client has been opened, which a new process must do again.
         opened = {key.rpartition(":")[0] for key in changed.keys() - values.keys()}
         values = {
@@ -59,16 +68,26 @@ class ScriptState:
         }
         now = self._flags() | self._modes
         flags = {key: one for key, one in now.items() if one != self._first_flags.get(key, one)}
-        text, stored = encoding.encode({"values": values, "flags": flags})
+        parts = {"values": values, "flags": flags, "pruned": dict(self._pruned())}
+        text, stored = encoding.encode(parts)
         # `torch.save` refuses a view of bytes beside the tensor itself.
         tensors = {one.name: torch.as_tensor(one.read()).to("cpu", copy=True) for one in stored}
-        return {"text": text, "tensors": tensors} if values or flags else {}
+        return {"text": text, "tensors": tensors} if any(parts.values()) else {}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         if not saved:
             return
         decoder, owners = Decoder(_Stored(saved)), self._owners()
         decoder.filled = {*map(encoding.address, self._model.state_dict().values())}
+        modules = self._modules()
+        for key, (weight, mask, product) in decoder.decode(decoder.tree["pruned"]).items():
+            owner, _, name = key.rpartition(":")
+            prune.identity(modules[owner], name)
+            with torch.no_grad():
+                getattr(modules[owner], f"{name}_orig").copy_(weight)
+                getattr(modules[owner], f"{name}_mask").copy_(mask)
+            # The next pruning goes by this, which is from before the last step.
+            setattr(modules[owner], name, product)
         nodes = decoder.entries(decoder.tree["values"])
         # A list may hold the tensors of a module beside it, and must fill them itself.
         for key in sorted(nodes, key=lambda key: "$stateful" in str(nodes[key])[:12]):
@@ -82,18 +101,40 @@ class ScriptState:
                     f"the checkpoint has the state of {owner.removesuffix('[None]')}, which this "
                     "run has not made yet; make it as the training starts"
                 )
-        modules, parameters = self._modules(), dict(self._model.named_parameters())
+        parameters = self._parameters()
         for key, flag in decoder.decode(decoder.tree["flags"]).items():
             owner, _, name = key.rpartition(":")
             if (target := (modules if name == "training" else parameters).get(owner)) is not None:
                 setattr(target, name, flag)
                 self._first_flags[key] = not flag
 
+    def _is_cache(self, key: str, value: Any) -> bool:
+        """A data set may fill one as it is read, or load its samples when it is first asked."""
+        if not key.startswith(_DATA) or kinds.is_scalar(value):
+            return False
+        if key not in self._first_ids and self._first.get(key) != "restored":
+            return True
+        if id(value) != self._first_ids.get(key) or not isinstance(value, attributes.CONTAINERS):
+            return False
+        return len(value) > _MAX_LEN or any(map(kinds.is_array, tree_leaves(value)))
+
+    def _pruned(self) -> Iterator[tuple[str, list[Any]]]:
+        """Lightning saves only the product of such a weight and its mask."""
+        for owner, module in self._modules().items():
+            for name in (one.removesuffix("_mask") for one in module._buffers):
+                if f"{name}_orig" in module._parameters and f"{name}_mask" in module._buffers:
+                    parts = (getattr(module, name + part) for part in ("_orig", "_mask", ""))
+                    yield f"{owner}:{name}", [one.detach().clone() for one in parts]
+
     def _modules(self) -> dict[str, nn.Module]:
         return dict(self._model.named_modules(prefix="model"))
 
+    def _parameters(self) -> dict[str, nn.Parameter]:
+        """Pruning renames them."""
+        return {name.removesuffix("_orig"): one for name, one in self._model.named_parameters()}
+
     def _flags(self) -> dict[str, bool]:
-        parameters = self._model.named_parameters()
+        parameters = self._parameters().items()
         modes = {f"{name}:training": one.training for name, one in self._modules().items()}
         return modes | {f"{name}:requires_grad": one.requires_grad for name, one in parameters}
 
@@ -127,6 +168,25 @@ def by_class(callbacks: Iterable[object], package: str) -> dict[str, object]:
         name = type(one).__name__
         named[f"{name} {len(named)}" if name in named else name] = one
     return named
+
+
+def of_data(loader: Any, **more: object) -> dict[str, object]:
+    """Names the script's own objects in a loader and in `more`, also inside a `Subset` or such."""
+    level = {name: getattr(loader, name) for name in ("dataset", "sampler", "batch_sampler")}
+    level |= {"collate_fn": loader.collate_fn, **more}
+    found: dict[int, tuple[str, object]] = {}
+    for _ in range(_DEPTH):
+        below: dict[str, object] = {}
+        for name, one in level.items():
+            kind: Any = type(one)
+            if kind is list and len(one) <= _MAX_WRAPPED:
+                below |= {f"{name}.{index}": item for index, item in enumerate(one)}
+            elif is_of_script(kind) and encoding.attributes_of(one):
+                found.setdefault(id(one), (_DATA + name, one))
+            held = encoding.attributes_of(one)
+            below |= {f"{name}.{key}": held[key] for key in _WRAPPED if key in held}
+        level = below
+    return dict(found.values())
 
 
 def _own_attributes(owner: object) -> Iterator[tuple[str, Any]]:

@@ -15,7 +15,6 @@ import podrun
 from podrun import _phases, _recovery
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactStep, of_first
-from podrun._exact.script_state import ScriptState, by_class
 from podrun._exact.sizes import Sizes
 from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.lightning import Placeholder, package_of
@@ -24,6 +23,7 @@ from podrun._training import messages
 from podrun._training.batch import Batch, MicroBatch
 from podrun.lightning import _logs
 from podrun.lightning._context import Context
+from podrun.lightning._resume import Resume
 
 _KEY = "podrun"
 _HOOKS = ("on_train_batch_start", "on_train_batch_end")
@@ -64,11 +64,12 @@ class Fit:
         self._sample: list[tuple[Any, int]] = []
         self._is_watched = False
         self._saved: dict[str, Any] = {}
-        """podrun's part of the checkpoint, until the first epoch has begun."""
-        self._script: ScriptState | None = None
-        self._begun_epoch: int | None = None
+        """podrun's part of the checkpoint, until the training has started."""
+        self._resume: Resume | None = None
         self._early_saves: dict[Any, int] = {}
         """The checkpoints since the last step, with the validation's batches before each."""
+        self._saves_in_step: list[Any] = []
+        """Those of them from the hooks at the step's end."""
         self._undo = ExitStack()
         if self.checkpoint:
             messages.note(f"the training goes on from {self.checkpoint}")
@@ -127,26 +128,18 @@ class Fit:
     def _run(self, original: Callable[[], None]) -> None:
         original()
         # After a restart with no step left, the script must still get its hooks and its metrics.
-        if self.checkpoint and self._script is None:
+        if self.checkpoint and self._resume is None:
             self._trainer.fit_loop.on_run_start()
             self._trainer.fit_loop.on_run_end()
 
     def _begin(self, original: Callable[[], None]) -> None:
-        trainer = self._trainer
-        self._script = ScriptState(trainer.lightning_module, self._script_objects)
+        self._resume = Resume(
+            self._trainer, self._saved, lambda: self.steps and self.steps.original
+        )
+        self._saved = {}
         original()
-        self._script.begin()
-        self._script.restore(self._saved.get("script", {}))
-        # A plateau schedule may read one before the next validation.
-        trainer._logger_connector._callback_metrics.update(self._saved.pop("metrics", {}))
-        self._training.resume_at(trainer.global_step)
-
-    def _script_objects(self) -> dict[str, object]:
-        """A callback that has a state for Lightning takes care of itself."""
-        package = package_of(self._trainer)
-        usual = package.Callback.state_dict
-        own = (one for one in self._trainer.callbacks if type(one).state_dict is usual)
-        return by_class(own, package.__name__)
+        self._resume.begin()
+        self._training.resume_at(self._trainer.global_step)
 
     def _begin_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         trainer = self._trainer
@@ -157,12 +150,8 @@ class Fit:
                 "podrun cannot share out several training loaders at once; give one, over a data "
                 "set that joins their samples, such as torch.utils.data.StackDataset"
             )
-        self._begun_epoch, saved, self._saved = trainer.current_epoch, self._saved, {}
-        assert self._script
-        # The hooks may just have begun this epoch for the second time.
-        if saved.get("begun_epoch") == self._begun_epoch:
-            self._script.restore(saved["script"])
-        self._script.note_modes()
+        assert self._resume
+        lacks_last_validation = self._resume.begin_epoch()
         self.steps = trainer.fit_loop._combined_loader.flattened[0]
         assert self.steps is not None
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
@@ -173,6 +162,10 @@ class Fit:
             fetcher.fetched += done
         self._context.model().find_metrics()
         self._is_watched = self._has_hooks()
+        if lacks_last_validation:
+            trainer.fit_loop._restarting, epochs = False, trainer.fit_loop.epoch_loop
+            type(epochs).on_advance_end(epochs, fetcher)
+            epochs.on_iteration_done()
 
     def _has_hooks(self) -> bool:
         """Whether the script's own code gets a step's batch and outputs."""
@@ -259,8 +252,8 @@ class Fit:
 
     def _after_step(self, original: Callable[[Any], None], fetcher: Any) -> None:
         trainer = self._trainer
-        assert self._script
-        self._script.note_modes()
+        assert self._resume
+        self._resume.script.note_modes()
         wishes = [trainer.should_stop]
         (trainer.should_stop,) = self._training.after_step(trainer.global_step, wishes)
         original(fetcher)
@@ -281,13 +274,17 @@ class Fit:
         return int(self._trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.ready)
 
     def _save_again(self) -> None:
-        """Callbacks save before the plateau schedules step, which a resume would then leave out."""
+        """Callbacks save before the plateau schedules and the module's hook at a step's end."""
         trainer = self._trainer
         has_plateau = any(one.reduce_on_plateau for one in trainer.lr_scheduler_configs)
+        hook = trainer.lightning_module.on_train_batch_end
+        has_hook = not hook.__module__.startswith(package_of(trainer).__name__)
         for path, validated in [*self._early_saves.items()]:
-            if has_plateau or (trainer.early_stopping_callback and validated != self._validated()):
+            is_stale = trainer.early_stopping_callback and validated != self._validated()
+            if has_plateau or is_stale or (has_hook and path in self._saves_in_step):
                 trainer.save_checkpoint(path)
         self._early_saves.clear()
+        self._saves_in_step.clear()
 
     def _remove(self, original: Callable[[Any], None], path: Any) -> None:
         self._early_saves.pop(path, None)
@@ -325,13 +322,13 @@ class Fit:
                 "global_batch_size": self._sizes.global_batch,
                 "seed": self.steps.loader.seed,
                 "metrics": dict(self._trainer._logger_connector._callback_metrics),
-                "begun_epoch": self._begun_epoch,
-                "script": self._script.saved() if self._script else {},
+                **(self._resume.state(checkpoint) if self._resume else {}),
             }
             # One from before the optimizer's step must keep its weights.
             progress = self._trainer.fit_loop.epoch_loop.batch_progress.current
             if self._batch is not None and progress.processed == progress.ready:
                 self._early_saves[path] = self._validated()
+                self._saves_in_step += [path] * (progress.completed < progress.processed)
 
         def save() -> None:
             original(checkpoint, path, **options)

@@ -17,7 +17,7 @@ from transformers.trainer_callback import ExportableState, TrainerControl
 import podrun
 from podrun import _exchange, _native, _phases, _recovery
 from podrun._exact.loader import StandIn, StockLoader
-from podrun._exact.script_state import ScriptState, by_class
+from podrun._exact.script_state import ScriptState, by_class, of_data
 from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.accelerate import as_member, one_process
 from podrun._training import messages
@@ -136,7 +136,9 @@ class Run(TrainerCallback):
         """A callback that has a state for Transformers takes care of itself."""
         callbacks = self._trainer.callback_handler.callbacks
         own = (one for one in callbacks if not isinstance(one, Run | ExportableState))
-        return {"trainer": self._trainer} | by_class(own, "transformers")
+        assert self.steps is not None
+        data = of_data(self.steps.original, held_out=self._trainer.eval_dataset)
+        return {"trainer": self._trainer} | by_class(own, "transformers") | data
 
     def _restore_script(self) -> None:
         assert self._script

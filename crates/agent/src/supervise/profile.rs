@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use podrun_layout::Instance;
 use podrun_protocol::{AgentEvent, InstanceTrace, Link, ProfileEvent};
-use podrun_rendezvous::{Activity, Server, TraceEvent, monotonic_nanos};
+use podrun_rendezvous::{Activity, InstanceStatus, Server, TraceEvent, monotonic_nanos};
 
 pub(crate) struct Recording {
     instances: Vec<Instance>,
@@ -44,13 +44,18 @@ impl Recording {
         let steps = self.goal.map_or(0..u64::MAX, |(steps, _)| steps);
         for &instance in &self.instances {
             let Some(trace) = rendezvous.counters(instance).map(|it| &it.trace) else { continue };
-            let (all, is_full) = (trace.end(self.start), trace.is_full());
-            let last = all.iter().map(|event| event.end).max().filter(|_| is_full);
-            let mut events = spans(all, &steps, self.start..last.unwrap_or_else(monotonic_nanos));
+            let (mut all, is_full) = (trace.end(self.start), trace.is_full());
+            let InstanceStatus { has_left, wait, .. } =
+                rendezvous.status(instance).unwrap_or_default();
+            let last = all.iter().map(|event| event.end).max().unwrap_or(self.start);
+            let end = if is_full || has_left { last } else { monotonic_nanos() };
+            // A wait is recorded when it ends, which one in a hung job never does.
+            all.extend(wait.map(|_| TraceEvent { activity: Activity::Wait, start: last, end }));
+            let mut events = spans(all, &steps, self.start..end);
             for TraceEvent { start, end, .. } in &mut events {
                 [*start, *end] = [*start, *end].map(|time| time.wrapping_add(self.clock_offset));
             }
-            let trace = InstanceTrace { instance, host: String::new(), events, is_full };
+            let trace = InstanceTrace { instance, host: String::new(), events, is_full, has_left };
             link.send(&AgentEvent::Profile(ProfileEvent::Trace(trace)))?;
         }
         link.send(&AgentEvent::Profile(ProfileEvent::Ended))

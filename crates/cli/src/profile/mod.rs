@@ -83,9 +83,12 @@ pub fn profile(Options { job, steps, timeout, output }: Options) -> Result<(), E
         Error::new(format!("cannot write {}: {error}; choose another --output", path.display()))
     })?;
     if let Some(short) = traces.iter().find(|trace| steps_of(trace).count() < steps) {
-        let why = match short.is_full {
-            true => format!("a recording ends after {MAX_TRACE_EVENTS} events"),
-            false => format!(
+        let why = match (short.is_full, traces.iter().find(|trace| trace.has_left)) {
+            (true, _) => format!("a recording ends after {MAX_TRACE_EVENTS} events"),
+            (_, Some(left)) => {
+                format!("instance {} has ended; see `podrun status {}`", left.instance, entry.id)
+            }
+            _ => format!(
                 "the job made no more within --timeout ({}); see `podrun status {}`",
                 humantime::format_duration(timeout),
                 entry.id

@@ -1,0 +1,79 @@
+"""What a checkpoint of Lightning's needs beside its own, so that a resume leaves nothing out."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+from torch.nn.utils import prune
+
+from podrun._exact.script_state import ScriptState, by_class, of_data
+from podrun._patches.lightning import package_of
+
+
+class Resume:
+    """`saved` is podrun's part of the checkpoint. `loader` returns the script's training loader."""
+
+    def __init__(self, trainer: Any, saved: dict[str, Any], loader: Callable[[], Any]) -> None:
+        self._trainer, self._saved, self._loader = trainer, saved, loader
+        self.script = ScriptState(trainer.lightning_module, self._script_objects)
+        self._begun_epoch: int | None = None
+
+    def begin(self) -> None:
+        """Call it after the hooks for the training's start."""
+        self.script.begin()
+        self.script.restore(self._saved.get("script", {}))
+        if "script" in self._saved and self._redo_from_before_checkpoint():
+            self.script.restore(self._saved["script"])
+        # A plateau schedule may read one before the next validation.
+        self._trainer._logger_connector._callback_metrics.update(self._saved.get("metrics", {}))
+
+    def begin_epoch(self) -> bool:
+        """Returns whether the epoch's steps are done, and its last validation is not."""
+        self._begun_epoch, saved, self._saved = self._trainer.current_epoch, self._saved, {}
+        # The hooks may just have begun this epoch for the second time.
+        if is_same := saved.get("begun_epoch") == self._begun_epoch:
+            self.script.restore(saved["script"])
+        self.script.note_modes()
+        return bool(is_same and saved["lacks_last_validation"])
+
+    def state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "begun_epoch": self._begun_epoch,
+            "reloaded_in": self._trainer.fit_loop._last_train_dl_reload_epoch,
+            "lacks_last_validation": self._complete_last_step(checkpoint),
+            "script": self.script.saved(),
+        }
+
+    def _complete_last_step(self, checkpoint: dict[str, Any]) -> bool:
+        """Lightning would skip an epoch's end, after a save in the hooks of its last step."""
+        epochs = self._trainer.fit_loop.epoch_loop
+        now = epochs.batch_progress.current
+        if not (now.completed < now.processed and epochs._num_ready_batches_reached()):
+            return False
+        saved = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        for counts in (saved["current"], saved["total"]):
+            counts["completed"] += 1
+        return True
+
+    def _redo_from_before_checkpoint(self) -> bool:
+        """Returns whether it has replaced anything that the script's state must fill again."""
+        trainer, loop, epoch = self._trainer, self._trainer.fit_loop, self._saved["reloaded_in"]
+        # Lightning has made the loader for the present epoch, and would count on from there.
+        if reloads := trainer.reload_dataloaders_every_n_epochs:
+            loop._last_train_dl_reload_epoch = float("-inf")
+            with patch.multiple(loop.epoch_progress.current, processed=epoch, completed=epoch):
+                loop.setup_data()
+        # The first pruning ties its copy of the initial weights to the trained ones.
+        callbacks = trainer.callbacks if prune.is_pruned(trainer.lightning_module) else ()
+        tied = [it for it in callbacks if vars(it).get("_use_lottery_ticket_hypothesis") is True]
+        for callback in tied:
+            callback.apply_lottery_ticket_hypothesis()
+        return bool(reloads or tied)
+
+    def _script_objects(self) -> dict[str, object]:
+        """One that has a state for Lightning takes care of itself."""
+        package, module = package_of(self._trainer), self._trainer.datamodule
+        usual = package.Callback.state_dict
+        own = (one for one in self._trainer.callbacks if type(one).state_dict is usual)
+        is_usual = module and type(module).state_dict is package.LightningDataModule.state_dict
+        return by_class(own, package.__name__) | of_data(self._loader(), module=is_usual and module)
