@@ -9,12 +9,15 @@ import pytest
 PROGRAMS = Path(__file__).parent / "programs"
 EXACT = "podrun run --no-tags --exact --global-batch-size 20"
 SCENARIOS = {
-    "trainer": "causal masked classifier generation lora stream sft dpo",
+    "trainer": "causal masked classifier generation lora stream sft dpo experts",
     "lightning": "classifier collecting early_stopping plateau_resumes stream",
     "accelerate": "with_accumulate plain stream",
 }
 REFUSALS = {
-    "trainer": {"gather": "calls `accelerator.gather` inside a micro-batch"},
+    "trainer": {
+        "gather": "calls `accelerator.gather` inside a micro-batch",
+        "lost_weights": "has no transformer.wpe.weight",
+    },
     "lightning": {"strategy": "deepspeed_stage_2 exact", "average": "`self.num_trained` from its"},
     "accelerate": {
         "gather": "gathers from other processes",
@@ -51,12 +54,13 @@ def test_a_script_has_the_same_bits_on_three_instances_and_alone(framework, resu
 
     refusals = {"batch": "size of 3 does not divide the global batch of 20"} | REFUSALS[framework]
     more = "other_seed like_one_process plain_resume unbroken resumed"
-    more += " from_an_epochs_last_step" * (framework == "lightning")
+    more += " from_an_epochs_last_step from_a_validation" * (framework == "lightning")
     refused = " ".join(f"refused_{name}" for name in refusals)
     alone = results("FORM=named", framework, f"{names} {more} {refused}")
     assert [three[name] for name in names.split()] == [alone[name] for name in names.split()]
     assert alone["resumed"] == alone["unbroken"]
     assert alone.get("from_an_epochs_last_step", alone["unbroken"]) == alone["unbroken"]
+    assert alone.get("from_a_validation", True)
     assert alone["other_seed"] != alone["unbroken"]
     assert alone["plain_resume"] == 4
     assert max(alone["like_one_process"]) < 1e-4

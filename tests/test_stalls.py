@@ -26,6 +26,27 @@ def test_plain_ddp_gets_its_stacks_grouped(shell, script):
     assert report.count("in _engine_run_backward") == 1
 
 
+@pytest.mark.parametrize("culprit", ["loop", pytest.param("worker", marks=pytest.mark.long)])
+def test_threads_and_workers_that_poll_hide_no_hang(culprit, shell, script):
+    program = script("""
+        import sys, threading, torch, tqdm
+
+        def hang_in(place):
+            if sys.argv[1] == place:
+                threading.Event().wait()
+
+        tqdm.tqdm.monitor_interval = 1
+        loader = torch.utils.data.DataLoader(
+            range(99), num_workers=2, collate_fn=lambda _: hang_in("worker")
+        )
+        for _ in tqdm.tqdm(loader):
+            hang_in("loop")
+    """)
+    # A worker wakes every 5 s, and so does the loop that waits for it.
+    limits = "--stall-timeout 8 --time-limit 120"
+    assert "no progress for 8s" in shell(f"{RUN} {limits} python {program} {culprit}", 124).stderr
+
+
 def test_an_instance_that_exits_before_ddps_start_up_ends_the_job(shell, script):
     program = script("""
         import os, torch.distributed as dist

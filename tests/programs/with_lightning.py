@@ -269,6 +269,23 @@ def resumable(name="resumable", checkpoint=None, seed=0, epochs=3):
     return digest(module, trainer.callback_metrics["loss"])
 
 
+def from_a_validation():
+    """The callback saves before the module's hook."""
+
+    class Lowering(Classifier):
+        def on_validation_end(self):
+            self.net[-1].bias.data *= 0.5
+
+    def train(checkpoint):
+        saving = pl.callbacks.ModelCheckpoint("output/lowered", monitor="loss", save_top_k=-1)
+        own = {"enable_checkpointing": True, "val_check_interval": 2, "num_sanity_val_steps": 0}
+        module, trainer = Lowering(), trainer_for("lowered", callbacks=[saving], **own)
+        trainer.fit(module, *loaders(), ckpt_path=checkpoint)
+        return digest(module)
+
+    return train(None) == train("output/lowered/epoch=0-step=2.ckpt")
+
+
 def from_an_epochs_last_step():
     return resumable("last_step", "output/unbroken/epoch=1-step=6.ckpt")
 

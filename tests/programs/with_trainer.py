@@ -187,6 +187,36 @@ def sft():
     return found
 
 
+def experts():
+    """Its weights are saved under other names, and its RoPE follows the longest sequence."""
+
+    def train(checkpoint):
+        torch.manual_seed(0)
+        sizes = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 16)
+        sizes |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_experts"), 2)
+        sizes |= {"num_hidden_layers": 1, "num_experts_per_tok": 1, "max_position_embeddings": 4}
+        rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+        config = transformers.Qwen3MoeConfig(vocab_size=64, rope_parameters=rope, **sizes)
+        own = {"save_strategy": "steps", "save_steps": 2, "max_steps": 3}
+        trainer = language("experts", transformers.Qwen3MoeForCausalLM(config), **own)
+        trainer.train(checkpoint)
+        return digest(trainer.model)
+
+    assert (unbroken := train(None)) == train("output/experts/checkpoint-2")
+    return unbroken
+
+
+def refused_lost_weights():
+    import safetensors.torch
+
+    own = {"save_strategy": "steps", "save_steps": 1, "max_steps": 1}
+    language("lost", **own).train()
+    weights = safetensors.torch.load_file(path := "output/lost/checkpoint-1/model.safetensors")
+    kept = {name: one.clone() for name, one in weights.items() if "wpe" not in name}
+    safetensors.torch.save_file(kept, path)
+    language("lost", **own).train(True)
+
+
 def dpo():
     import datasets
     import trl

@@ -53,7 +53,22 @@ pub struct Stack {
     pub digest: u64,
 }
 
+/// Python's modules in which a thread waits. With a timeout, their variables change as it idles.
+const WAITING_MODULES: [&str; 5] = [
+    "/selectors.py",
+    "/threading.py",
+    "/queue.py",
+    "/multiprocessing/connection.py",
+    "/multiprocessing/queues.py",
+];
+
 impl Stack {
+    /// Whether a frame or a file is in one of Python's modules for waiting.
+    pub fn is_for_waiting(place: &str) -> bool {
+        let file = place.rsplit_once(':').map_or(place, |(file, _)| file);
+        WAITING_MODULES.iter().any(|module| file.ends_with(module))
+    }
+
     /// Formats a frame. A file of an installed package is named by its path within that.
     pub fn frame(file: &str, line: impl std::fmt::Display, function: &str) -> String {
         let short = file.rsplit_once("-packages/").map_or(file, |(_, inside)| inside);

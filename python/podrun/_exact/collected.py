@@ -46,9 +46,13 @@ class Collected:
     def __init__(self, owners: Mapping[str, object], device: torch.device) -> None:
         self._device, self._owners = device, owners
         self._submodules: dict[str, object] = {}
+        self._rescaling: list[torch.nn.Module] = []
+        """Dynamic RoPE keeps the scale of the longest sequence that its instance has seen."""
         for name, owner in owners.items():
             model = owner if isinstance(owner, torch.nn.Module) else vars(owner).get("model")
             for path, one in model.named_modules() if isinstance(model, torch.nn.Module) else ():
+                if "dynamic" in str(vars(one).get("rope_type")):
+                    self._rescaling.append(one)
                 if one is not owner and (one is model or is_of_script(_class(one))):
                     self._submodules[f"{name}'s model.{path}"] = one
 
@@ -79,6 +83,8 @@ class Collected:
         (scopes, found), calls = self._parts(), defaultdict[str, list[meters.Call]](list)
         watches = [_watch((name,), *scope) for name, scope in scopes.items()]
         with ExitStack() as stack:
+            for table in (it for one in self._rescaling for it in (vars(one), one._buffers)):
+                stack.callback(_put_back, table, dict(table))
             for name, meter in found.items():
                 stack.enter_context(meters.recorded(meter, calls[name]))
             yield
@@ -95,6 +101,11 @@ class Collected:
             else:
                 entries = functools.reduce(dict.__getitem__, keys[:-1], scopes[owner].entries)
                 _apply(entries, keys[-1], kind, value)
+
+
+def _put_back(table: dict[str, Any], before: dict[str, Any]) -> None:
+    table.clear()
+    table.update(before)
 
 
 def _class(one: object) -> Any:

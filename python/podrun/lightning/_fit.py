@@ -68,8 +68,8 @@ class Fit:
         self._resume: Resume | None = None
         self._early_saves: dict[Any, int] = {}
         """The checkpoints since the last step, with the validation's batches before each."""
-        self._saves_in_step: list[Any] = []
-        """Those of them from the hooks at the step's end."""
+        self._saves_before_hook: list[Any] = []
+        """Those of them that a hook of the script's module follows."""
         self._undo = ExitStack()
         if self.checkpoint:
             messages.note(f"the training goes on from {self.checkpoint}")
@@ -274,17 +274,23 @@ class Fit:
         return int(self._trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.ready)
 
     def _save_again(self) -> None:
-        """Callbacks save before the plateau schedules and the module's hook at a step's end."""
+        """Callbacks save before the plateau schedules and the module's hooks."""
         trainer = self._trainer
         has_plateau = any(one.reduce_on_plateau for one in trainer.lr_scheduler_configs)
-        hook = trainer.lightning_module.on_train_batch_end
-        has_hook = not hook.__module__.startswith(package_of(trainer).__name__)
         for path, validated in [*self._early_saves.items()]:
             is_stale = trainer.early_stopping_callback and validated != self._validated()
-            if has_plateau or is_stale or (has_hook and path in self._saves_in_step):
+            if has_plateau or is_stale or path in self._saves_before_hook:
                 trainer.save_checkpoint(path)
         self._early_saves.clear()
-        self._saves_in_step.clear()
+        self._saves_before_hook.clear()
+
+    def _is_before_own_hook(self) -> bool:
+        trainer = self._trainer
+        progress = trainer.fit_loop.epoch_loop.batch_progress.current
+        name = "on_validation_end" if trainer.validating else "on_train_batch_end"
+        hook = getattr(trainer.lightning_module, name)
+        is_due = trainer.validating or progress.completed < progress.processed
+        return is_due and not hook.__module__.startswith(package_of(trainer).__name__)
 
     def _remove(self, original: Callable[[Any], None], path: Any) -> None:
         self._early_saves.pop(path, None)
@@ -328,7 +334,7 @@ class Fit:
             progress = self._trainer.fit_loop.epoch_loop.batch_progress.current
             if self._batch is not None and progress.processed == progress.ready:
                 self._early_saves[path] = self._validated()
-                self._saves_in_step += [path] * (progress.completed < progress.processed)
+                self._saves_before_hook += [path] * self._is_before_own_hook()
 
         def save() -> None:
             original(checkpoint, path, **options)

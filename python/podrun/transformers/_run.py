@@ -22,6 +22,7 @@ from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.accelerate import as_member, one_process
 from podrun._training import messages
 from podrun._training.batch import Batch
+from podrun.transformers import _weights as weights
 
 # Transformers keeps this entry of `stateful_callbacks`, and needs nothing of podrun to read it.
 _KEY = "podrun"
@@ -116,6 +117,7 @@ class Run(TrainerCallback):
             "_maybe_log_save_evaluate": self._after_step,
             "_save_checkpoint": self._save,
             "_save_rng_state": self._save_generators,
+            "_issue_warnings_after_load": functools.partial(weights.check_loaded, trainer),
         }
         for name, wrapper in wrappers.items():
             around = functools.partial(wrapper, getattr(trainer, name))
@@ -263,7 +265,7 @@ class Run(TrainerCallback):
         folder = self._folder(trial)
 
         def save() -> None:
-            with as_member():
+            with as_member(), weights.under_own_names(trainer.model):
                 if trainer.args.should_save:
                     # This file comes last, and so marks a whole checkpoint.
                     (folder / _STATE_FILE).unlink(missing_ok=True)

@@ -87,7 +87,8 @@ fn is_python(process: &Process) -> bool {
 
 fn stack(trace: &StackTrace) -> Stack {
     let frames = trace.frames.iter().rev();
-    let locals = frames.clone().flat_map(|frame| frame.locals.iter().flatten());
+    let working = frames.clone().filter(|frame| !Stack::is_for_waiting(&frame.filename));
+    let locals = working.flat_map(|frame| frame.locals.iter().flatten());
     let values: Vec<_> = locals.map(|local| &local.repr).collect();
     Stack {
         is_of_child: false,

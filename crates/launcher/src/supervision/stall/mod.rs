@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use podrun_console::{Error, FailureKind};
 use podrun_layout::{Instance, ranges};
-use podrun_protocol::Sample;
+use podrun_protocol::{Sample, Stack};
 use podrun_rendezvous::InstanceStatus;
 
 use self::report::StallReport;
@@ -183,11 +183,17 @@ fn is_at_prompt(sample: &Sample) -> bool {
     frames.any(|frame| frame.contains("/pdb.py:") && frame.ends_with("interaction"))
 }
 
+/// A helper that idles, such as a loader's worker or a progress bar's thread, wakes now and then.
+fn telling(stacks: &[Stack]) -> impl Iterator<Item = &Stack> {
+    let is_idle = |stack: &Stack| stack.frames.last().is_some_and(|it| Stack::is_for_waiting(it));
+    stacks.iter().take(1).chain(stacks.iter().skip(1).filter(move |stack| !is_idle(stack)))
+}
+
 fn has_moved((old, new): (&Sample, &Sample)) -> bool {
     match (&old.stacks, &new.stacks) {
         // Without stacks to compare, any thread's I/O counts.
         (_, Some(none)) if none.is_empty() => old.io_bytes != new.io_bytes,
-        (Some(old), Some(new)) => old != new,
+        (Some(old), Some(new)) => !telling(old).eq(telling(new)),
         _ => false,
     }
 }
