@@ -18,7 +18,11 @@ REFUSALS = {
         "gather": "calls `accelerator.gather` inside a micro-batch",
         "lost_weights": "has no transformer.wpe.weight",
     },
-    "lightning": {"strategy": "deepspeed_stage_2 exact", "average": "`self.num_trained` from its"},
+    "lightning": {
+        "strategy": "deepspeed_stage_2 exact",
+        "average": "`self.num_trained` from its",
+        "combined": "share out a CombinedLoader",
+    },
     "accelerate": {
         "gather": "gathers from other processes",
         "counter": "`steps` counts the turns",
@@ -54,13 +58,17 @@ def test_a_script_has_the_same_bits_on_three_instances_and_alone(framework, resu
 
     refusals = {"batch": "size of 3 does not divide the global batch of 20"} | REFUSALS[framework]
     more = "other_seed like_one_process plain_resume unbroken resumed"
-    more += " from_an_epochs_last_step from_a_validation" * (framework == "lightning")
+    more += " from_an_epochs_last_step from_a_validation with_own_sampler" * (
+        framework == "lightning"
+    )
     refused = " ".join(f"refused_{name}" for name in refusals)
     alone = results("FORM=named", framework, f"{names} {more} {refused}")
     assert [three[name] for name in names.split()] == [alone[name] for name in names.split()]
     assert alone["resumed"] == alone["unbroken"]
     assert alone.get("from_an_epochs_last_step", alone["unbroken"]) == alone["unbroken"]
-    assert alone.get("from_a_validation", True)
+    assert [alone.get(name, True) for name in ("from_a_validation", "with_own_sampler")] == [
+        True
+    ] * 2
     assert alone["other_seed"] != alone["unbroken"]
     assert alone["plain_resume"] == 4
     assert max(alone["like_one_process"]) < 1e-4

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import random
 
 import deaths
 import torch
@@ -284,6 +285,34 @@ def from_a_validation():
         return digest(module)
 
     return train(None) == train("output/lowered/epoch=0-step=2.ckpt")
+
+
+def with_own_sampler():
+    class Buckets(torch.utils.data.Sampler):
+        def __init__(self):
+            self.batch_size, self.random = 4, random.Random(1)
+            self.batches = [[*range(at, at + 4)] for at in range(0, 44, 4)]
+
+        def __len__(self):
+            return len(self.batches)
+
+        def __iter__(self):
+            self.random.shuffle(self.batches)
+            return iter(self.batches)
+
+    def train(checkpoint):
+        saving = pl.callbacks.ModelCheckpoint("output/own", every_n_train_steps=4, save_top_k=-1)
+        trainer = trainer_for("own", callbacks=[saving], enable_checkpointing=True, max_epochs=3)
+        loader = DataLoader(Points(), batch_sampler=Buckets())
+        trainer.fit(module := Classifier(), loader, ckpt_path=checkpoint)
+        return digest(module)
+
+    return train(None) == train("output/own/epoch=1-step=4.ckpt")
+
+
+def refused_combined():
+    combined = pl.utilities.CombinedLoader(dict(enumerate(loaders())), "min_size")
+    trainer_for("refused").validate(Classifier(), combined)
 
 
 def from_an_epochs_last_step():

@@ -17,6 +17,7 @@ from torch.utils.data import (
 import podrun
 from podrun import _exchange, _native, _recovery
 from podrun._data.position import Position
+from podrun._exact.collected import is_of_script
 from podrun._training.batch import Batch
 from podrun.torch._loader import Loader
 
@@ -92,6 +93,16 @@ class StockLoader(Loader):
         if isinstance(self.dataset, IterableDataset):
             return -(-batch.num_samples // (batch_size(self.original) or 1))
         return batch._num_micro_batches
+
+    def drawn_order(self) -> dict[int, Any]:
+        """By its epoch, what a sampler of the script's has given, which it would not give again."""
+        samplers: Any = map(type, (self.original.sampler, self.original.batch_sampler))
+        passes = self._position.waiting[-1:] if any(map(is_of_script, samplers)) else []
+        drawn = {one.epoch: one.source_pass.origin for one in passes if one.source_pass}
+        return drawn or self._origins
+
+    def take_order(self, drawn: dict[int, Any]) -> None:
+        self._origins = {epoch: one for epoch, one in drawn.items() if one is not None}
 
     def key_by_number(self) -> None:
         """Keys random draws by a batch's number in the epoch, so that `count` does not matter."""

@@ -17,6 +17,7 @@ from torch.nn.utils import prune
 
 import podrun
 from podrun._exact.collected import FRAMEWORKS, held_objects, is_of_script
+from podrun._exact.loader import StockLoader
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
 from podrun._values import attributes, encoding, kinds
 from podrun._values.decoding import Decoder
@@ -33,8 +34,13 @@ _WRAPPED = ("dataset", "datasets", "sampler", "data_collator", "transform", "tra
 class ScriptState:
     """Make it before the hooks for the training's start. `owners` are the script's objects."""
 
-    def __init__(self, model: nn.Module, owners: Callable[[], Mapping[str, object]]) -> None:
-        self._model, self._roots = model, owners
+    def __init__(
+        self,
+        model: nn.Module,
+        owners: Callable[[], Mapping[str, object]],
+        loader: Callable[[], StockLoader],
+    ) -> None:
+        self._model, self._roots, self._loader = model, owners, loader
         present = self._present()
         self._first = {key: _summary(value) for key, value in present.items()}
         self._first_ids = {key: id(value) for key, value in present.items() if value is not None}
@@ -68,7 +74,8 @@ class ScriptState:
         }
         now = self._flags() | self._modes
         flags = {key: one for key, one in now.items() if one != self._first_flags.get(key, one)}
-        parts = {"values": values, "flags": flags, "pruned": dict(self._pruned())}
+        parts: dict[str, Any] = {"values": values, "flags": flags, "pruned": dict(self._pruned())}
+        parts["order"] = self._loader().drawn_order()
         text, stored = encoding.encode(parts)
         # `torch.save` refuses a view of bytes beside the tensor itself.
         tensors = {one.name: torch.as_tensor(one.read()).to("cpu", copy=True) for one in stored}
@@ -79,6 +86,7 @@ class ScriptState:
             return
         decoder, owners = Decoder(_Stored(saved)), self._owners()
         decoder.filled = {*map(encoding.address, self._model.state_dict().values())}
+        self._loader().take_order(decoder.decode(decoder.tree["order"]))
         modules = self._modules()
         for key, (weight, mask, product) in decoder.decode(decoder.tree["pruned"]).items():
             owner, _, name = key.rpartition(":")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+import podrun
 from podrun import _recovery
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactEvaluation
@@ -72,6 +73,11 @@ class Loop:
         self, original: Callable[..., None], turn: _Turn, number: int, loader: int, iterator: None
     ) -> None:
         assert self._evaluation
+        if not isinstance(turn, _Turn):
+            raise podrun.Error(
+                "podrun cannot share out a CombinedLoader that joins its loaders' batches; give "
+                "a list of loaders, or one over torch.utils.data.StackDataset"
+            )
         if self._open and self._open[0] is not turn.batch:
             self._share()
         self._open, progress = (turn.batch, loader), self._loop.batch_progress

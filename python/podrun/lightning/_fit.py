@@ -134,7 +134,9 @@ class Fit:
 
     def _begin(self, original: Callable[[], None]) -> None:
         self._resume = Resume(
-            self._trainer, self._saved, lambda: self.steps and self.steps.original
+            self._trainer,
+            self._saved,
+            lambda: self.steps.loader if self.steps is not None else None,
         )
         self._saved = {}
         original()

@@ -11,11 +11,11 @@ from podrun._patches.lightning import package_of
 
 
 class Resume:
-    """`saved` is podrun's part of the checkpoint. `loader` returns the script's training loader."""
+    """`saved` is podrun's part of the checkpoint. `loader` returns the training's present one."""
 
     def __init__(self, trainer: Any, saved: dict[str, Any], loader: Callable[[], Any]) -> None:
         self._trainer, self._saved, self._loader = trainer, saved, loader
-        self.script = ScriptState(trainer.lightning_module, self._script_objects)
+        self.script = ScriptState(trainer.lightning_module, self._script_objects, loader)
         self._begun_epoch: int | None = None
 
     def begin(self) -> None:
@@ -76,4 +76,6 @@ class Resume:
         usual = package.Callback.state_dict
         own = (one for one in self._trainer.callbacks if type(one).state_dict is usual)
         is_usual = module and type(module).state_dict is package.LightningDataModule.state_dict
-        return by_class(own, package.__name__) | of_data(self._loader(), module=is_usual and module)
+        return by_class(own, package.__name__) | of_data(
+            self._loader().original, module=is_usual and module
+        )

@@ -128,7 +128,9 @@ class Run(TrainerCallback):
         return self
 
     def _begin(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        self._script = ScriptState(self._trainer.model, self._script_objects)
+        steps = self.steps
+        assert steps is not None
+        self._script = ScriptState(self._trainer.model, self._script_objects, lambda: steps.loader)
         control = original(*arguments, **options)
         self._script.begin()
         self._restore_script()
