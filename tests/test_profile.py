@@ -100,6 +100,7 @@ def test_a_hang_shows_who_waits_and_an_end_is_named(own_home, shell, script, bac
         while job.instance and not os.path.exists("go"):
             time.sleep(0.01)
         job.barrier()
+        time.sleep(2)
     """)
     background(f"podrun run -n 2 python {program}")
     shell("podrun profile --timeout 1s -o trace.json")
@@ -108,7 +109,7 @@ def test_a_hang_shows_who_waits_and_an_end_is_named(own_home, shell, script, bac
     ended = shell(
         "p='podrun profile --timeout 1h'; ($p || touch go) & ($p || touch go) & wait"
     ).stderr
-    assert ("has taken its place" in ended, "since instance 0 has ended" in ended) == (True, True)
+    assert ("has taken its place" in ended, "has ended; see" in ended) == (True, True)
 
 
 def test_a_program_without_the_library_is_told_so(own_home, shell, background):

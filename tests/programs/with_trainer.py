@@ -202,7 +202,8 @@ def experts():
         trainer.train(checkpoint)
         return digest(trainer.model)
 
-    assert (unbroken := train(None)) == train("output/experts/checkpoint-2")
+    unbroken = train(None)
+    assert unbroken == train("output/experts/checkpoint-2")
     return unbroken
 
 

@@ -9,12 +9,14 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
+use std::time::Duration;
 
 use podrun_layout::Instance;
 use podrun_process::user_socket::{self, is_same_user};
 use podrun_protocol::{AgentEvent, DebuggerEvent, Link};
 
 const MAX_NUMBER_BYTES: u64 = 16;
+const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub(crate) struct Debuggers {
@@ -48,9 +50,9 @@ impl Debuggers {
         let (mut reader, mut number) = (BufReader::new(&*stream), String::new());
         (&mut reader).take(MAX_NUMBER_BYTES).read_line(&mut number).ok()?;
         let instance = Instance(number.trim().parse().ok()?);
-        // Another process of the instance, such as a loader's worker, may be at a prompt already.
-        if !Arc::ptr_eq(self.streams().entry(instance).or_insert(Arc::clone(&stream)), &stream) {
-            return None;
+        // The instance's last turn may not be over yet, or a loader's worker be at a prompt.
+        while !Arc::ptr_eq(self.streams().entry(instance).or_insert(Arc::clone(&stream)), &stream) {
+            thread::sleep(POLL);
         }
         let tell = |event| drop(link.send(&AgentEvent::Debugger(instance, event)));
         tell(DebuggerEvent::WantsTurn);
