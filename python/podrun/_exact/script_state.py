@@ -187,6 +187,9 @@ def of_data(loader: Any, **more: object) -> dict[str, object]:
         below: dict[str, object] = {}
         for name, one in level.items():
             kind: Any = type(one)
+            # A resume reads a stream again from its epoch's start, which would advance it twice.
+            if isinstance(one, torch.utils.data.IterableDataset):
+                continue
             if kind is list and len(one) <= _MAX_WRAPPED:
                 below |= {f"{name}.{index}": item for index, item in enumerate(one)}
             elif is_of_script(kind) and encoding.attributes_of(one):
