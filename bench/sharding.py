@@ -132,6 +132,9 @@ def instance(row: str, options: argparse.Namespace, directory: str) -> None:
                 kept: list[Any] = []
                 copies.append(timed(lambda: kept.extend(one.clone() for one in part)))  # noqa: B023
                 kept.clear()
+                # Without a step, the save would wait for an optimizer that seems to accumulate.
+                optimizer.step()
+                optimizer.zero_grad()
                 pauses.append(timed(checkpoints.after_step))
                 checkpoints.save()
         figures |= {"pause": statistics.median(pauses), "copy": statistics.median(copies)}
