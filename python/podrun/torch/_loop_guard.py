@@ -77,16 +77,13 @@ class LoopGuard:
             )
 
     def note_no_gradients(self) -> None:
-        self._after_empty_step = self._gradient_versions()
-
-    def _gradient_versions(self) -> list[tuple[int, int] | None]:
-        gradients = (one.grad for one in self._parameters)
-        return [None if one is None else (id(one), one._version) for one in gradients]
+        self._after_empty_step = _gradients.marks(self._parameters)
 
     def _has_late_gradients(self) -> bool:
         if self._after_empty_step is None:
             return False
-        rows = zip(self._parameters, self._after_empty_step, self._gradient_versions(), strict=True)
+        marks = _gradients.marks(self._parameters)
+        rows = zip(self._parameters, self._after_empty_step, marks, strict=True)
         changed = (one.grad for one, old, new in rows if new != old)
         return any(one is not None and one.to_dense().any() for one in changed)
 

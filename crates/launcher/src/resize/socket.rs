@@ -11,6 +11,8 @@ use podrun_net::message;
 use podrun_process::user_socket;
 use serde::{Deserialize, Serialize};
 
+use crate::profile::untimely;
+
 /// A client has this long to send its request, and to take the answer.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -45,8 +47,7 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        let why = "the job is starting, restarting or ending; try again once it trains";
-        self.answer(&Err(refusal(Error::new(why))));
+        self.answer(&Err(refusal(untimely())));
     }
 }
 
