@@ -173,7 +173,7 @@ def test_only_an_own_generator_that_is_drawn_from_gets_a_warning(capfd):
         return model(rows * noise).sum(), len(rows)
 
     train(nn.Linear(3, 1), loss)
-    named = re.findall(r"warning: the function draws from (\w+), a gen", capfd.readouterr().err)
+    named = re.findall(r"warning: a micro-batch draws from (\w+), a gen", capfd.readouterr().err)
     assert sorted(named) == ["of_numpy", "of_python", "of_torch"] * (job.instance == 0)
 
 

@@ -74,6 +74,14 @@ def test_a_count_of_tokens_weighs_the_micro_batches():
     assert step.means["loss"] == pytest.approx(expected.item())
 
 
+def test_a_draw_from_an_own_generator_gets_a_warning(capfd):
+    model, noise = network(), torch.Generator()
+    (batch,) = loader_of(*samples())
+    for inputs, labels in Replicas(model).micro_batches(batch):
+        F.cross_entropy(model(inputs + torch.randn(6, generator=noise)), labels).backward()
+    assert ("draws from noise, a generator" in capfd.readouterr().err) == (job.instance == 0)
+
+
 def twice(model, inputs, labels):
     F.cross_entropy(model(inputs), labels).backward()
     model(inputs).square().mean().backward()

@@ -1,6 +1,7 @@
 """Scripts for Accelerate's loop. See `stock.py`."""
 
 import math
+import random
 from pathlib import Path
 
 import accelerate
@@ -98,10 +99,11 @@ def plain(data=None, **own):
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
     next(iter(loader))
+    scales = random.Random(0)
     for _ in range(2):
         for step, (points, labels) in enumerate(loader):
             optimizer.zero_grad()
-            accelerator.backward(cross_entropy(model(points), labels))
+            accelerator.backward(cross_entropy(model(points * scales.random()), labels))
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             if (step + 1) % accelerator.gradient_accumulation_steps == 0:
                 optimizer.step()

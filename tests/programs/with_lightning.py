@@ -1,10 +1,12 @@
 """Scripts for Lightning's Trainer. See `stock.py`."""
 
+import argparse
 import importlib
 import os
 import random
 
 import deaths
+import numpy as np
 import torch
 import torchmetrics
 from stock import GLOBAL_BATCH, IS_NAMED, NAMED, Points, Stream, digest, flat, interrupt, main, net
@@ -180,6 +182,58 @@ def collecting():
     assert (module.calls, module.keeping.labels, len(module.batches)) == (2 * 12, labels, 6)
     assert abs(module.meter.average - sum(labels) / 17) < 1e-6
     return digest(found, module.last["labels"], module.sample)
+
+
+NOISE = np.random.default_rng(0)
+LOSSES, NUM_SAMPLES = [], 0
+
+
+def with_variables():
+    """Its state is in globals, a closure, a class and its options, and it has own generators."""
+    root = f"output/variables_{os.environ.get('WORLD_SIZE')}"
+
+    def train(name, checkpoint=None):
+        global NUM_SAMPLES
+        options = argparse.Namespace(name=name, num_batches=0)
+        LOSSES[:], NUM_SAMPLES, weight, is_warm = [], 0, 1.0, False
+
+        class Mixing(Classifier):
+            num_epochs = 0
+
+            def training_step(self, batch, batch_idx):
+                global NUM_SAMPLES
+                points = batch[0] + torch.randn(128, generator=self.noise) * float(NOISE.beta(1, 1))
+                loss = super().training_step((points, batch[1]), batch_idx)["loss"]
+                self.kept, self.term = loss, loss.detach() / 8
+                total = loss * (weight + is_warm + Mixing.num_epochs)
+                total += self.term
+                LOSSES.append(loss.item())
+                NUM_SAMPLES += len(points)
+                options.num_batches += 1
+                return total
+
+            def on_train_batch_end(self, *_):
+                nonlocal weight, is_warm
+                assert self.term.item() == LOSSES[-1] / 8
+                weight, is_warm = 1 / (1 + sum(LOSSES)), is_warm or self.global_step == 1
+
+            def on_train_epoch_end(self):
+                Mixing.num_epochs += 1
+
+        saving = pl.callbacks.ModelCheckpoint(
+            f"{root}/{name}", "{step}", every_n_train_steps=4, save_top_k=-1
+        )
+        trainer = trainer_for("variables", callbacks=[saving], enable_checkpointing=True)
+        module = Mixing()
+        module.noise = torch.Generator().manual_seed(1)
+        trainer.fit(module, loaders()[0], ckpt_path=checkpoint)
+        assert (len(LOSSES), NUM_SAMPLES, options.num_batches) == (2 * 12, 2 * 46, 2 * 12)
+        assert options.name == name
+        return digest(module, LOSSES)
+
+    unbroken = train("unbroken")
+    assert unbroken == train("resumed", f"{root}/unbroken/step=4.ckpt")
+    return unbroken
 
 
 def plateau_resumes():

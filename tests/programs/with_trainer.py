@@ -207,6 +207,37 @@ def experts():
     return unbroken
 
 
+def with_variables():
+    """A plain function computes its loss, from variables that it and a callback change."""
+
+    def train(checkpoint):
+        losses, smoothing, noise = [], 0.0, torch.Generator().manual_seed(0)
+
+        def loss_of(outputs, labels, num_items_in_batch):
+            logits = outputs.logits + torch.randn(64, generator=noise)
+            loss = torch.nn.functional.cross_entropy(
+                logits.mT, labels, reduction="sum", label_smoothing=smoothing
+            )
+            losses.append(loss.item())
+            return loss / num_items_in_batch
+
+        class Smoothing(transformers.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                nonlocal smoothing
+                smoothing = sum(losses) % 0.5
+
+        own = {"save_strategy": "steps", "save_steps": 2, "max_steps": 3}
+        more = NAMED | {"compute_loss_func": loss_of}
+        trainer = language("variables", more=more, callbacks=[Smoothing()], **own)
+        trainer.train(checkpoint)
+        assert len(losses) == 12
+        return digest(trainer.model, losses)
+
+    unbroken = train(None)
+    assert unbroken == train("output/variables/checkpoint-2")
+    return unbroken
+
+
 def refused_lost_weights():
     import safetensors.torch
 

@@ -1,18 +1,16 @@
-"""Shares what micro-batches collect in the attributes of a script's objects, such as its outputs.
+"""Shares what micro-batches collect in a script's attributes and variables, such as its outputs.
 
 Each micro-batch starts from the values before its step. Afterwards every instance applies the
 changes of all, in order, and so holds what one process would.
 """
 
 import copy
-import dis
 import functools
-import inspect
-import sys
-import sysconfig
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import islice
 from numbers import Number
 from typing import Any, Literal, NamedTuple
@@ -23,22 +21,27 @@ from torch import Tensor
 
 import podrun
 from podrun._exact import meters
+from podrun._exact.script_code import Updates, class_of, held_objects, is_of_script, updates_of
+from podrun._exact.variables import Variables
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
+from podrun._training import messages
+from podrun._values.encoding import NAMESPACES
 from podrun.torch._packing import packed, unpacked
+from podrun.torch._reachable import GENERATORS
+from podrun.torch._user_generators import UserGenerators
 
 # In a larger dictionary, only new keys are noticed.
 _MAX_LEN = 64
 _MAX_DEPTH = 2
 # Larger tensors that a micro-batch assigns are taken for its scratch space, but for the first.
 _MAX_NUMEL = 4096
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-FRAMEWORKS = {"builtins", "lightning", "pytorch_lightning", "torch", "transformers"}
+_VARIABLES = "variables"
 
 
 class Change(NamedTuple):
     path: tuple[Any, ...]
     """The owner's name, its attribute, and the keys below that."""
-    kind: Literal["extend", "join", "add", "count", "set", "update"]
+    kind: Literal["extend", "join", "add", "count", "set", "update", "draw"]
     value: Any
 
 
@@ -53,54 +56,84 @@ class Collected:
             for path, one in model.named_modules() if isinstance(model, torch.nn.Module) else ():
                 if "dynamic" in str(vars(one).get("rope_type")):
                     self._rescaling.append(one)
-                if one is not owner and (one is model or is_of_script(_class(one))):
+                if one is not owner and (one is model or is_of_script(type(one))):
                     self._submodules[f"{name}'s model.{path}"] = one
+        self._variables = Variables([*owners.values(), *self._submodules.values()])
 
     def _parts(self) -> tuple[dict[str, "_Scope"], dict[str, Any]]:
         """Returns the scopes and the meters. Scripts often make a new meter for each epoch."""
-        scopes, found, helpers = {}, {}, dict(self._submodules)
-        seen = {*map(id, self._owners.values())}
+        scopes, found = {}, {}
+        helpers = {path: (one, set[str]()) for path, one in self._submodules.items()}
         for name, owner in self._owners.items():
-            scopes[name] = _Scope(vars(owner), _updates(_class(owner)), True)
-            if isinstance(owner, torch.nn.Module):
-                scopes[f"{name}'s buffers"] = scopes[name]._replace(entries=owner._buffers)
-                own = (item for item in owner._modules.items() if is_of_script(_class(item[1])))
-                helpers.update({f"{name}'s model.{path}": one for path, one in own})
-            for path, one in held_objects(name, vars(owner)):
+            scopes[name] = _Scope(vars(owner), updates_of(class_of(owner)), True)
+        scopes[_VARIABLES] = _Scope(self._variables, self._variables.updates, True)
+        seen = {*map(id, self._owners.values())}
+        for name, (entries, updates, _) in scopes.items():
+            for path, one in held_objects(name, entries):
                 if id(one) not in seen and not isinstance(one, torch.nn.Module):
                     seen.add(id(one))
-                    if meters.is_meter(one, _updates(_class(one)).added):
+                    if meters.is_meter(one, updates_of(class_of(one)).added):
                         found[path] = one
-                    elif is_of_script(_class(one)):
-                        helpers[path] = one
-        for path, one in helpers.items():
-            scopes[path] = _Scope(vars(one), _updates(_class(one)), False)
+                    elif is_of_script(type(one)) or type(one) in NAMESPACES:
+                        helpers[path] = one, updates.inside
+        for name, owner in self._owners.items():
+            if isinstance(owner, torch.nn.Module):
+                scopes[f"{name}'s buffers"] = scopes[name]._replace(entries=owner._buffers)
+                for path, one in owner._modules.items():
+                    if is_of_script(type(one)):
+                        helpers[f"{name}'s model.{path}"] = one, scopes[name].updates.inside
+        for path, (one, added) in helpers.items():
+            own = updates_of(class_of(one))
+            scopes[path] = _Scope(vars(one), replace(own, added=own.added | added), False)
         return scopes, found
 
     @contextmanager
-    def isolated(self, changes: list[Change]) -> Iterator[None]:
+    def isolated(self, changes: list[Change], seed: int) -> Iterator[None]:
         """Wraps a micro-batch. It undoes that one's changes, and adds them to `changes`."""
         (scopes, found), calls = self._parts(), defaultdict[str, list[meters.Call]](list)
         watches = [_watch((name,), *scope) for name, scope in scopes.items()]
+        generators = UserGenerators(known := _generators(scopes))
         with ExitStack() as stack:
+            stack.enter_context(generators.preserved())
+            generators.seed(seed)
             for table in (it for one in self._rescaling for it in (vars(one), one._buffers)):
                 stack.callback(_put_back, table, dict(table))
             for name, meter in found.items():
                 stack.enter_context(meters.recorded(meter, calls[name]))
             yield
-        own = [one for watch in watches for one in watch()]
+            own = [Change((name,), "draw", first) for name, first in generators.drawn().items()]
+        for name in _generators(scopes).keys() - known.keys():
+            messages.not_repeatable(
+                f"each instance makes the generator {name} in its first micro-batch, so the "
+                "result depends on the layout; make it before the training starts"
+            )
+        own += [one for watch in watches for one in watch()]
         own += [Change((name,), "update", call) for name in calls for call in calls[name]]
         changes += [one._replace(value=packed(one.value)) for one in own]
 
     def apply(self, changes: Iterable[Change]) -> None:
         scopes, found = self._parts()
+        drawn = []
         for (owner, *keys), kind, value in changes:
             value = unpacked(value, self._device)
-            if kind == "update":
+            if kind == "draw":
+                drawn.append((owner, value))
+            elif kind == "update":
                 found[owner].update(*value[0], **value[1])
             else:
-                entries = functools.reduce(dict.__getitem__, keys[:-1], scopes[owner].entries)
+                entries = functools.reduce(operator.getitem, keys[:-1], scopes[owner].entries)
                 _apply(entries, keys[-1], kind, value)
+        if drawn:
+            UserGenerators(_generators(scopes)).check_alike(drawn)
+
+
+def _generators(scopes: Mapping[str, "_Scope"]) -> dict[str, Any]:
+    return {
+        key if name == _VARIABLES else f"{name}.{key}": one
+        for name, scope in scopes.items()
+        for key, one in scope.entries.items()
+        if type(one) in GENERATORS
+    }
 
 
 def _put_back(table: dict[str, Any], before: dict[str, Any]) -> None:
@@ -108,36 +141,7 @@ def _put_back(table: dict[str, Any], before: dict[str, Any]) -> None:
     table.update(before)
 
 
-def _class(one: object) -> Any:
-    """To mypy, a `type` is no key for a cache."""
-    return type(one)
-
-
-def held_objects(name: str, entries: dict[str, Any]) -> Iterator[tuple[str, object]]:
-    """Yields the objects in attributes, and in small dictionaries there."""
-    for key, held in entries.items():
-        is_small = isinstance(held, dict) and len(held) <= _MAX_LEN
-        if key not in BUILT_IN_ATTRIBUTES:
-            for inner, one in held.items() if is_small else [(None, held)]:
-                if _may_collect(_class(one)) and hasattr(one, "__dict__"):
-                    yield f"{name}.{key}[{inner}]", one
-
-
-@functools.cache
-def _may_collect(kind: type) -> bool:
-    is_framework = kind.__module__.partition(".")[0] in FRAMEWORKS
-    return not is_framework and (is_of_script(kind) or bool(_updates(kind).added))
-
-
-@functools.cache
-def is_of_script(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_ours = kind.__module__.partition(".")[0] == "podrun"
-    is_library = not file or file.startswith(_LIBRARIES) or "-packages/" in file or is_ours
-    return kind.__module__ == "__main__" or not is_library
-
-
-def _apply(entries: dict[Any, Any], key: Any, kind: str, value: Any) -> None:
+def _apply(entries: MutableMapping[Any, Any], key: Any, kind: str, value: Any) -> None:
     if kind == "extend" and key in entries:
         entries[key].extend(value)
     elif kind == "join":
@@ -149,45 +153,15 @@ def _apply(entries: dict[Any, Any], key: Any, kind: str, value: Any) -> None:
         entries[key] = entries[key] + value if kind == "add" and key in entries else value
 
 
-class _Updates(NamedTuple):
-    """The attributes that a class's methods compute from their own old value."""
-
-    added: set[str]
-    others: set[str]
-    defaults: dict[str, Number]
-    """Of those added to, the ones that start as attributes of the class."""
-
-
 class _Scope(NamedTuple):
-    entries: dict[str, Any]
-    updates: _Updates
+    entries: MutableMapping[str, Any]
+    updates: Updates
     shares_assignments: bool
     """Below the owners, an assignment is usually part of a cache, which each instance fills."""
 
 
-@functools.cache
-def _updates(kind: type) -> _Updates:
-    """Reads the code, since two values do not tell `total += x` from `last = x`."""
-    updates = _Updates(set(), set(), {})
-    own = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in FRAMEWORKS)
-    for method in (one for base in own for one in vars(base).values() if inspect.isfunction(one)):
-        lines = defaultdict[object, list[dis.Instruction]](list)
-        for instruction in dis.get_instructions(inspect.unwrap(method)):
-            lines[instruction.positions and instruction.positions.lineno].append(instruction)
-        for line in lines.values():
-            read = [one.argval for one in line if one.opname == "LOAD_ATTR"]
-            if any(one.argrepr in ("+=", "-=") for one in line):
-                updates.added.update(read[:1])
-            else:
-                written = {one.argval for one in line if one.opname == "STORE_ATTR"}
-                updates.others.update(written.intersection(read))
-    defaults = {name: inspect.getattr_static(kind, name, None) for name in updates.added}
-    updates.defaults.update({key: one for key, one in defaults.items() if isinstance(one, Number)})
-    return updates
-
-
 def _watch(
-    path: tuple[Any, ...], entries: dict[Any, Any], updates: _Updates, shares_assignments: bool
+    path: tuple[Any, ...], entries: Any, updates: Updates, shares_assignments: bool
 ) -> Callable[[], Iterator[Change]]:
     """Returns a function that yields the changes since now, and undoes them."""
     is_top, size = len(path) == 1, len(entries)
@@ -203,9 +177,16 @@ def _watch(
     def attribute(key: Any) -> Any:
         return key if is_top else path[1]
 
-    for key, one in held.items() if updates.added else ():
-        if attribute(key) in updates.added and isinstance(one, Tensor | np.ndarray):
-            entries[key] = one.detach().clone() if isinstance(one, Tensor) else copy.copy(one)
+    # A `+=` works in place on these. A copy of a weight would get no gradient.
+    copies = {
+        key: one.detach().clone() if isinstance(one, Tensor) else copy.copy(one)
+        for key, one in (held.items() if updates.added else ())
+        if attribute(key) in updates.added
+        and isinstance(one, Tensor | np.ndarray)
+        and not isinstance(one, torch.nn.Parameter)
+    }
+    for key, one in copies.items():
+        entries[key] = one
 
     def is_shared(new: object, is_added: bool) -> bool:
         """Whether a new entry is a result."""
@@ -214,8 +195,11 @@ def _watch(
         return shares_assignments or is_added or type(new) is list
 
     def changes() -> Iterator[Change]:
-        new_keys = [*islice(reversed(entries), max(len(entries) - size, 0))]
-        for key in reversed(new_keys):
+        if is_top:
+            new_keys = [key for key in entries if not (key in held or key in BUILT_IN_ATTRIBUTES)]
+        else:
+            new_keys = [*islice(reversed(entries), max(len(entries) - size, 0))][::-1]
+        for key in new_keys:
             is_added, new = attribute(key) in updates.added, entries[key]
             if is_top and key in updates.defaults:
                 del entries[key]
@@ -235,11 +219,15 @@ def _watch(
                     yield Change((*path, key), "extend", old[length:])
                     del old[length:]
                 continue
+            if key in copies and new is copies[key] and (new == old).all():
+                entries[key] = old
+                continue
             is_state = old is not None if shares_assignments else isinstance(old, float)
             if attribute(key) in updates.others and is_state:
+                name = attribute(key) if path[0] == _VARIABLES else f"self.{attribute(key)}"
                 raise podrun.Error(
-                    f"each micro-batch computes `self.{attribute(key)}` from its old value, which "
-                    "would follow the layout; use `+=` for a sum, or update it between steps"
+                    f"each micro-batch computes `{name}` from its old value, which would follow "
+                    "the layout; use `+=` for a sum, or update it between steps"
                 )
             is_added = attribute(key) in updates.added and isinstance(
                 old, Number | Tensor | np.ndarray

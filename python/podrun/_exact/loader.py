@@ -17,7 +17,7 @@ from torch.utils.data import (
 import podrun
 from podrun import _exchange, _native, _recovery
 from podrun._data.position import Position
-from podrun._exact.collected import is_of_script
+from podrun._exact.script_code import is_of_script
 from podrun._training.batch import Batch
 from podrun.torch._loader import Loader
 

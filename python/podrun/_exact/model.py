@@ -131,7 +131,7 @@ class ExactStep:
     @contextmanager
     def running(self, micro_batch: MicroBatch) -> Iterator[None]:
         self._result, changes = None, list[Change]()
-        with self._step.running(micro_batch), self._collected.isolated(changes):
+        with self._step.running(micro_batch), self._collected.isolated(changes, micro_batch.seed):
             yield
         if changes or self._result:
             self._step.told[micro_batch.index] = changes, self._result
@@ -177,7 +177,7 @@ class ExactEvaluation:
             _randomness.preserved([self._device]),
             entered(micro_batch.seed, self._device),
             self._metrics.isolated(micro_batch.index),
-            self._collected.isolated(changes := list[Change]()),
+            self._collected.isolated(changes := list[Change](), micro_batch.seed),
         ):
             result = function(micro_batch.data)
         self._found[micro_batch.index] = changes, packed(result)

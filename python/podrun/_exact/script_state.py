@@ -7,17 +7,19 @@ pruned. Only changes are saved, so a resumed script is free to give the rest new
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import podrun
-from podrun._exact.collected import FRAMEWORKS, held_objects, is_of_script
 from podrun._exact.loader import StockLoader
+from podrun._exact.script_code import held_objects, is_of_framework, is_of_script
+from podrun._exact.variables import Variables
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
 from podrun._values import attributes, encoding, kinds
 from podrun._values.decoding import Decoder
@@ -41,7 +43,9 @@ class ScriptState:
         loader: Callable[[], StockLoader],
     ) -> None:
         self._model, self._roots, self._loader = model, owners, loader
+        self._variables = Variables([model, *self._script_roots()])
         present = self._present()
+        self._first_settings = {key: _settings(value) for key, value in present.items()}
         self._first = {key: _summary(value) for key, value in present.items()}
         self._first_ids = {key: id(value) for key, value in present.items() if value is not None}
         self._first_flags = self._flags()
@@ -63,18 +67,23 @@ class ScriptState:
         changed = {
             key: one for key, one in present.items() if _summary(one) != self._first.get(key)
         }
-        kept = ((key, one) for key, one in changed.items() if not self._is_cache(key, one))
-        values = {key: one for key, one in kept if _is_savable(one)}
+        kept = {key: one for key, one in changed.items() if not self._is_cache(key, one)}
+        kept = {key: one for key, one in kept.items() if _fingerprint(one)}
         # A flag may say that a file or a client has been opened, which a new process must do again.
-        opened = {key.rpartition(":")[0] for key in changed.keys() - values.keys()}
+        opened = {key.rpartition(":")[0] for key in changed.keys() - kept.keys()}
         values = {
             key: one
-            for key, one in values.items()
-            if not (isinstance(one, bool) and key.rpartition(":")[0] in opened)
+            for key, one in kept.items()
+            if _is_state(one) and not (isinstance(one, bool) and key.rpartition(":")[0] in opened)
         }
         now = self._flags() | self._modes
         flags = {key: one for key, one in now.items() if one != self._first_flags.get(key, one)}
         parts: dict[str, Any] = {"values": values, "flags": flags, "pruned": dict(self._pruned())}
+        parts["unchanged"] = {
+            key: [name for name, _ in self._first_settings[key].items() & _settings(one).items()]
+            for key, one in values.items()
+            if self._first_settings.get(key)
+        }
         parts["order"] = self._loader().drawn_order()
         text, stored = encoding.encode(parts)
         # `torch.save` refuses a view of bytes beside the tensor itself.
@@ -97,12 +106,18 @@ class ScriptState:
             # The next pruning goes by this, which is from before the last step.
             setattr(modules[owner], name, product)
         nodes = decoder.entries(decoder.tree["values"])
+        unchanged = decoder.decode(decoder.tree["unchanged"])
         # A list may hold the tensors of a module beside it, and must fill them itself.
         for key in sorted(nodes, key=lambda key: "$stateful" in str(nodes[key])[:12]):
             owner, _, name = key.rpartition(":")
             if owner in owners:
-                entries = vars(owners[owner])
+                entries = _entries(owners[owner])
+                if entries is self._variables and not self._variables.knows(name):
+                    continue
                 entries[name] = decoder.decode(nodes[key], entries.get(name), key)
+                given = self._first_settings.get(key, {})
+                for setting in given.keys() & unchanged.get(key, ()):
+                    _fields(entries[name])[setting] = given[setting]
                 self._first[key] = "restored"
             elif owner.endswith("]"):
                 raise podrun.CheckpointError(
@@ -146,17 +161,22 @@ class ScriptState:
         modes = {f"{name}:training": one.training for name, one in self._modules().items()}
         return modes | {f"{name}:requires_grad": one.requires_grad for name, one in parameters}
 
+    def _script_roots(self) -> Iterator[object]:
+        """A data set's variables differ between the instances, and are mostly caches."""
+        return (one for one in self._roots().values() if not isinstance(one, Dataset))
+
     def _owners(self) -> dict[str, object]:
         # Lightning resets the metrics after a save, and would not after a resume.
         modules = {name: one for name, one in self._modules().items() if not _is_metric(one)}
-        owners: dict[str, object] = {**modules, **self._roots()}
+        owners: dict[str, object] = {**modules, **self._roots(), "variables": self._variables}
         seen = {*map(id, owners.values())}
         for name, owner in [*owners.items()]:
             for path, one in held_objects(name, dict(_own_attributes(owner))):
                 kind: Any = type(one)
-                if id(one) not in seen and is_of_script(kind) and not kinds.is_stateful(one):
+                is_own = is_of_script(kind) and not kinds.is_stateful(one)
+                if is_own and id(one) not in seen and not isinstance(one, IterableDataset):
                     seen.add(id(one))
-                    owners[path] = one
+                    owners[_DATA * isinstance(one, Dataset) + path] = one
         return owners
 
     def _present(self) -> dict[str, Any]:
@@ -169,10 +189,10 @@ class ScriptState:
         }
 
 
-def by_class(callbacks: Iterable[object], package: str) -> dict[str, object]:
-    """Names those that are not the `package`'s, so that a resumed script may add or drop others."""
+def by_class(callbacks: Iterable[object]) -> dict[str, object]:
+    """Names those that are no framework's, so that a resumed script may add or drop others."""
     named: dict[str, object] = {}
-    for one in (one for one in callbacks if not type(one).__module__.startswith(package)):
+    for one in (one for one in callbacks if not is_of_framework(type(one))):
         name = type(one).__name__
         named[f"{name} {len(named)}" if name in named else name] = one
     return named
@@ -188,7 +208,7 @@ def of_data(loader: Any, **more: object) -> dict[str, object]:
         for name, one in level.items():
             kind: Any = type(one)
             # A resume reads a stream again from its epoch's start, which would advance it twice.
-            if isinstance(one, torch.utils.data.IterableDataset):
+            if isinstance(one, IterableDataset):
                 continue
             if kind is list and len(one) <= _MAX_WRAPPED:
                 below |= {f"{name}.{index}": item for index, item in enumerate(one)}
@@ -200,20 +220,39 @@ def of_data(loader: Any, **more: object) -> dict[str, object]:
     return dict(found.values())
 
 
+def _entries(owner: object) -> MutableMapping[str, Any]:
+    return owner if isinstance(owner, Variables) else vars(owner)
+
+
+def _fields(value: Any) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return value if len(value) <= _MAX_LEN else {}
+    return encoding.attributes_of(value) if encoding.is_record(value) else {}
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    """A script's `args` may hold a counter, beside options that a resumed run gives anew."""
+    fields = _fields(value).items()
+    return {name: one for name, one in fields if type(name) is str and kinds.is_scalar(one)}
+
+
 def _own_attributes(owner: object) -> Iterator[tuple[str, Any]]:
     """Yields those that the framework's classes have not set, and a layer's, such as a rate."""
+    if isinstance(owner, Variables):
+        yield from owner.items()
+        return
     is_layer = isinstance(owner, nn.Module) and type(owner).__module__.startswith("torch.")
     kind: Any = type(owner)
     of_framework = frozenset() if is_layer else _set_by_frameworks(kind)
     for name, value in vars(owner).items():
-        is_private = name.startswith("_") and kind.__module__.partition(".")[0] in FRAMEWORKS
+        is_private = name.startswith("_") and is_of_framework(kind)
         if not (is_private or name in of_framework or name in BUILT_IN_ATTRIBUTES):
             yield name, value
 
 
 @functools.cache
 def _set_by_frameworks(kind: type) -> frozenset[str]:
-    bases = (one for one in kind.__mro__ if one.__module__.partition(".")[0] in FRAMEWORKS)
+    bases = filter(is_of_framework, kind.__mro__)
     members = (getattr(one, "fset", one) for base in bases for one in vars(base).values())
     code = (dis.get_instructions(inspect.unwrap(one)) for one in members if inspect.isfunction(one))
     return frozenset(one.argval for method in code for one in method if one.opname == "STORE_ATTR")
@@ -228,9 +267,12 @@ def _is_saved_elsewhere(value: Any, of_model: set[int]) -> bool:
         value = value[0]
     if isinstance(value, nn.Module):
         return not of_model.isdisjoint(map(id, value.parameters()))
+    if encoding.is_record(value):
+        # Those of a framework, such as a trainer's arguments, are its to restore.
+        return any(map(is_of_framework, type(value).__mro__[:-1]))
     # A scheduler has its optimizer in that attribute.
     inner = getattr(value, "optimizer", value) if kinds.is_stateful(value) else None
-    return isinstance(inner, torch.optim.Optimizer | torch.utils.data.DataLoader)
+    return isinstance(inner, torch.optim.Optimizer | DataLoader)
 
 
 def _summary(value: Any) -> str:
@@ -246,11 +288,11 @@ def _fingerprint(value: Any) -> str | None:
         return None
 
 
-def _is_savable(value: Any) -> bool:
+def _is_state(value: Any) -> bool:
     """A tensor that requires a gradient is a weight, or an activation that is made anew."""
     if any(getattr(one, "requires_grad", False) is True for one in tree_leaves(value)):
         return False
-    return bool(_fingerprint(value)) and not encoding.is_sharded(value)
+    return not encoding.is_sharded(value)
 
 
 class _Stored:

@@ -12,9 +12,8 @@ from types import FrameType
 import podrun
 from podrun import _native
 from podrun._checks import check_int
+from podrun._exact.script_code import LIBRARIES
 
-_FRAMEWORKS = {"accelerate", "lightning", "peft", "podrun", "pytorch_lightning", "transformers"}
-_FRAMEWORKS |= {"torch", "trl"}
 _RANKS = {"global_rank", "process_index"}
 
 
@@ -121,7 +120,7 @@ class Request:
         The frameworks get `real`. So does a function that also asks for its rank, since that one
         shares out work.
         """
-        if caller.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS:
+        if caller.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
             return real
         site = f"{caller.f_code.co_filename}:{caller.f_lineno}"
         is_sharing = bool(_RANKS.intersection(caller.f_code.co_names))

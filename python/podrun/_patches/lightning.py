@@ -23,7 +23,9 @@ class Placeholder:
 
 def package_of(trainer: object) -> ModuleType:
     modules = (base.__module__ for base in type(trainer).__mro__)
-    return sys.modules[next(one for name in modules for one in _PACKAGES if name.startswith(one))]
+    return sys.modules[
+        next(one for name in modules for one in _PACKAGES if name.startswith(f"{one}."))
+    ]
 
 
 def package_of_script() -> ModuleType:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from accelerate.utils import send_to_device
+from torch import nn
 
 import podrun
 from podrun import _native, _recovery
@@ -19,6 +20,8 @@ from podrun.accelerate._checkpoints import Checkpoints
 from podrun.accelerate._script import Data, Script
 from podrun.accelerate._turns import TrainingStep, evaluation_turns
 from podrun.torch import _randomness
+from podrun.torch._loop_guard import reachable_from, variables_of
+from podrun.torch._user_generators import UserGenerators
 
 
 @dataclass(eq=False, repr=False)
@@ -61,8 +64,17 @@ class PreparedLoader(loaders.StandIn):
             )
         return self._train() if self._script.is_for_training(self._data) else self._evaluate()
 
-    def _delivered(self, micro_batch: MicroBatch) -> Any:
+    def _generators(self) -> dict[str, Any]:
+        """Finds the script's own. That is slow, so call it only as a loop starts."""
+        models, device = (
+            nn.ModuleList(self._script.accelerator._models),
+            self._script.accelerator.device,
+        )
+        return reachable_from(variables_of(cpython.loop_frame()), models, device).generators
+
+    def _delivered(self, micro_batch: MicroBatch, generators: UserGenerators) -> Any:
         accelerator, data = self._script.accelerator, micro_batch.data
+        generators.seed(micro_batch.seed)
         _randomness.seed_all(micro_batch.seed)
         _randomness.seed_device(accelerator.device, micro_batch.seed)
         is_placed = self._is_placed
@@ -80,14 +92,16 @@ class PreparedLoader(loaders.StandIn):
             _schedulers.watch_unprepared(script)
             self._checkpoints.warn_unless_resumed()
         script.training.rule_out_resizes()
+        found = self._generators()
         with script.training:
             for batch in source.read(epoch, self._first_step):
                 self._checkpoints.stop_if_asked()
                 on_sum = functools.partial(
                     self._count_step, epoch + (batch._step + 1 == source.steps())
                 )
+                own = UserGenerators(found)
                 step = TrainingStep(
-                    model, batch, sizes.num_micro_batches, accelerator.scaler, on_sum
+                    model, batch, sizes.num_micro_batches, accelerator.scaler, on_sum, own
                 )
                 # Two turns show a script that takes every turn for a step, on any layout.
                 turns = step.turns(1 + (sizes.accumulation > 1 and not data.is_trained))
@@ -98,7 +112,7 @@ class PreparedLoader(loaders.StandIn):
                         watch = _every_turn.averages_checked(model.model, script.step)
                         try:
                             with watch if turn is turns[0] and not turn.is_last else nullcontext():
-                                yield self._delivered(turn.micro_batch)
+                                yield self._delivered(turn.micro_batch, own)
                         finally:
                             if script.turn is turn:
                                 script.turn, accelerator.sync_gradients = None, True
@@ -123,6 +137,7 @@ class PreparedLoader(loaders.StandIn):
         script, device = self._script, self._script.accelerator.device
         patches.compile_static_shapes()
         source, has_collectives = self._data.source(script.job.num_instances, False), None
+        found = self._generators()
         with script.training if script.step else nullcontext():
             for batch in source.read(0):
                 for turn in evaluation_turns(batch, loaders.batch_size(self.original) or 0, device):
@@ -132,8 +147,9 @@ class PreparedLoader(loaders.StandIn):
                     calls = _native.num_calls()
                     script.evaluated.append(turn)
                     try:
-                        with _randomness.preserved([device]):
-                            yield self._delivered(turn.micro_batch)
+                        own = UserGenerators(found)
+                        with _randomness.preserved([device]), own.preserved():
+                            yield self._delivered(turn.micro_batch, own)
                     finally:
                         script.evaluated.pop()
                     has_collectives = has_collectives or _native.num_calls() > calls

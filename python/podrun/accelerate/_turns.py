@@ -20,6 +20,7 @@ from podrun._training.batch import Batch, MicroBatch
 from podrun.torch import _randomness
 from podrun.torch._input_copies import copied
 from podrun.torch._packing import packed, unpacked
+from podrun.torch._user_generators import UserGenerators
 
 _OWN_LOOP = "the script's own loop runs the backward passes"
 
@@ -58,7 +59,9 @@ class TrainingStep:
         divisor: int,
         scaler: object,
         on_sum: Callable[[], None],
+        generators: UserGenerators,
     ) -> None:
+        self._generators = generators
         self._model, self._batch, self._on_sum = model, batch, on_sum
         self._step = model.step(batch, divisor, scaler)
         self._statistics, self._scope, self._is_open = model.statistics(), ExitStack(), False
@@ -83,12 +86,14 @@ class TrainingStep:
                 with self._step.running(micro_batch):
                     run()
                     self._step.add(loss=loss, count=1)
+                    self._step.tell(self._generators.drawn())
             else:
                 self._statistics.restore()
             if is_last:
                 self._is_open = False
                 with _recovery.once(_OWN_LOOP):
                     self._scope.close()
+                self._generators.check_alike(it for one in self._step.results for it in one.items())
                 self._model.reporter.step(self._step.sums["loss"] / self._step.sums["count"])
                 self._on_sum()
 
@@ -99,6 +104,7 @@ class TrainingStep:
         self._model.model.zero_grad()
         with self._scope:
             self._scope.enter_context(_randomness.preserved([self._model.device]))
+            self._scope.enter_context(self._generators.preserved())
             try:
                 yield
             except GeneratorExit:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from podrun._exact.model import ExactModel
+from podrun._exact.script_code import is_of_framework
 from podrun._exact.sizes import Request
-from podrun._patches.lightning import package_of
 
 
 class Context:
@@ -13,11 +13,11 @@ class Context:
         self._model: ExactModel | None = None
 
     def model(self) -> ExactModel:
-        trainer, package = self.trainer, package_of(self.trainer).__name__
+        trainer = self.trainer
         if self._model is None or self._model.model is not trainer.lightning_module:
             owners = {"self": trainer.lightning_module}
             for number, callback in enumerate(trainer.callbacks):
-                if not type(callback).__module__.startswith(package):
+                if not is_of_framework(type(callback)):
                     owners[f"callback {number}"] = callback
             self._model = ExactModel(trainer.lightning_module, owners)
         return self._model

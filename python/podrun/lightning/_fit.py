@@ -15,6 +15,7 @@ import podrun
 from podrun import _phases, _recovery
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactStep, of_first
+from podrun._exact.script_code import is_of_framework
 from podrun._exact.sizes import Sizes
 from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.lightning import Placeholder, package_of
@@ -171,11 +172,11 @@ class Fit:
 
     def _has_hooks(self) -> bool:
         """Whether the script's own code gets a step's batch and outputs."""
-        trainer, package = self._trainer, package_of(self._trainer).__name__
+        trainer = self._trainer
         owners = (trainer.lightning_module, *trainer.callbacks)
         hooks = (getattr(owner, name) for owner in owners for name in _HOOKS)
         is_monitored = any(type(one).__name__ == "ThroughputMonitor" for one in trainer.callbacks)
-        return is_monitored or not all(hook.__module__.startswith(package) for hook in hooks)
+        return is_monitored or not all(map(is_of_framework, hooks))
 
     def begin_step(self, step: _Step) -> Any:
         """Returns the batch that the hooks around the step get: its first micro-batch."""
@@ -292,7 +293,7 @@ class Fit:
         name = "on_validation_end" if trainer.validating else "on_train_batch_end"
         hook = getattr(trainer.lightning_module, name)
         is_due = trainer.validating or progress.completed < progress.processed
-        return is_due and not hook.__module__.startswith(package_of(trainer).__name__)
+        return is_due and not is_of_framework(hook)
 
     def _remove(self, original: Callable[[Any], None], path: Any) -> None:
         self._early_saves.pop(path, None)

@@ -76,6 +76,4 @@ class Resume:
         usual = package.Callback.state_dict
         own = (one for one in self._trainer.callbacks if type(one).state_dict is usual)
         is_usual = module and type(module).state_dict is package.LightningDataModule.state_dict
-        return by_class(own, package.__name__) | of_data(
-            self._loader().original, module=is_usual and module
-        )
+        return by_class(own) | of_data(self._loader().original, module=is_usual and module)

@@ -21,12 +21,13 @@ from podrun._patches.torchmetrics import MetricMerger
 from podrun._training import consistency, messages
 from podrun._training.batch import MicroBatch
 from podrun._training.loss_sums import LossOutput
-from podrun.torch import _gradients, _updates, _user_generators
+from podrun.torch import _gradients, _updates
 from podrun.torch._input_copies import copied
 from podrun.torch._model import ModelInfo, statistics_of
 from podrun.torch._reachable import Reachable, scopes_of
 from podrun.torch._snapshot import MISSING, Change, InPlaceWrite, Refill, Snapshot, is_dense
 from podrun.torch._updates import Update, is_real
+from podrun.torch._user_generators import UserGenerators
 
 _FIX = "return what it needs from the function, or gather it, and make the change between steps"
 _SIMPLE = (type(None), bool, int, float, str, torch.Size, torch.device, torch.dtype)
@@ -84,7 +85,7 @@ class StateGuard:
                 left_out.update(map(id, statistics_of(module)))
             _add_known_changes(name, module, history)
         self._start = self._snapshot(left_out)
-        self._generator_states = _user_generators.states(reachable) if self._is_thorough else {}
+        self._generators = UserGenerators(reachable.generators if self._is_thorough else {})
         self._clone_snapshots: list[Snapshot] = []
         self._updates: dict[int, dict[str, Update]] = {}
         self._latest: dict[str, Update] = {}
@@ -167,7 +168,7 @@ class StateGuard:
 
     def finish(self) -> str | None:
         """Returns a reason to retry, if the function changed anything since the last check."""
-        _user_generators.warn_of_draws(self._reachable, self._generator_states)
+        self._generators.warn_of_draws()
         history = self._history
         snapshots = (self._start, *self._clone_snapshots)
         late = [one for snapshot in snapshots for one in snapshot.changes(history.ignored)]

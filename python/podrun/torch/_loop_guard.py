@@ -162,9 +162,14 @@ def metrics_of(
     """Finds the TorchMetrics objects that the model and the variables of the user's loop hold."""
     if "torchmetrics" not in sys.modules:
         return MetricMerger({}, ())
-    found = SimpleNamespace(**dict(sorted(variables().items())))
-    reachable = Reachable(ModelInfo(model, device), found)
+    reachable = reachable_from(variables(), model, device)
     return MetricMerger(reachable.metrics, reachable.modules.values())
+
+
+def reachable_from(
+    variables: Mapping[str, Any], model: nn.Module, device: torch.device
+) -> Reachable:
+    return Reachable(ModelInfo(model, device), SimpleNamespace(**dict(sorted(variables.items()))))
 
 
 def start_scalers(variables: Mapping[str, Any], device: torch.device) -> None:

@@ -16,19 +16,26 @@ from podrun import _recovery
 from podrun._audit.step import Compute
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
-from podrun._training import generators
+from podrun._training import consistency, generators
 from podrun._training.batch import Batch, MicroBatch
 from podrun._training.loss_sums import LossOutput, Totals, parse
 from podrun._training.reporter import Reporter
 from podrun.torch import _gradients, _micro_steps, _randomness, _sparse
 from podrun.torch._audit import TensorAudit
 from podrun.torch._gradient_hooks import has_hook
-from podrun.torch._loop_guard import LoopGuard, metrics_of, start_scalers, variables_of
+from podrun.torch._loop_guard import (
+    LoopGuard,
+    metrics_of,
+    reachable_from,
+    start_scalers,
+    variables_of,
+)
 from podrun.torch._model import ModelInfo
 from podrun.torch._model_step import ModelStep, ModelSteps
 from podrun.torch._runner import entered
 from podrun.torch._sharding.tensor import absent
 from podrun.torch._statistics import Statistics
+from podrun.torch._user_generators import UserGenerators
 
 _IS_SUMMED = (
     "a micro-batch's gradient is used, or added to, after sharding has sent it to its owners; use "
@@ -50,6 +57,7 @@ class OwnLoop:
     guard: LoopGuard = field(default_factory=LoopGuard)
     are_gradients_final: bool | None = None
     """Whether no `.grad` has changed after its first backward pass. None before the first step."""
+    num_steps: int = 0
 
 
 class LoopStep:
@@ -172,6 +180,10 @@ class MicroBatches:
         weight = functools.partial(_weight, batch, count)
         self._new_step = functools.partial(LoopStep, loop, batch, metrics, weight, overlap=overlap)
         self._step: LoopStep | None = None
+        loop.num_steps, self._generators = loop.num_steps + 1, {}
+        if consistency.is_due(loop.num_steps):
+            reachable = reachable_from(variables_of(caller), loop.model, loop.device)
+            self._generators = reachable.generators
         loop.steps.deal(batch)
         if not batch._micro_batches:
             start_scalers(variables_of(caller), loop.device)
@@ -193,8 +205,10 @@ class MicroBatches:
         self._step = step = self._new_step()
         with _recovery.once("the program's own loop runs the backward passes"), step.open():
             for micro_batch in step.micro_batches:
+                own = UserGenerators(self._generators)
                 with step.running(micro_batch):
                     yield _micro_steps.moved(micro_batch.data, self._loop.device)
+                own.warn_of_draws()
         if means := self.means:
             self._loop.reporter.step(means)
 

@@ -26,7 +26,7 @@ from podrun.torch._model import ModelInfo
 MAX_FOLLOWED_LEN = 64
 _MAX_DEPTH = 8
 _PLAIN = frozenset([bool, int, float, str, bytes, type(None)])
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _STANDARD_LIBRARY = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib")))
 _PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/")
 
@@ -83,7 +83,7 @@ class Reachable:
         if issubclass(kind, Tensor):
             if value.requires_grad and value.is_leaf:
                 self.leaves[name] = value
-        elif kind in _GENERATORS:
+        elif kind in GENERATORS:
             self.generators[name] = value
         elif issubclass(kind, nn.Module):
             self._add_module(name, value, "module", depth)
@@ -100,12 +100,14 @@ class Reachable:
         elif kind is FunctionType:
             self._add_function(value, depth)
         elif issubclass(kind, type | ModuleType):
-            if _is_of_program(value.__name__ if kind is ModuleType else value.__module__):
+            if is_of_program(value.__name__ if kind is ModuleType else value.__module__):
                 items = vars(value).items()
                 held = [one for one in items if issubclass(type(one[1]), Tensor | nn.Module)]
                 self._follow_all(f"{name}.", held, depth)
         elif (kind is SimpleNamespace or self._is_own(kind)) and hasattr(value, "__dict__"):
-            self._add_scope(f"{name}.", vars(value), depth, is_shared)
+            # A namespace at the top holds the variables of a loop.
+            is_loop = kind is SimpleNamespace and depth == 0
+            self._add_scope("" if is_loop else f"{name}.", vars(value), depth, is_shared)
             self._follow_methods(kind, depth)
 
     def _follow_all(self, prefix: str, items: Iterable[tuple[Any, Any]], depth: int) -> None:
@@ -157,7 +159,7 @@ class Reachable:
     def _add_function(self, function: FunctionType, depth: int) -> None:
         if self._is_own(function):
             self._add_scope("", variables := _Variables(function), depth)
-            if "next" in _names_in(function.__code__):
+            if "next" in names_in(function.__code__):
                 self.iterators += [name for name, one in variables.items() if _is_iterator(one)]
             self._follow("defaults", function.__defaults__, depth)
         # A decorator, such as `torch.compile`, holds the program's function.
@@ -166,7 +168,7 @@ class Reachable:
     def _is_own(self, defined: Any) -> bool:
         """Whether it is the program's code. Other threads may change a library's objects."""
         module = str(defined.__module__)
-        return module.partition(".")[0] == self._package or _is_of_program(module)
+        return module.partition(".")[0] == self._package or is_of_program(module)
 
 
 def scopes_of(name: str, module: nn.Module, kind: Literal["model", "module"]) -> list[Scope]:
@@ -175,7 +177,7 @@ def scopes_of(name: str, module: nn.Module, kind: Literal["model", "module"]) ->
 
 
 @functools.cache
-def _is_of_program(module: str) -> bool:
+def is_of_program(module: str) -> bool:
     path = getattr(sys.modules.get(module), "__file__", None)
     if module == "__main__" or module not in sys.modules:
         return True
@@ -216,7 +218,7 @@ class _Variables(MutableMapping[str, Any]):
     def __init__(self, function: FunctionType) -> None:
         names, cells = function.__code__.co_freevars, function.__closure__ or ()
         self._cells = dict(zip(names, cells, strict=True))
-        self._globals, self._names = function.__globals__, _names_in(function.__code__)
+        self._globals, self._names = function.__globals__, names_in(function.__code__)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._cells:
@@ -251,7 +253,14 @@ class _Variables(MutableMapping[str, Any]):
 
 
 @functools.lru_cache(4096)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    own = [one.argval for one in dis.get_instructions(code) if one.opname.endswith("_GLOBAL")]
-    inner = [name for one in code.co_consts if isinstance(one, CodeType) for name in _names_in(one)]
-    return tuple(dict.fromkeys([*own, *inner]))
+def names_in(code: CodeType, endings: tuple[str, ...] = ("_GLOBAL",)) -> tuple[str, ...]:
+    """The globals that it names, or what the instructions with those endings do."""
+    used = (one for part in parts_of(code) for one in dis.get_instructions(part))
+    return tuple(dict.fromkeys(one.argval for one in used if one.opname.endswith(endings)))
+
+
+def parts_of(code: CodeType) -> Iterator[CodeType]:
+    """Yields it, and that of the functions and comprehensions inside it."""
+    yield code
+    for inner in (one for one in code.co_consts if isinstance(one, CodeType)):
+        yield from parts_of(inner)

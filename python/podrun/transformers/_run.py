@@ -142,7 +142,7 @@ class Run(TrainerCallback):
         own = (one for one in callbacks if not isinstance(one, Run | ExportableState))
         assert self.steps is not None
         data = of_data(self.steps.original, held_out=self._trainer.eval_dataset)
-        return {"trainer": self._trainer} | by_class(own, "transformers") | data
+        return {"trainer": self._trainer} | by_class(own) | data
 
     def _restore_script(self) -> None:
         assert self._script
