@@ -11,11 +11,12 @@ EXACT = "podrun run --no-tags --exact --global-batch-size 20"
 SCENARIOS = {
     "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables",
     "lightning": "classifier collecting with_variables early_stopping plateau_resumes stream",
-    "accelerate": "with_accumulate plain stream",
+    "accelerate": "with_accumulate plain mean_of_batches stream",
 }
 REFUSALS = {
     "trainer": {
         "gather": "calls `accelerator.gather` inside a micro-batch",
+        "iterator": "takes an item from `refused_iterator.weights`",
         "lost_weights": "has no transformer.wpe.weight",
     },
     "lightning": {
@@ -28,6 +29,12 @@ REFUSALS = {
         "counter": "`steps` counts the turns",
         "average": "an average of the weights in every turn",
     },
+}
+REFUSALS_ON_THREE = {
+    "lightning": {
+        "refused_second_sum": "sums a value that is the same on all instances",
+        "refused_drift": "the weights of instance 1 differ",
+    }
 }
 LONG = pytest.mark.long
 pytestmark = pytest.mark.usefixtures("own_home")
@@ -51,7 +58,12 @@ def results(shell):
 def test_a_script_has_the_same_bits_on_three_instances_and_alone(framework, results, shell):
     names = SCENARIOS[framework]
     on_three = f"STOP_AT=5 {EXACT} -n 3"
-    three = results(on_three, framework, f"schedule_by_processes {names} resumable", code=138)
+    errors = REFUSALS_ON_THREE.get(framework, {})
+    first = " ".join(["schedule_by_processes", *errors])
+    three = results(on_three, framework, f"{first} {names} resumable", code=138)
+    for name, message in errors.items():
+        assert message in three[name]
+    assert "counts its calls" not in three["stderr"]
     status = shell("podrun status $(podrun status | awk 'NR == 2 { print $1 }')").stdout
     assert re.search(r"after step 5, which is saved.*metrics .*loss=", status, re.DOTALL), status
     assert three["schedule_by_processes"] == 2
@@ -61,6 +73,7 @@ def test_a_script_has_the_same_bits_on_three_instances_and_alone(framework, resu
     more += " from_an_epochs_last_step from_a_validation with_own_sampler" * (
         framework == "lightning"
     )
+    more += " counting_collator" * (framework == "trainer")
     refused = " ".join(f"refused_{name}" for name in refusals)
     alone = results("FORM=named", framework, f"{names} {more} {refused}")
     assert [three[name] for name in names.split()] == [alone[name] for name in names.split()]
@@ -71,6 +84,7 @@ def test_a_script_has_the_same_bits_on_three_instances_and_alone(framework, resu
     ] * 2
     assert alone["other_seed"] != alone["unbroken"]
     assert alone["plain_resume"] == 4
+    assert ("collator counts its calls" in alone["stderr"]) == (framework == "trainer")
     assert max(alone["like_one_process"]) < 1e-4
     for name, message in refusals.items():
         assert message in alone[f"refused_{name}"]

@@ -329,19 +329,17 @@ def test_torchmetrics_see_all_samples_in_order(call, method):
     assert torch.equal(*(torch.cat(one["BinaryAUROC"].target) for one in (ours, plain)))
 
 
-def test_a_metric_that_cannot_be_merged_never_sees_a_share():
-    metric = torchmetrics.PearsonCorrCoef()
+def test_metrics_that_cannot_be_merged_see_all_samples_in_order():
+    metric, latest = torchmetrics.PearsonCorrCoef(), torchmetrics.aggregation.RunningSum(1)
 
     def function(_, rows):
-        metric.update(rows[:, 0], rows[:, 1])
+        metric(rows[:, 0], rows[:, 1])
+        latest.update(rows[-1, 0])
         return 0, len(rows)
 
-    if job.num_instances > 1:
-        with pytest.raises(NotImplementedError, match="metric would see only this instance's"):
-            Replicas(nn.Identity()).evaluate(function, batches())
-    else:
-        Replicas(nn.Identity()).evaluate(function, batches())
-        torch.testing.assert_close(metric.compute(), ROWS.T.corrcoef()[0, 1])
+    Replicas(nn.Identity()).evaluate(function, batches())
+    assert latest.compute() == ROWS[-1, 0]
+    torch.testing.assert_close(metric.compute(), ROWS.T.corrcoef()[0, 1])
 
 
 def test_a_teacher_and_a_plain_tensor_start_from_those_of_the_first_instance():

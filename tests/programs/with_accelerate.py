@@ -6,6 +6,7 @@ from pathlib import Path
 
 import accelerate
 import torch
+import torchmetrics
 from accelerate import skip_first_batches
 from stock import GLOBAL_BATCH, IS_NAMED, NAMED, Points, Stream, digest, flat, interrupt, main, net
 from torch.nn.functional import cross_entropy
@@ -117,6 +118,23 @@ def plain(data=None, **own):
         count += len(points)
     assert accelerator.reduce(count) == 17
     return digest(model)
+
+
+def mean_of_batches():
+    """It divides by the loader's length, and then combines the instances' means."""
+    accelerator, model, loader = new(), net().eval(), DataLoader(Points(17, 0), 3)
+    expected = sum(cross_entropy(model(points), labels).item() for points, labels in loader) / 6
+    model, loader = accelerator.prepare(model, loader)
+    own, gathered, count = 0, 0, torchmetrics.SumMetric()
+    for points, labels in loader:
+        loss = cross_entropy(model(points), labels).detach()
+        own, gathered = own + loss, gathered + accelerator.gather(loss).mean()
+        count.update(len(labels))
+    means = [own / len(loader), gathered / len(loader)]
+    means += [accelerator.reduce(means[0], "sum") / accelerator.num_processes]
+    assert all(abs(one - expected) < 1e-5 for one in means), means
+    assert count.compute() == 17
+    return digest(*means)
 
 
 def stream():

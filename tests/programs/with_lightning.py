@@ -172,16 +172,25 @@ class Collecting(Classifier):
         self.meter.update(batch[1].float().mean().item(), count=len(batch[1]))
         self.keeping.labels += batch[1].tolist()
         self.batches.add(batch_idx)
+        self.correlation(batch[0][:, 0], batch[0][:, 1])
+        self.latest.update(batch_idx)
         if batch_idx == 0:
             self.sample = batch[0]
 
+    def on_validation_end(self):
+        self.count = self.all_gather(torch.tensor(self.meter.count)).sum() / self.trainer.world_size
+
 
 def collecting():
-    found = outcome(trainer_for("collecting"), module := Collecting(), *loaders())
+    module = Collecting()
+    module.correlation = torchmetrics.PearsonCorrCoef()
+    module.latest = torchmetrics.aggregation.RunningSum(2)
+    found = outcome(trainer_for("collecting"), module, *loaders())
+    assert (module.count, module.latest.compute()) == (17, 4 + 5)
     labels = [int(label) for _, label in Points(17)]
     assert (module.calls, module.keeping.labels, len(module.batches)) == (2 * 12, labels, 6)
     assert abs(module.meter.average - sum(labels) / 17) < 1e-6
-    return digest(found, module.last["labels"], module.sample)
+    return digest(found, module.last["labels"], module.sample, module.correlation.compute())
 
 
 NOISE = np.random.default_rng(0)
@@ -240,6 +249,18 @@ def plateau_resumes():
     """Resumes from a checkpoint after each step, and from those at the ends of epochs."""
 
     class Falling(WithPlateau):
+        def on_train_start(self):
+            self.best = torchmetrics.MaxMetric()
+
+        def on_train_batch_end(self, *_):
+            self.log("steps", 1.0, on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
+
+        def on_train_epoch_end(self):
+            found = self.trainer.callback_metrics
+            self.best.update(-found["steps"] * self.current_epoch)
+            names = "train_loss_epoch", "train_accuracy", "accuracy", "steps"
+            self.seen.append([float(self.best.compute()), *(float(found[it]) for it in names)])
+
         def configure_optimizers(self):
             own = super().configure_optimizers()
             own["lr_scheduler"].threshold = 0.9
@@ -258,7 +279,8 @@ def plateau_resumes():
         )
         path = checkpoint and f"{root}/unbroken/{checkpoint}.ckpt"
         trainer.fit(module := Falling(), *loaders(), ckpt_path=path)
-        return digest(module), trainer.optimizers[0].param_groups[0]["lr"]
+        epochs = [one for one in module.seen if len(one) == 5]
+        return digest(module, epochs), trainer.optimizers[0].param_groups[0]["lr"]
 
     unbroken = run("unbroken")
     assert unbroken[1] < 0.001
@@ -306,6 +328,9 @@ class Unfreezing(pl.Callback):
             module.net[1].eval()
             module.net[2].p = 0.5
 
+    def on_train_epoch_end(self, trainer, module):
+        module.net[-1].bias.data += trainer.callback_metrics["train_loss_epoch"]
+
     def on_train_end(self, trainer, module):
         module.net[-1].bias.data += self.num_epochs + module.num_trained
 
@@ -313,8 +338,10 @@ class Unfreezing(pl.Callback):
 def resumable(name="resumable", checkpoint=None, seed=0, epochs=3):
     saving = pl.callbacks.ModelCheckpoint(f"output/{name}", every_n_train_steps=2, save_top_k=-1)
     pruning = pl.callbacks.ModelPruning("l1_unstructured", amount=0.1, parameter_names=["weight"])
+    # Its only best epoch is the first.
+    best = pl.callbacks.ModelCheckpoint(f"output/{name}/best", monitor="epoch", save_last=True)
     own = {
-        "callbacks": [Interrupting(), Unfreezing(), pruning, saving],
+        "callbacks": [Interrupting(), Unfreezing(), pruning, saving, best],
         "enable_checkpointing": True,
         "max_epochs": epochs,
     }
@@ -362,6 +389,23 @@ def with_own_sampler():
         return digest(module)
 
     return train(None) == train("output/own/epoch=1-step=4.ckpt")
+
+
+def refused_second_sum():
+    class Summing(Classifier):
+        def on_validation_epoch_end(self):
+            torch.distributed.all_reduce(torch.tensor(self.global_rank))
+            torch.distributed.all_reduce(torch.tensor(len(self.outputs)))
+
+    trainer_for("refused").validate(Summing(), loaders()[1])
+
+
+def refused_drift():
+    class Drifting(Classifier):
+        def on_train_batch_end(self, *_):
+            self.net[0].bias.data += self.global_rank * (self.global_step == 3)
+
+    trainer_for("refused", max_epochs=1).fit(Drifting(), loaders()[0])
 
 
 def refused_combined():

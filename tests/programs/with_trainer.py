@@ -166,7 +166,19 @@ def compiled():
 
 
 def stream():
-    return outcome(language("stream", data=Stream(texts()), max_steps=5))
+    class Annealing(transformers.TrainerCallback):
+        def on_epoch_begin(self, args, state, control, optimizer, **_):
+            optimizer.param_groups[0]["eps"] = 1e-3 * (1 + state.epoch)
+
+    def train(checkpoint):
+        own = {"save_strategy": "steps", "save_steps": 4, "max_steps": 7}
+        trainer = language("stream", data=Stream(texts()), callbacks=[Annealing()], **own)
+        trainer.train(checkpoint)
+        return digest(trainer.model, history(trainer)[:-1], trainer.state.epoch)
+
+    unbroken = train(None)
+    assert unbroken == train("output/stream/checkpoint-4")
+    return unbroken
 
 
 def sft():
@@ -219,6 +231,7 @@ def with_variables():
                 logits.mT, labels, reduction="sum", label_smoothing=smoothing
             )
             losses.append(loss.item())
+            trainer.log({"own": loss.item()})
             return loss / num_items_in_batch
 
         class Smoothing(transformers.TrainerCallback):
@@ -231,6 +244,7 @@ def with_variables():
         trainer = language("variables", more=more, callbacks=[Smoothing()], **own)
         trainer.train(checkpoint)
         assert len(losses) == 12
+        assert [line["own"] for line in history(trainer) if "own" in line] == losses
         return digest(trainer.model, losses)
 
     unbroken = train(None)
@@ -364,6 +378,28 @@ def plain_resume():
 
 def refused_batch():
     language("refused", per_device_train_batch_size=3)
+
+
+def refused_iterator():
+    class Replaying(Trainer):
+        def compute_loss(self, model, inputs, **options):
+            return super().compute_loss(model, inputs, **options) * next(weights, 1)
+
+    weights = iter(range(1, 100))
+    language("refused", kind=Replaying).train()
+
+
+def counting_collator():
+    class Lengthening(transformers.DataCollatorForLanguageModeling):
+        calls = 0
+
+        def __call__(self, samples):
+            self.calls += 1
+            return {key: one[:, : 2 + self.calls] for key, one in super().__call__(samples).items()}
+
+    trainer = language("counting", max_steps=1)
+    trainer.data_collator = Lengthening(tokenizer(), mlm=False)
+    trainer.train()
 
 
 def refused_gather():

@@ -27,7 +27,7 @@ from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
 from podrun._training import messages
 from podrun._values.encoding import NAMESPACES
 from podrun.torch._packing import packed, unpacked
-from podrun.torch._reachable import GENERATORS
+from podrun.torch._reachable import GENERATORS, is_iterator
 from podrun.torch._user_generators import UserGenerators
 
 # In a larger dictionary, only new keys are noticed.
@@ -48,6 +48,8 @@ class Change(NamedTuple):
 class Collected:
     def __init__(self, owners: Mapping[str, object], device: torch.device) -> None:
         self._device, self._owners = device, owners
+        self.has_joined = False
+        """Whether micro-batches have added to anything."""
         self._submodules: dict[str, object] = {}
         self._rescaling: list[torch.nn.Module] = []
         """Dynamic RoPE keeps the scale of the longest sequence that its instance has seen."""
@@ -96,6 +98,7 @@ class Collected:
         with ExitStack() as stack:
             stack.enter_context(generators.preserved())
             generators.seed(seed)
+            stack.enter_context(_without_iterators(scopes))
             for table in (it for one in self._rescaling for it in (vars(one), one._buffers)):
                 stack.callback(_put_back, table, dict(table))
             for name, meter in found.items():
@@ -116,6 +119,7 @@ class Collected:
         drawn = []
         for (owner, *keys), kind, value in changes:
             value = unpacked(value, self._device)
+            self.has_joined |= kind not in ("draw", "set")
             if kind == "draw":
                 drawn.append((owner, value))
             elif kind == "update":
@@ -127,13 +131,48 @@ class Collected:
             UserGenerators(_generators(scopes)).check_alike(drawn)
 
 
+def _name(scope: str, key: str) -> str:
+    return key if scope == _VARIABLES else f"{scope}.{key}"
+
+
 def _generators(scopes: Mapping[str, "_Scope"]) -> dict[str, Any]:
     return {
-        key if name == _VARIABLES else f"{name}.{key}": one
+        _name(name, key): one
         for name, scope in scopes.items()
         for key, one in scope.entries.items()
         if type(one) in GENERATORS
     }
+
+
+@contextmanager
+def _without_iterators(scopes: Mapping[str, "_Scope"]) -> Iterator[None]:
+    """Refuses to take an item from one, since each instance would take the same items."""
+    taken: list[str] = []
+
+    def refusing(name: str) -> Iterator[None]:
+        taken.append(name)
+        yield from ()
+
+    swaps = [
+        (scope.entries, key, one, refusing(_name(name, key)))
+        for name, scope in scopes.items()
+        for key, one in scope.entries.items()
+        if is_iterator(one)
+    ]
+    for entries, key, _, stand_in in swaps:
+        entries[key] = stand_in
+    try:
+        yield
+    finally:
+        for entries, key, iterator, stand_in in swaps:
+            if entries.get(key) is stand_in:
+                entries[key] = iterator
+        if taken:
+            raise podrun.Error(
+                f"a micro-batch takes an item from `{taken[0]}`, of which each instance has its "
+                "own, so the result would follow the layout; put those items into the data set, "
+                "as by torch.utils.data.StackDataset"
+            ) from None
 
 
 def _put_back(table: dict[str, Any], before: dict[str, Any]) -> None:
@@ -227,7 +266,7 @@ def _watch(
                 name = attribute(key) if path[0] == _VARIABLES else f"self.{attribute(key)}"
                 raise podrun.Error(
                     f"each micro-batch computes `{name}` from its old value, which would follow "
-                    "the layout; use `+=` for a sum, or update it between steps"
+                    "the layout; use `+=` for a sum, append to a list, or update it between steps"
                 )
             is_added = attribute(key) in updates.added and isinstance(
                 old, Number | Tensor | np.ndarray

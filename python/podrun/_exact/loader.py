@@ -17,7 +17,8 @@ from torch.utils.data import (
 import podrun
 from podrun import _exchange, _native, _recovery
 from podrun._data.position import Position
-from podrun._exact.script_code import is_of_script
+from podrun._exact.script_code import depends_on_its_calls, is_of_script
+from podrun._training import messages
 from podrun._training.batch import Batch
 from podrun.torch._loader import Loader
 
@@ -74,6 +75,13 @@ class StockLoader(Loader):
         options["persistent_workers"] = loader.persistent_workers and not is_stream
         options["pin_memory"] = loader.pin_memory and torch.cuda.is_available()
         collate: Any = loader.collate_fn
+        collator = getattr(collate, "data_collator", collate)
+        readers = type(collator).__call__, getattr(loader.dataset, "__getitem__", None)
+        if any(map(depends_on_its_calls, readers)):
+            messages.not_repeatable(
+                "the data set or its collator counts its calls, of which each instance makes only "
+                "its share, so the bits may follow the layout; let a callback set the step there"
+            )
         collate = _Unbatched(collate) if loader.batch_sampler is None else collate
         self.original, self.count, self.seed = loader, count, seed
         options |= _order(loader, count)

@@ -96,6 +96,15 @@ class ExactModel:
 
         return _recovery.on_batch(batch, attempt, is_training=True)
 
+    @property
+    def has_joined(self) -> bool:
+        return self._collected.has_joined
+
+    def check_weights(self) -> None:
+        """Call it as the training ends, since only a few steps compare them."""
+        check = self._loop.steps.weight_check.check
+        _recovery.repeat(lambda: check([*self.model.parameters()], are_writes_equal=False))
+
     def statistics(self) -> Statistics:
         return Statistics(ModelInfo(self.model, self.device).original.statistics)
 

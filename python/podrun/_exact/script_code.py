@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES
 from podrun._values.encoding import NAMESPACES
-from podrun.torch._reachable import MAX_FOLLOWED_LEN, is_of_program
+from podrun.torch._reachable import MAX_FOLLOWED_LEN, is_of_program, parts_of
 
 FRAMEWORKS = {"builtins", "lightning", "pytorch_lightning", "torch", "transformers"}
 LIBRARIES = FRAMEWORKS | {"accelerate", "peft", "podrun", "trl"}
@@ -80,6 +80,17 @@ def updates_of(kind: type) -> Updates:
     defaults = {name: inspect.getattr_static(kind, name, None) for name in updates.added}
     updates.defaults = {key: one for key, one in defaults.items() if isinstance(one, Number)}
     return updates
+
+
+def depends_on_its_calls(method: Any) -> bool:
+    """Whether it adds to an attribute, and also reads that one."""
+    if (code := getattr(method, "__code__", None)) is None or not is_of_script(method):
+        return False
+    added = [one.attributes[0] for one in targets_in(code) if one.is_added and one.attributes]
+    uses = [one for part in parts_of(code) for one in dis.get_instructions(part)]
+    read = [one.argval for one in uses if one.opname == "LOAD_ATTR"]
+    written = {one.argval for one in uses if one.opname == "STORE_ATTR"}
+    return any(read.count(name) > added.count(name) for name in written.intersection(added))
 
 
 def methods(classes: list[type]) -> Iterator[FunctionType]:

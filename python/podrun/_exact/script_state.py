@@ -21,8 +21,10 @@ from podrun._exact.loader import StockLoader
 from podrun._exact.script_code import held_objects, is_of_framework, is_of_script
 from podrun._exact.variables import Variables
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
+from podrun._patches.torchmetrics import MetricMerger
 from podrun._values import attributes, encoding, kinds
 from podrun._values.decoding import Decoder
+from podrun.torch._loop_guard import metrics_of
 
 # A longer container is likely a data set, and only some of its items are compared.
 _MAX_LEN = 4096
@@ -61,7 +63,7 @@ class ScriptState:
         """Call it after a step, since a save may come in an evaluation."""
         self._modes = {f"{name}:training": one.training for name, one in self._modules().items()}
 
-    def saved(self) -> dict[str, Any]:
+    def saved(self, metrics_to_reset: Iterable[object] = ()) -> dict[str, Any]:
         """Returns only text and tensors, which `torch.load` takes with `weights_only`."""
         present = self._present()
         changed = {
@@ -85,6 +87,7 @@ class ScriptState:
             if self._first_settings.get(key)
         }
         parts["order"] = self._loader().drawn_order()
+        parts["metrics"] = self._metrics().saved(but=metrics_to_reset)
         text, stored = encoding.encode(parts)
         # `torch.save` refuses a view of bytes beside the tensor itself.
         tensors = {one.name: torch.as_tensor(one.read()).to("cpu", copy=True) for one in stored}
@@ -96,6 +99,7 @@ class ScriptState:
         decoder, owners = Decoder(_Stored(saved)), self._owners()
         decoder.filled = {*map(encoding.address, self._model.state_dict().values())}
         self._loader().take_order(decoder.decode(decoder.tree["order"]))
+        self._metrics().restore(decoder.decode(decoder.tree["metrics"]))
         modules = self._modules()
         for key, (weight, mask, product) in decoder.decode(decoder.tree["pruned"]).items():
             owner, _, name = key.rpartition(":")
@@ -130,6 +134,9 @@ class ScriptState:
             if (target := (modules if name == "training" else parameters).get(owner)) is not None:
                 setattr(target, name, flag)
                 self._first_flags[key] = not flag
+
+    def _metrics(self) -> MetricMerger:
+        return metrics_of(self._roots, self._model, next(self._model.parameters()).device)
 
     def _is_cache(self, key: str, value: Any) -> bool:
         """A data set may fill one as it is read, or load its samples when it is first asked."""
@@ -166,7 +173,6 @@ class ScriptState:
         return (one for one in self._roots().values() if not isinstance(one, Dataset))
 
     def _owners(self) -> dict[str, object]:
-        # Lightning resets the metrics after a save, and would not after a resume.
         modules = {name: one for name, one in self._modules().items() if not _is_metric(one)}
         owners: dict[str, object] = {**modules, **self._roots(), "variables": self._variables}
         seen = {*map(id, owners.values())}

@@ -39,7 +39,7 @@ def require(trainer: Any) -> None:
     _versions.require_known(name)
     names, epochs = PrivateNames(name, "exact training"), trainer.fit_loop.epoch_loop
     names.require(trainer, "_logger_connector", "_signal_connector", "_run")
-    names.require(trainer._logger_connector, "_callback_metrics")
+    names.require(trainer._logger_connector, "_callback_metrics", "_first_loop_iter")
     names.require(trainer.fit_loop, "_restarting", "_last_train_dl_reload_epoch")
     names.require(epochs, "_results", "_num_ready_batches_reached")
     names.require(epochs.automatic_optimization, "_make_closure", "_training_step")

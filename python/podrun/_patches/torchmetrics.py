@@ -1,24 +1,27 @@
 """Gives the TorchMetrics objects that a function updates the samples of all instances.
 
 Each micro-batch updates a metric from its empty state. Those states are then merged on every
-instance, in the order of the micro-batches. TorchMetrics has no public way to swap a state.
+instance, in the order of the micro-batches. Where states cannot be merged, every instance makes the
+calls again. TorchMetrics has no public way to swap a state.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from podrun import _native
 from podrun._patches import PrivateNames
 from podrun._patches.torch import tree_map_only
 
-States: TypeAlias = dict[int, dict[str, tuple[int, dict[str, Any]]]]
-"""By micro-batch and by a metric's name: its number of updates, and its state."""
+States: TypeAlias = dict[int, dict[str, tuple[int, Any]]]
+"""By micro-batch and by a metric's name: its number of updates, and its state or its calls."""
 _PRIVATE = PrivateNames("torchmetrics", "a metric inside the function")
+# Wrappers keep these beside their declared states.
+_UNDECLARED = ("_num_vals_seen", "min_val", "max_val")
 _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "dim_zero_sum": torch.add,
     "dim_zero_max": torch.maximum,
@@ -29,12 +32,13 @@ _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 class MetricMerger:
     def __init__(self, metrics: dict[str, Any], modules: Iterable[object]) -> None:
-        self.job, self.states = _native.members(), States()
-        self._all = metrics
+        self._all, self.states = metrics, States()
         for metric in metrics.values():
             _PRIVATE.require(metric, "_defaults", "_reductions", "_update_count", "_computed")
             _PRIVATE.require(metric, "_to_sync")
-        self._mergeable = {name: one for name, one in self._all.items() if _is_mergeable(one)}
+        self._replayed = {name: one for name, one in metrics.items() if not _is_mergeable(one)}
+        inner = {id(part) for one in self._replayed.values() for part in _parts(one)}
+        self._mergeable = {name: one for name, one in metrics.items() if id(one) not in inner}
         self.serial_reason = next((f"the function may update {name}" for name in self._all), None)
         for module in modules if metrics else ():
             if isinstance(module, sys.modules["torchmetrics"].MetricCollection):
@@ -43,16 +47,16 @@ class MetricMerger:
     @contextmanager
     def isolated(self, micro_batch: int | None) -> Iterator[None]:
         """Collects the metrics' updates in this block for `merge`, or with None drops them."""
-        metrics = self._all if micro_batch is None else self._mergeable
-        held = {name: _swap(metric, 0, _empty(metric)) for name, metric in metrics.items()}
-        counts = {name: one._update_count for name, one in self._all.items() if name not in held}
+        calls: dict[str, list[Any]] = {name: [] for name in self._replayed}
+        held = {name: _swap(one, 0, _empty(one)) for name, one in self._mergeable.items()}
         try:
-            yield
+            with ExitStack() as stack:
+                for name, metric in self._replayed.items():
+                    stack.enter_context(_recorded(metric, calls[name]))
+                yield
         finally:
-            found = {name: _swap(metrics[name], *state) for name, state in held.items()}
-        for name, count in counts.items():
-            if self._all[name]._update_count != count:
-                self._check_unmerged(name)
+            found = {name: _swap(self._mergeable[name], *state) for name, state in held.items()}
+        found |= {name: (len(own), own) for name, own in calls.items()}
         if micro_batch is not None and (updated := {k: v for k, v in found.items() if v[0]}):
             self.states[micro_batch] = tree_map_only(Tensor, lambda t: t.detach().cpu(), updated)
 
@@ -62,25 +66,85 @@ class MetricMerger:
             for name, (count, state) in states[index].items():
                 if (metric := self._mergeable.get(name)) is not None:
                     _merge(metric, count, state)
+                elif (metric := self._replayed.get(name)) is not None:
+                    _replay(metric, state)
 
     def keep_local(self) -> None:
         """Stops all gathering in `compute`, for a loop whose instances all see the same samples."""
-        for metric in self._mergeable.values():
+        for metric in self._all.values():
             _keep_local(metric)
 
-    def _check_unmerged(self, name: str) -> None:
-        # With a process group, the metric gathers by itself.
-        if self.job.num_instances > 1 and not torch.distributed.is_initialized():
-            raise NotImplementedError(
-                f"{name} would see only this instance's share, since podrun cannot merge the "
-                'states of this metric; call torch.distributed.init_process_group("podrun") '
-                "first, so that its `compute` gathers them on all instances"
-            )
+    def saved(self, but: Iterable[object] = ()) -> dict[str, Any]:
+        """Returns the metrics' states, which their `state_dict` leaves out."""
+        left_out = {id(part) for one in but for part in _parts(one)}
+        return {
+            name: {key: _copied(vars(one)[key]) for key in _keys(one)}
+            for name, one in self._all.items()
+            if id(one) not in left_out
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        for name in saved.keys() & self._all.keys():
+            vars(self._all[name]).update(_moved(saved[name], self._all[name]), _computed=None)
+
+
+def _keys(metric: Any) -> list[str]:
+    return [*metric._defaults, "_update_count", *(it for it in _UNDECLARED if it in vars(metric))]
+
+
+def _copied(tree: Any) -> Any:
+    return tree_map_only(Tensor, lambda one: one.detach().to("cpu", copy=True), tree)
+
+
+def _moved(tree: Any, metric: Any) -> Any:
+    return tree_map_only(Tensor, lambda one: one.to(metric.device, copy=True), tree)
+
+
+def _parts(metric: Any) -> list[Any]:
+    return [one for one in metric.modules() if hasattr(one, "_defaults")]
 
 
 def _is_mergeable(metric: Any) -> bool:
+    """A wrapper that has states of its own fills them from the metric inside, as for a window."""
+    if metric._defaults and len(_parts(metric)) > 1:
+        return False
     keys = (key for key in metric._reductions if not isinstance(metric._defaults[key], list))
     return all(getattr(metric._reductions[key], "__name__", "") in _MERGES for key in keys)
+
+
+@contextmanager
+def _recorded(metric: Any, calls: list[Any]) -> Iterator[None]:
+    """The metric works on an empty state, which is then dropped."""
+    before, depth = [(vars(one), dict(vars(one))) for one in _parts(metric)], 0
+
+    def call(name: str, original: Callable[..., Any], *given: Any, **options: Any) -> Any:
+        nonlocal depth
+        if not depth:
+            calls.append((name, *_copied((given, options))))
+        depth += 1
+        try:
+            return original(*given, **options)
+        finally:
+            depth -= 1
+
+    for part in _parts(metric):
+        _swap(part, 0, _empty(part))
+    for name in ("forward", "update"):
+        vars(metric)[name] = functools.partial(call, name, getattr(metric, name))
+    try:
+        yield
+    finally:
+        for attributes, old in before:
+            attributes.clear()
+            attributes.update(old)
+
+
+@torch.no_grad()
+def _replay(metric: Any, calls: list[Any]) -> None:
+    for part in _parts(metric):
+        _keep_local(part)
+    for name, given, options in _moved(calls, metric):
+        getattr(metric, name)(*given, **options)
 
 
 def _disable_compute_groups(collection: Any) -> None:
@@ -99,7 +163,7 @@ def _empty(metric: Any) -> dict[str, Any]:
     }
 
 
-def _swap(metric: Any, count: int, state: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+def _swap(metric: Any, count: int, state: dict[str, Any]) -> tuple[int, Any]:
     old = metric._update_count, {key: getattr(metric, key) for key in state}
     vars(metric).update(state, _update_count=count, _computed=None)
     return old

@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 import podrun
+from podrun._data import comparison
 from podrun._patches import accelerate as patches
 from podrun._patches import wrap
 from podrun._patches.torch import tree_leaves
-from podrun._training import messages
+from podrun._training import consistency, messages
 from podrun.accelerate._script import Script
 
 
@@ -36,6 +37,11 @@ def _outside_evaluation(
     script: Script, original: Callable[..., Any], tensor: Any, *given: Any, **options: Any
 ) -> Any:
     """In a training's turn, the script gets its own micro-batch's values, as on one process."""
+    is_whole = script.has_whole_sums and _is_same_on_all(script, tensor)
+    script.was_gather_alone = is_whole or (script.turn is not None and not script.evaluated)
+    if is_whole:
+        with patches.one_process():
+            return original(tensor, *given, **options)
     if script.turn is None or script.evaluated:
         return original(tensor, *given, **options)
     # A loss that is gathered for a log has a graph, and no axis but for its copies.
@@ -51,8 +57,13 @@ def _outside_evaluation(
         return original(tensor, *given, **options)
 
 
+def _is_same_on_all(script: Script, tensors: Any) -> bool:
+    """Other values, such as a training's loss, must still be combined."""
+    return bool(script.evaluated) or consistency.all_equal(script.job, comparison.digest(tensors))
+
+
 def _reduce(script: Script, original: Callable[..., Any], *given: Any, **options: Any) -> Any:
-    if script.evaluated:
+    if script.evaluated and not script.evaluated[-1].is_alone:
         raise podrun.Error(
             "`accelerator.reduce` in an evaluation loop would combine as many batches as there "
             "are instances; use `gather_for_metrics`, and reduce what that returns"

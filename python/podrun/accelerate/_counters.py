@@ -1,4 +1,4 @@
-"""Finds a loop that counts its turns as steps, though their number follows the layout."""
+"""Finds a loop that counts on the number of its turns, which follows the layout."""
 
 import ast
 import dis
@@ -25,6 +25,29 @@ def check(loop: FrameType, before: dict[str, int]) -> dict[str, int]:
     return counts
 
 
+def divides_by_length(loop: FrameType, loader: object) -> bool:
+    """Whether the loop's function has `total / len(loader)`."""
+    variables = variables_of(loop)
+    divisions = (
+        one for one in _nodes_of(loop.f_code) if isinstance(one, ast.BinOp | ast.AugAssign)
+    )
+    parts = (
+        part
+        for one in divisions
+        if type(one.op) is ast.Div
+        for part in ast.walk(one.right if isinstance(one, ast.BinOp) else one.value)
+    )
+    lengths = (one for one in parts if isinstance(one, ast.Call) and ast.unparse(one.func) == "len")
+    return any(_value(it, variables) is loader for one in lengths for it in one.args)
+
+
+@functools.cache
+def _nodes_of(code: CodeType) -> list[ast.AST]:
+    lines = {line for *_, line in code.co_lines()}
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
+    return [one for one in nodes if getattr(one, "lineno", 0) in lines]
+
+
 def _read_names(code: CodeType) -> set[str]:
     """From Python 3.13 on, one instruction may name two variables."""
     loads = (one for one in dis.get_instructions(code) if "LOAD" in one.opname)
@@ -34,21 +57,19 @@ def _read_names(code: CodeType) -> set[str]:
 
 def _is_only_taken_modulo_one(name: str, loop: FrameType) -> bool:
     """Accumulation by hand asks for `step % accumulation`, which is 0 while it is off."""
-    code, variables = loop.f_code, variables_of(loop)
-    lines = {line for *_, line in code.co_lines()}
-    nodes = [*ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))]
-    uses = {
-        one
-        for one in nodes
-        if isinstance(one, ast.Name) and one.id == name and one.lineno in lines
-        if isinstance(one.ctx, ast.Load)
-    }
+    nodes, variables = _nodes_of(loop.f_code), variables_of(loop)
+    named = (one for one in nodes if isinstance(one, ast.Name) and one.id == name)
+    uses = {one for one in named if isinstance(one.ctx, ast.Load)}
     remainders = (one for one in nodes if isinstance(one, ast.BinOp) and type(one.op) is ast.Mod)
     constant = (one.left for one in remainders if _is_one(one.right, variables))
     return bool(uses) and uses <= {part for one in constant for part in ast.walk(one)}
 
 
-def _is_one(expression: ast.expr, variables: Mapping[str, object]) -> bool:
+def _value(expression: ast.expr, variables: Mapping[str, object]) -> object:
     name, *attributes = ast.unparse(expression).split(".")
-    value = functools.reduce(lambda one, key: getattr(one, key, 0), attributes, variables.get(name))
+    return functools.reduce(lambda one, key: getattr(one, key, 0), attributes, variables.get(name))
+
+
+def _is_one(expression: ast.expr, variables: Mapping[str, object]) -> bool:
+    value = _value(expression, variables)
     return type(value) is int and value == 1

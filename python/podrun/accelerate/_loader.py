@@ -18,9 +18,9 @@ from podrun._training.batch import MicroBatch
 from podrun.accelerate import _counters, _every_turn, _schedulers
 from podrun.accelerate._checkpoints import Checkpoints
 from podrun.accelerate._script import Data, Script
-from podrun.accelerate._turns import TrainingStep, evaluation_turns
+from podrun.accelerate._turns import TrainingStep, all_turns, evaluation_turns
 from podrun.torch import _randomness
-from podrun.torch._loop_guard import reachable_from, variables_of
+from podrun.torch._loop_guard import metrics_of, reachable_from, variables_of
 from podrun.torch._user_generators import UserGenerators
 
 
@@ -38,10 +38,15 @@ class PreparedLoader(loaders.StandIn):
     def __len__(self) -> int:
         """For training it is that on the script's number of processes, whatever the turns."""
         script, data, count = self._script, self._data, loaders.num_batches(self.original)
-        if data is not script.main_data() and not data.is_trained:
-            return -(-count // script.job.num_instances)
+        if self._is_only_evaluated():
+            return count if data.is_evaluated_alone else -(-count // script.job.num_instances)
         sizes = script.sizes(data)
         return (-(-count // sizes.num_micro_batches) - self._first_step) * sizes.accumulation
+
+    def _is_only_evaluated(self) -> bool:
+        data, script = self._data, self._script
+        is_main = data is script.main_data() and not data.is_evaluated_alone
+        return not (is_main or data.is_trained)
 
     def set_epoch(self, epoch: int) -> None:
         self._data.epoch = epoch
@@ -64,13 +69,13 @@ class PreparedLoader(loaders.StandIn):
             )
         return self._train() if self._script.is_for_training(self._data) else self._evaluate()
 
+    def _models(self) -> nn.Module:
+        return nn.ModuleList(self._script.accelerator._models)
+
     def _generators(self) -> dict[str, Any]:
         """Finds the script's own. That is slow, so call it only as a loop starts."""
-        models, device = (
-            nn.ModuleList(self._script.accelerator._models),
-            self._script.accelerator.device,
-        )
-        return reachable_from(variables_of(cpython.loop_frame()), models, device).generators
+        variables, device = variables_of(cpython.loop_frame()), self._script.accelerator.device
+        return reachable_from(variables, self._models(), device).generators
 
     def _delivered(self, micro_batch: MicroBatch, generators: UserGenerators) -> Any:
         accelerator, data = self._script.accelerator, micro_batch.data
@@ -105,7 +110,7 @@ class PreparedLoader(loaders.StandIn):
                 )
                 # Two turns show a script that takes every turn for a step, on any layout.
                 turns = step.turns(1 + (sizes.accumulation > 1 and not data.is_trained))
-                counts, script.rates = None, None
+                counts, script.rates, script.has_whole_sums = None, None, False
                 with step.running(script.note_lost_step):
                     for turn in turns:
                         script.turn, accelerator.sync_gradients = turn, turn.is_last
@@ -137,10 +142,17 @@ class PreparedLoader(loaders.StandIn):
         script, device = self._script, self._script.accelerator.device
         patches.compile_static_shapes()
         source, has_collectives = self._data.source(script.job.num_instances, False), None
-        found = self._generators()
+        found, loop = self._generators(), cpython.loop_frame()
+        # A mean over one instance's batches would follow the layout.
+        may_train = script.accelerator._optimizers and not self._is_only_evaluated()
+        is_alone = not may_train and _counters.divides_by_length(loop, self)
+        self._data.is_evaluated_alone |= is_alone
+        turns, script.has_whole_sums = all_turns if is_alone else evaluation_turns, is_alone
+        if is_alone:
+            metrics_of(lambda: variables_of(loop), self._models(), device).keep_local()
         with script.training if script.step else nullcontext():
             for batch in source.read(0):
-                for turn in evaluation_turns(batch, loaders.batch_size(self.original) or 0, device):
+                for turn in turns(batch, loaders.batch_size(self.original) or 0, device):
                     # Without a gather in the loop, a dummy would only add to the script's own sums.
                     if not turn.size and has_collectives is False:
                         continue

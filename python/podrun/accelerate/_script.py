@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from podrun import _native
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactModel
+from podrun._exact.second_sums import words_of_statement
 from podrun._exact.sizes import Request, Sizes
 from podrun._exact.training import Training
 from podrun._training import messages
@@ -35,6 +36,8 @@ class Data:
     is_trained: bool = False
     was_in_training_mode: bool = False
     is_loop_checked: bool = False
+    is_evaluated_alone: bool = False
+    """Whether every instance goes through all its batches."""
     sources: dict[tuple[bool, int, int], loaders.StockLoader] = field(default_factory=dict)
 
     def source(self, count: int, is_training: bool) -> loaders.StockLoader:
@@ -52,6 +55,10 @@ class Script:
         self.turn: TrainingTurn | None = None
         self.evaluated: list[EvaluationTurn] = []
         """The present turns of evaluation loops, with the innermost last."""
+        self.has_whole_sums = False
+        """Whether the last loop was an evaluation in which every instance had all batches."""
+        self.was_gather_alone = False
+        """Whether the last gather or reduction had only this instance's value."""
         self.stop_if_asked: Callable[[], None] = lambda: None
         self.training, self.step = Training(lambda: self.stop_if_asked()), 0
         self.has_stepped = False
@@ -118,8 +125,12 @@ class Script:
         return self.request.settle(size, accumulation, self.saved_global_batch)
 
     def processes(self, real: int, caller: FrameType) -> int:
-        """In an evaluation it is the real number, since a gather has a batch from each."""
-        return real if self.evaluated else self.request.processes(real, caller, self._likely_sizes)
+        """In an evaluation, and beside a gather, it is the number of parts that a gather has."""
+        if self.evaluated:
+            return 1 if self.evaluated[-1].is_alone else real
+        if not {"gather", "reduce"}.isdisjoint(words_of_statement(caller)):
+            return 1 if self.was_gather_alone else real
+        return self.request.processes(real, caller, self._likely_sizes)
 
     def _likely_sizes(self) -> Sizes | None:
         """Scripts work out their schedule after they make their loaders, and before `prepare`."""

@@ -127,12 +127,16 @@ class EvaluationTurn:
     """Its samples, or 0 for a dummy."""
     is_short: bool
     device: torch.device
+    is_alone: bool = False
+    """Whether every instance has this batch, as one process would."""
 
     def _own(self, rows: Any, is_trimmed: bool) -> Any:
         """A script may repeat a loss by its usual batch size, and count on this cut."""
         return rows[: self.size] if is_trimmed and self.is_short else rows
 
     def _of_all(self, own: object) -> list[Any]:
+        if self.is_alone:
+            return [unpacked(packed(own), self.device)]
         parts = _native.members().all_gather_object([packed(own)] if self.size else [])
         return [unpacked(one, self.device) for part in parts for one in part]
 
@@ -142,6 +146,14 @@ class EvaluationTurn:
 
     def gather_objects(self, items: Any) -> list[Any]:
         return [one for part in self._of_all(self._own([*items], True)) for one in part]
+
+
+def all_turns(batch: Batch, full_size: int, device: torch.device) -> Iterator[EvaluationTurn]:
+    """Gives every instance a turn for each of the batch's micro-batches."""
+    own = [replace(one, data=packed(one.data)) for one in batch._micro_batches.values()]
+    for one in (one for part in _native.members().all_gather_object(own) for one in part):
+        micro_batch, size = replace(one, data=unpacked(one.data, device)), one.num_samples
+        yield EvaluationTurn(micro_batch, size, size < full_size, device, is_alone=True)
 
 
 def evaluation_turns(

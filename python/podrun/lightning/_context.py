@@ -12,6 +12,10 @@ class Context:
         self.trainer, self.request = trainer, request
         self._model: ExactModel | None = None
 
+    @property
+    def has_joined(self) -> bool:
+        return self._model is not None and self._model.has_joined
+
     def model(self) -> ExactModel:
         trainer = self.trainer
         if self._model is None or self._model.model is not trainer.lightning_module:

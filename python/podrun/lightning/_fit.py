@@ -28,6 +28,13 @@ from podrun.lightning._resume import Resume
 
 _KEY = "podrun"
 _HOOKS = ("on_train_batch_start", "on_train_batch_end")
+# A replacement's `ModelCheckpoint` must save where and when the others' do.
+_HANDED_OVER = (
+    "dirpath",
+    "_last_global_step_saved",
+    "_last_checkpoint_saved",
+    "_defer_save_until_validation",
+)
 
 
 class _Step(Placeholder):
@@ -54,10 +61,9 @@ class Fit:
     def __init__(self, context: Context) -> None:
         self._context, self._trainer = context, context.trainer
         self._training = Training(self._save_before_step)
-        # A replacement's logger would give it a new folder.
-        folders = self._training.handed_over or ()
-        for callback, folder in zip(self._trainer.checkpoint_callbacks, folders, strict=False):
-            callback.dirpath = folder
+        states = self._training.handed_over or ()
+        for callback, state in zip(self._trainer.checkpoint_callbacks, states, strict=False):
+            vars(callback).update(state)
         self.checkpoint = self._training.newest_checkpoint
         self.accumulation: int = self._trainer.accumulate_grad_batches
         self.steps: Steps | None = None
@@ -300,8 +306,11 @@ class Fit:
         original(path)
 
     def _stop_if_asked(self, is_over: bool = False) -> None:
-        folders = [getattr(one, "dirpath", None) for one in self._trainer.checkpoint_callbacks]
-        self._training.between_steps(self._save_last, is_over, folders)
+        if is_over:
+            self._context.model().check_weights()
+        callbacks = map(vars, self._trainer.checkpoint_callbacks)
+        states = [{key: one[key] for key in _HANDED_OVER if key in one} for one in callbacks]
+        self._training.between_steps(self._save_last, is_over, states)
 
     def _save_last(self) -> str:
         trainer = self._trainer

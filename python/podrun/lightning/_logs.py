@@ -13,6 +13,16 @@ from torch import Tensor
 
 from podrun.torch._devices import fetch
 
+_OPTIONS = (
+    "prog_bar",
+    "logger",
+    "on_step",
+    "on_epoch",
+    "enable_graph",
+    "add_dataloader_idx",
+    "metric_attribute",
+)
+
 
 class Logged(NamedTuple):
     hook: str
@@ -50,6 +60,40 @@ def replay(results: Any, module: Any, logged: Iterable[Logged]) -> None:
             metric = module.get_submodule(path)
             metric._forward_cache, value = value, metric
         results.log(hook, name, value, batch_size=batch_size, **options)
+
+
+def sums(results: Any) -> list[dict[str, Any]]:
+    """Returns what the epoch has logged so far, as plain values for a checkpoint."""
+    return [
+        {
+            "call": (one.meta.fx, one.meta.name),
+            "options": {key: getattr(one.meta, key) for key in _OPTIONS}
+            | {"reduce_fx": _reduction(vars(one.meta))},
+            "state": {key: getattr(one, key).clone() for key in one._defaults},
+        }
+        for one in results.values()
+        if one.meta.on_epoch and not one.has_reset
+    ]
+
+
+def restore(results: Any, module: Any, saved: Iterable[dict[str, Any]]) -> None:
+    for one in saved:
+        (hook, name), options = one["call"], one["options"]
+        path = options["metric_attribute"]
+        value = (
+            torch.zeros((), device=module.device) if one["state"] else module.get_submodule(path)
+        )
+        results.log(hook, name, value, batch_size=1, **options)
+        state = {key: part.to(module.device) for key, part in one["state"].items()}
+        vars(restored := results[f"{hook}.{name}"]).update(state, _forward_cache=None)
+        # Lightning compares the next call's `sync_dist` with this one's, and neither has an effect.
+        sync = restored.meta.sync
+        sync.__class__ = type("AnySync", (type(sync),), {"__eq__": lambda *_: True})
+
+
+def metrics_in(results: Any) -> list[object]:
+    """Returns the TorchMetrics objects that have been logged, which Lightning resets."""
+    return [one.value for one in results.values() if not one.is_tensor]
 
 
 def combined(logged: Iterable[Logged]) -> Iterator[Logged]:

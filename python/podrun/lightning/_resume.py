@@ -8,6 +8,7 @@ from torch.nn.utils import prune
 
 from podrun._exact.script_state import ScriptState, by_class, of_data
 from podrun._patches.lightning import package_of
+from podrun.lightning import _logs
 
 
 class Resume:
@@ -33,15 +34,29 @@ class Resume:
         # The hooks may just have begun this epoch for the second time.
         if is_same := saved.get("begun_epoch") == self._begun_epoch:
             self.script.restore(saved["script"])
+            self._restore_sums(saved.get("sums", []))
         self.script.note_modes()
         return bool(is_same and saved["lacks_last_validation"])
 
+    def _restore_sums(self, sums: list[dict[str, Any]]) -> None:
+        trainer = self._trainer
+        _logs.restore(trainer.fit_loop.epoch_loop._results, trainer.lightning_module, sums)
+        if sums:
+            # Lightning resets them in what it takes for the epoch's first batch.
+            trainer._logger_connector._first_loop_iter = False
+
     def state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        loop = self._trainer.fit_loop
+        results, epochs = loop.epoch_loop._results, loop.epoch_progress.current
+        # Lightning resets the metrics after a save at a loop's end, and would not after a resume.
+        is_at_end = epochs.processed > epochs.completed
+        ended = [loop.epoch_loop.val_loop._results, *[results] * is_at_end]
         return {
+            "sums": [] if is_at_end else _logs.sums(results),
             "begun_epoch": self._begun_epoch,
             "reloaded_in": self._trainer.fit_loop._last_train_dl_reload_epoch,
             "lacks_last_validation": self._complete_last_step(checkpoint),
-            "script": self.script.saved(),
+            "script": self.script.saved(it for one in ended for it in _logs.metrics_in(one)),
         }
 
     def _complete_last_step(self, checkpoint: dict[str, Any]) -> bool:

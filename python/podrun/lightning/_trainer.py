@@ -7,7 +7,7 @@ from typing import Any
 
 import podrun
 from podrun._exact import loader as loaders
-from podrun._exact import training
+from podrun._exact import second_sums, training
 from podrun._exact.sizes import Request, Sizes
 from podrun._patches import lightning as patches
 from podrun._patches import wrap
@@ -43,6 +43,7 @@ class Adapter:
         self.fit: Fit | None = None
         self._context = Context(trainer, request)
         wrap(trainer, "_run", self._run)
+        trainer._run = second_sums.refused(lambda: self._context.has_joined)(trainer._run)
         wrap(trainer.strategy, "setup_optimizers", self._set_up_optimizers)
         # Lightning's own handler would end each instance at another step.
         trainer._signal_connector.register_signal_handlers = lambda: None
@@ -99,4 +100,8 @@ class Adapter:
             own = self.fit.accumulation if self.fit else self.trainer.accumulate_grad_batches
             return self.request.sizes_for(None, own)
 
+        # A function that gathers gets the values of one process, and may divide by this number.
+        names = {*caller.f_code.co_names}
+        if names & {"all_gather", "reduce"} and "global_rank" not in names:
+            return 1
         return self.request.processes(real, caller, guess)

@@ -32,11 +32,14 @@ _FOLDS: dict[Any, Callable[[Tensor, Tensor], Tensor]] = {
     dist.ReduceOp.BOR: torch.bitwise_or,
     dist.ReduceOp.BXOR: torch.bitwise_xor,
 }
+_SUMS = ("allreduce", "allreduce_coalesced", "reduce")
 _OLDER_NAMES = {
     "all_gather_single": "_allgather_base",
     "all_to_all_single": "alltoall_base",
     "reduce_scatter_single": "_reduce_scatter_base",
 }
+check_combined: Callable[[Tensor, bool], None] | None = None
+"""Gets what this instance gives to a sum or a gather of all, and whether it is a gather."""
 
 
 def register() -> None:
@@ -52,6 +55,10 @@ def _collective(on_cpu: Callable[..., object]) -> Callable[..., Any]:
         _native.before_collective(self.size())
         args = args if opts is None else (*args, opts)
         tensors, outputs = _flattened(args), _flattened(args[:1])
+        if check_combined and self._is_of_all and self.size() > 1 and tensors:
+            is_gather = "gather" in on_cpu.__name__
+            if is_gather or (on_cpu.__name__ in _SUMS and _is_sum(args[-1])):
+                check_combined(tensors[-1], is_gather)
         is_on_gpu = bool(tensors) and _devices.is_gpu(tensors[0].device)
         if is_on_gpu and not _devices.are_shared():
             _native.check_may_call()
@@ -74,6 +81,10 @@ def _collective(on_cpu: Callable[..., object]) -> Callable[..., Any]:
         return _begin(run, outputs, args[-1])
 
     return call
+
+
+def _is_sum(opts: Any) -> bool:
+    return not hasattr(opts, "reduceOp") or opts.reduceOp.op == dist.ReduceOp.SUM
 
 
 def _begin(run: Callable[[], object], outputs: list[Tensor], opts: Any) -> CollectiveWork:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from podrun import _native
 from podrun._patches.torch import tree_leaves
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._training import consistency, messages
@@ -266,7 +267,7 @@ class StateGuard:
             reason = f"the function writes to {change.name}, which threads would share"
             history.serial_reason = reason
         is_result = change.scope.kind == "other" or not self._is_training
-        if is_result and change.scope.is_shared and self.metrics.job.num_instances > 1:
+        if is_result and change.scope.is_shared and _native.members().num_instances > 1:
             messages.note(
                 f"the function collects into {change.name.removesuffix('[...]')}, which on each "
                 "instance sees only that one's share; return sums from the function instead, or "

@@ -94,7 +94,7 @@ class WeightCheck:
 
     def check(self, parameters: list[Tensor], are_writes_equal: bool) -> None:
         if self._group != _recovery.state.number:
-            self._group, self._steps = _recovery.state.number, consistency.MAX_CHECK_INTERVAL - 1
+            self._group, self._steps = _recovery.state.number, 0
         self._steps += 1
         if not are_writes_equal or consistency.is_due(self._steps):
             dense = (as_bytes(one) for one in parameters if _is_whole(one))

@@ -160,7 +160,7 @@ class Reachable:
         if self._is_own(function):
             self._add_scope("", variables := _Variables(function), depth)
             if "next" in names_in(function.__code__):
-                self.iterators += [name for name, one in variables.items() if _is_iterator(one)]
+                self.iterators += [name for name, one in variables.items() if is_iterator(one)]
             self._follow("defaults", function.__defaults__, depth)
         # A decorator, such as `torch.compile`, holds the program's function.
         self._follow("function", vars(function).get("__wrapped__"), depth)
@@ -186,7 +186,7 @@ def is_of_program(module: str) -> bool:
     return not (path.startswith(_STANDARD_LIBRARY) or any(one in path for one in _PACKAGE_FOLDERS))
 
 
-def _is_iterator(value: object) -> bool:
+def is_iterator(value: object) -> bool:
     return hasattr(type(value), "__next__") and not isinstance(value, io.IOBase)
 
 

@@ -25,7 +25,10 @@ from podrun._training import consistency, generators, messages
 from podrun._training.batch import Batch, local_range
 from podrun.torch._workers import DataLoaderWorkers
 
-_SHARDED_HINT = "; or if you have sharded it yourself, pass sharded_by_instance=True"
+_SHARDED_HINT = (
+    "; or if you have sharded it yourself, drop that, or give podrun's own `Loader` "
+    "sharded_by_instance=True"
+)
 
 
 @dataclass(frozen=True)

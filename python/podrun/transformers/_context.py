@@ -35,6 +35,9 @@ class Context:
         self._model: ExactModel | None = None
         self._originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._is_in_micro_batch = False
+        # podrun joins the trainer's lists, so all instances get the calls of all micro-batches.
+        trainer._podrun_logs = []
+        wrap(trainer, "log", self._log)
         wrap(trainer.accelerator, "prepare_data_loader", self._prepare_loader)
         for name in ("gather", "gather_for_metrics", "reduce"):
             wrap(trainer.accelerator, name, functools.partial(self._gather, name))
@@ -87,12 +90,21 @@ class Context:
         finally:
             self._is_in_micro_batch = False
 
+    def _log(self, original: Callable[..., None], logs: Any, *given: Any, **options: Any) -> None:
+        if self._is_in_micro_batch:
+            self.trainer._podrun_logs.append((dict(logs), given, options))
+        else:
+            original(logs, *given, **options)
+
     def after_micro_batches(self) -> None:
-        """TRL keeps a copy of its count of tokens, which each micro-batch has seen only in part."""
+        # TRL keeps a copy of its count of tokens, which each micro-batch has seen only in part.
         if hasattr(self.trainer, "_total_train_tokens"):
             for metrics in getattr(self.trainer, "_metrics", {}).values():
                 if "num_tokens" in metrics:
                     metrics["num_tokens"] = [self.trainer._total_train_tokens]
+        calls, self.trainer._podrun_logs = self.trainer._podrun_logs, []
+        for logs, given, options in calls:
+            self.trainer.log(logs, *given, **options)
 
     def _gather(self, name: str, original: Callable[..., Any], *given: Any, **options: Any) -> Any:
         if not self._is_in_micro_batch:

@@ -65,8 +65,8 @@ class Steps(StandIn):
 
 
 class Run(TrainerCallback):
-    def __init__(self, trainer: Any, given: Any) -> None:
-        self._trainer, self._job = trainer, _native.members()
+    def __init__(self, trainer: Any, given: Any, at_end: Callable[[], None]) -> None:
+        self._trainer, self._job, self._at_end = trainer, _native.members(), at_end
         # Without checkpoints the result still goes there, and a refusal at the end would lose it.
         if trainer.args.save_strategy != "no" or not trainer.args.push_to_hub:
             check_outlasts_pod(trainer.args.output_dir)
@@ -123,8 +123,10 @@ class Run(TrainerCallback):
             around = functools.partial(wrapper, getattr(trainer, name))
             undo.enter_context(patch.object(trainer, name, around))
         handler = trainer.callback_handler
-        around = functools.partial(self._begin, handler.on_train_begin)
-        undo.enter_context(patch.object(handler, "on_train_begin", around))
+        events = {"on_train_begin": self._begin, "on_epoch_begin": self._begin_epoch}
+        for name, wrapper in (events | {"on_step_end": self._end_step}).items():
+            around = functools.partial(wrapper, getattr(handler, name))
+            undo.enter_context(patch.object(handler, name, around))
         return self
 
     def _begin(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -150,10 +152,24 @@ class Run(TrainerCallback):
             path = Path(self.checkpoint, _SCRIPT_FILE)
             self._script.restore(torch.load(path, weights_only=True, mmap=True))
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """The other callbacks have just begun an epoch for the second time."""
-        if self._saved.pop("is_in_epoch", False):
-            self._restore_script()
+    def _begin_epoch(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """After a resume, the callbacks may begin an epoch for the second time."""
+        if not self._saved.pop("is_in_epoch", False):
+            return original(*arguments, **options)
+        groups = [(one, dict(one)) for one in self._trainer.optimizer.param_groups]
+        control = original(*arguments, **options)
+        for group, before in groups:
+            group.update(before)
+        self._restore_script()
+        return control
+
+    def _end_step(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """After a resume, the trainer would count a stream's epochs from 0 again."""
+        assert self.steps is not None
+        if self.steps.loader.steps() is None:
+            state, (epoch, step) = self._trainer.state, self.steps.next
+            state.epoch = epoch + step / state.max_steps
+        return original(*arguments, **options)
 
     def __exit__(self, *error: Any) -> None:
         self._undo.__exit__(*error)
@@ -226,7 +242,8 @@ class Run(TrainerCallback):
             original(self._loss, norm, model, trial, *arguments, **options)
         loss.copy_(self._loss)
         if not self._awaits_epoch_end:
-            is_over = self._trainer.control.should_training_stop
+            if is_over := self._trainer.control.should_training_stop:
+                self._at_end()
             self._training.between_steps(self._save_whole, is_over)
 
     def _save_before_step(self) -> None:

@@ -15,7 +15,7 @@ import torch
 import podrun
 from podrun import _native, _recovery
 from podrun._exact import loader as loaders
-from podrun._exact import training
+from podrun._exact import second_sums, training
 from podrun._exact.model import ExactStep, shard_to
 from podrun._exact.sizes import Request
 from podrun._patches import accelerate as accelerate_patches
@@ -79,6 +79,8 @@ class Adapter(Context):
         wrap(trainer, "get_batch_samples", self._batch_samples)
         wrap(trainer, "training_step", self._step)
         wrap(trainer, "evaluation_loop", functools.partial(_evaluation.run, self))
+        for name in ("train", "evaluation_loop"):
+            wrap(trainer, name, self._without_second_sums)
         trainer.save_model = with_whole_state(trainer.save_model)
         # The last would otherwise bring the optimizer's whole state to the GPU.
         alone = ("_prepare_for_training", "store_flos", "_load_rng_state")
@@ -87,6 +89,10 @@ class Adapter(Context):
         for name in ("floating_point_ops", "_track_num_input_tokens"):
             wrap(trainer, name, _only_for_micro_batches)
 
+    def _without_second_sums(self, original: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        with second_sums.refused(lambda: self.model.has_joined):
+            return original(*given, **named)
+
     def _train(
         self,
         original: Callable[..., Any],
@@ -94,7 +100,7 @@ class Adapter(Context):
         *arguments: Any,
         **options: Any,
     ) -> Any:
-        with Run(self.trainer, resume_from_checkpoint) as run:
+        with Run(self.trainer, resume_from_checkpoint, lambda: self.model.check_weights()) as run:
             self.run = run
             try:
                 self.request.settle(*patches.script_sizes(self.trainer.args), run.global_batch)
