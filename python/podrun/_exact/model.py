@@ -101,7 +101,7 @@ class ExactModel:
         return self._collected.has_joined
 
     def check_weights(self) -> None:
-        """Call it as the training ends, since only a few steps compare them."""
+        """Call it as the training or its loop ends, since only a few steps compare them."""
         check = self._loop.steps.weight_check.check
         _recovery.repeat(lambda: check([*self.model.parameters()], are_writes_equal=False))
 

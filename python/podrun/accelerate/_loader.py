@@ -129,6 +129,7 @@ class PreparedLoader(loaders.StandIn):
                 # The code below the loop may need all instances.
                 if _recovery.state.purpose == "save":
                     self._checkpoints.stop_if_asked()
+            model.check_weights()
         data.epoch = epoch + 1
 
     def _count_step(self, next_epoch: int) -> None:
