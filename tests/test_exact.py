@@ -9,7 +9,8 @@ import pytest
 PROGRAMS = Path(__file__).parent / "programs"
 EXACT = "podrun run --no-tags --exact --global-batch-size 20"
 SCENARIOS = {
-    "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables",
+    "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables "
+    "stopped_by_one",
     "lightning": "classifier collecting with_variables early_stopping plateau_resumes stream",
     "accelerate": "with_accumulate plain mean_of_batches stream",
 }

@@ -273,9 +273,22 @@ def dpo():
 
     kind = type("Exact", (Trainer, trl.DPOTrainer), {}) if IS_NAMED else trl.DPOTrainer
     data = datasets.Dataset.from_list([pair(one["input_ids"]) for one in texts()])
-    args = arguments("dpo", trl.DPOConfig, bf16=False, max_length=16, max_steps=3)
-    own = {"train_dataset": data, "processing_class": tokenizer()}
-    return outcome(kind(gpt(), gpt(), args, **own, **NAMED))
+    usual = {"bf16": False, "max_length": 16, "max_steps": 3}
+    own = {"train_dataset": data, "processing_class": tokenizer(), **NAMED}
+    found = []
+    for is_ahead in (False, True):
+        args = arguments("dpo", trl.DPOConfig, precompute_ref_log_probs=is_ahead, **usual)
+        found.append(outcome(kind(gpt(), gpt(), args, **own)))
+    return found
+
+
+def stopped_by_one():
+    class Stopping(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, **_):
+            control.should_training_stop = state.is_world_process_zero
+
+    trainer = language("stopped", callbacks=[Stopping()], eval_strategy="steps", eval_steps=1)
+    assert trainer.train().global_step == 1
 
 
 def schedule_by_processes():
@@ -324,7 +337,7 @@ def resumable(name="resumable", checkpoint=None, seed=42, epochs=3):
         "num_train_epochs": epochs,
     }
     own |= {"callbacks": [Interrupting(), Averaging()], "eval_strategy": "epoch"}
-    trainer = language(name, logging_steps=3, seed=seed, **own)
+    trainer = language(name, logging_steps=3, seed=seed, eval_on_start=True, **own)
     trainer.train(resume_from_checkpoint=checkpoint)
     *lines, last = history(trainer)
     return digest(trainer.model, lines, last["train_loss"])

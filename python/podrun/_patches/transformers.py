@@ -13,7 +13,12 @@ from podrun._exact.sizes import Request, Sizes
 from podrun._patches import PrivateNames, accelerate
 
 _trainer = PrivateNames("transformers", "exact training")
-_METHODS = ["_prepare_for_training", "_maybe_log_save_evaluate", "_track_num_input_tokens"]
+_METHODS = [
+    "_evaluate",
+    "_prepare_for_training",
+    "_maybe_log_save_evaluate",
+    "_track_num_input_tokens",
+]
 _METHODS += ["_save_checkpoint", "_save_rng_state", "_load_rng_state"]
 _METHODS += ["_load_optimizer_and_scheduler", "_issue_warnings_after_load"]
 _requests: dict[int, Request] = {}

@@ -98,7 +98,10 @@ class WeightCheck:
         self._steps += 1
         if not are_writes_equal or consistency.is_due(self._steps):
             dense = (as_bytes(one) for one in parameters if _is_whole(one))
-            fix = "load or change them on all instances alike, and not in the forward pass"
+            fix = (
+                "load or change them on all instances alike, and not in the forward pass, and "
+                "give all the same learning rate"
+            )
             consistency.check_weights(self._job, dense, fix)
 
     def before_evaluation(self, parameters: list[Tensor]) -> None:

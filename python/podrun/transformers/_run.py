@@ -22,6 +22,7 @@ from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.accelerate import as_member, one_process
 from podrun._training import messages
 from podrun._training.batch import Batch
+from podrun._training.consistency import any_true
 from podrun.transformers import _weights as weights
 
 # Transformers keeps this entry of `stateful_callbacks`, and needs nothing of podrun to read it.
@@ -113,8 +114,9 @@ class Run(TrainerCallback):
         undo.enter_context(self._training)
         trainer.add_callback(self)
         undo.callback(trainer.remove_callback, self)
-        wrappers: dict[str, Callable[..., None]] = {
+        wrappers: dict[str, Callable[..., Any]] = {
             "_maybe_log_save_evaluate": self._after_step,
+            "_evaluate": self._evaluate,
             "_save_checkpoint": self._save,
             "_save_rng_state": self._save_generators,
             "_issue_warnings_after_load": functools.partial(weights.check_loaded, trainer),
@@ -225,6 +227,14 @@ class Run(TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
         control.should_save |= self._is_save_waiting
         self._awaits_epoch_end = self._is_save_waiting = False
+
+    def _evaluate(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        # That is `eval_on_start`. After a resume, it would use up early stopping's patience.
+        if self._saved and options.get("skip_scheduler"):
+            return None
+        metrics, control = original(*arguments, **options), self._trainer.control
+        control.should_training_stop = any_true(self._job, control.should_training_stop)
+        return metrics
 
     def _after_step(
         self,

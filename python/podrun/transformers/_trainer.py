@@ -33,6 +33,9 @@ def construct(trainer: Any, original: Callable[..., None], *arguments: Any, **op
     podrun.torch.init()
     if hasattr(trainer, "_move_model_to_device"):
         wrap(trainer, "_move_model_to_device", _move_model)
+    if hasattr(trainer, "_precompute_ref_logps"):
+        # Accelerate would fill up TRL's last batches by the layout, which changes their padding.
+        trainer._precompute_ref_logps = one_process(is_first=True)(trainer._precompute_ref_logps)
     original(trainer, *arguments, **options)
     adapt(trainer)
 
