@@ -10,9 +10,15 @@ PROGRAMS = Path(__file__).parent / "programs"
 EXACT = "podrun run --no-tags --exact --global-batch-size 20"
 SCENARIOS = {
     "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables "
-    "stopped_by_one",
-    "lightning": "classifier collecting with_variables early_stopping plateau_resumes stream",
+    "stopped_by_one prompt_encoder",
+    "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
+    "stream",
     "accelerate": "with_accumulate plain mean_of_batches stream",
+}
+ALONE = {
+    "trainer": "counting_collator",
+    "lightning": "from_an_epochs_last_step from_a_validation with_own_sampler",
+    "accelerate": "skipped_epoch",
 }
 REFUSALS = {
     "trainer": {
@@ -23,6 +29,7 @@ REFUSALS = {
     "lightning": {
         "strategy": "deepspeed_stage_2 exact",
         "average": "`self.num_trained` from its",
+        "average_in_place": "`self.centre` from its",
         "combined": "share out a CombinedLoader",
     },
     "accelerate": {
@@ -70,11 +77,7 @@ def test_a_script_has_the_same_bits_on_three_instances_and_alone(framework, resu
     assert three["schedule_by_processes"] == 2
 
     refusals = {"batch": "size of 3 does not divide the global batch of 20"} | REFUSALS[framework]
-    more = "other_seed like_one_process plain_resume unbroken resumed"
-    more += " from_an_epochs_last_step from_a_validation with_own_sampler" * (
-        framework == "lightning"
-    )
-    more += " counting_collator" * (framework == "trainer")
+    more = f"other_seed like_one_process plain_resume unbroken resumed {ALONE[framework]}"
     refused = " ".join(f"refused_{name}" for name in refusals)
     alone = results("FORM=named", framework, f"{names} {more} {refused}")
     assert [three[name] for name in names.split()] == [alone[name] for name in names.split()]

@@ -120,6 +120,33 @@ def plain(data=None, **own):
     return digest(model)
 
 
+def skipped_epoch():
+    def train(is_resumed):
+        accelerator, model = new(), net()
+        optimizer, loader = torch.optim.SGD(model.parameters(), 0.1), DataLoader(Points(), 4, True)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        if is_resumed:
+            accelerator.load_state(OUTPUT / "last_step")
+        for batches in (skip_first_batches(loader, len(loader)) if is_resumed else loader, loader):
+            for points, labels in batches:
+                with accelerator.accumulate(model):
+                    accelerator.backward(cross_entropy(model(points), labels))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients and model[1].num_batches_tracked == 3:
+                    accelerator.save_state(OUTPUT / "last_step")
+        return digest(model)
+
+    assert train(False) == train(True)
+
+
+def mean_of_gathers(accelerator, model, loader):
+    losses = []
+    for points, labels in loader:
+        losses.append(accelerator.gather(cross_entropy(model(points), labels).detach()).mean())
+    return torch.stack(losses).mean()
+
+
 def mean_of_batches():
     """It divides by the loader's length, and then combines the instances' means."""
     accelerator, model, loader = new(), net().eval(), DataLoader(Points(17, 0), 3)
@@ -132,6 +159,7 @@ def mean_of_batches():
         count.update(len(labels))
     means = [own / len(loader), gathered / len(loader)]
     means += [accelerator.reduce(means[0], "sum") / accelerator.num_processes]
+    means += [mean_of_gathers(accelerator, model, loader)]
     assert all(abs(one - expected) < 1e-5 for one in means), means
     assert count.compute() == 17
     return digest(*means)

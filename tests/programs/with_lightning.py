@@ -1,9 +1,11 @@
 """Scripts for Lightning's Trainer. See `stock.py`."""
 
 import argparse
+import heapq
 import importlib
 import os
 import random
+from collections import deque
 
 import deaths
 import numpy as np
@@ -191,6 +193,55 @@ def collecting():
     assert (module.calls, module.keeping.labels, len(module.batches)) == (2 * 12, labels, 6)
     assert abs(module.meter.average - sum(labels) / 17) < 1e-6
     return digest(found, module.last["labels"], module.sample, module.correlation.compute())
+
+
+class Tables(Classifier):
+    """It collects by index and by key, and its validation looks at what it has."""
+
+    def __init__(self):
+        super().__init__()
+        self.by_label, self.last_loss, self.recent = torch.zeros(3), np.zeros(3), deque(maxlen=4)
+        self.counts, self.listed, self.few, self.best = {}, [0, 0, 0], [], []
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)["loss"]
+        self.by_label.index_add_(0, batch[1], torch.ones(len(batch[1])))
+        self.last_loss[batch[1][0]] = loss.item()
+        self.recent.append(len(batch[1]))
+        for label in batch[1].tolist():
+            self.listed[label] += 1
+            self.counts[label] = (  # The statement has several lines.
+                self.counts.get(label, 0) + 1
+            )
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        if len(self.few) < 2:
+            self.few.append(batch_idx)
+        heapq.heappush(self.best, batch_idx)
+        if len(self.best) > 2:
+            heapq.heappop(self.best)
+
+
+def tables():
+    class Writer(pl.callbacks.BasePredictionWriter):
+        def write_on_epoch_end(self, trainer, module, predictions, batch_indices):
+            torch.save(batch_indices[0], f"{folder}/{trainer.global_rank}.pt")
+
+    os.makedirs(folder := f"output/tables_{os.environ.get('WORLD_SIZE')}", exist_ok=True)
+    own = {"max_epochs": 1, "num_sanity_val_steps": 0, "callbacks": [Writer("epoch")]}
+    found = outcome(trainer := trainer_for("tables", **own), module := Tables(), *loaders(0))
+    counts = torch.stack([label for _, label in Points(noise=0)]).bincount().tolist()
+    assert (
+        module.by_label.tolist() == module.listed == [*map(module.counts.get, range(3))] == counts
+    )
+    assert ([*module.recent], module.few, sorted(module.best)) == ([4, 4, 4, 2], [0, 1], [4, 5])
+    trainer.predict(module, loaders()[1])
+    trainer.strategy.barrier()
+    files = (torch.load(f"{folder}/{name}") for name in sorted(os.listdir(folder)))
+    assert [at for file in files for batch in file for at in batch] == [*range(17)]
+    return digest(found, module.last_loss.tolist())
 
 
 NOISE = np.random.default_rng(0)
@@ -463,6 +514,17 @@ def refused_batch():
 
 def refused_strategy():
     trainer_for("refused", strategy="deepspeed_stage_2")
+
+
+def refused_average_in_place():
+    class Averaging(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.centre.lerp_(batch[0].mean(0), 0.1)
+            return self.net(batch[0]).sum()
+
+    module = Averaging()
+    module.centre = torch.zeros(128)
+    trainer_for("refused").fit(module, loaders()[0])
 
 
 def refused_average():

@@ -99,7 +99,11 @@ def masked():
         "masked", eval_strategy="epoch", num_train_epochs=1, dataloader_drop_last=True, **own
     )
     model = bert(transformers.BertForMaskedLM)
-    return outcome(Trainer(model, args, collator, texts(), texts(17), **NAMED))
+    found = outcome(trainer := Trainer(model, args, collator, texts(), texts(17), **NAMED))
+    # The trainer keeps such a loader, and with it its sampler's generator.
+    args.dataloader_persistent_workers = True
+    assert trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"]
+    return found
 
 
 def classifier():
@@ -148,7 +152,10 @@ def generation():
     trainer = Seq2SeqTrainer(
         model, args, transformers.DataCollatorForSeq2Seq(tokenizer(), model), pairs, **NAMED
     )
-    return outcome(trainer, lambda: trainer.predict(pairs[:7], do_sample=True).predictions.tolist())
+    found = outcome(trainer)
+    sampled = trainer.predict(pairs[:7], do_sample=True, num_return_sequences=2).predictions
+    assert len(sampled) == 14
+    return digest(found, sampled.tolist())
 
 
 def lora():
@@ -158,6 +165,24 @@ def lora():
         gpt(), peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, fan_in_fan_out=True)
     )
     return outcome(language("lora", model, bf16=True, gradient_checkpointing=True, max_steps=3))
+
+
+def prompt_encoder():
+    """PEFT saves only that one's output."""
+    import peft
+
+    def train(checkpoint):
+        config = peft.PromptEncoderConfig(
+            task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=8
+        )
+        own = {"save_strategy": "steps", "save_steps": 2, "max_steps": 3}
+        trainer = language("prompt", peft.get_peft_model(gpt(), config), **own)
+        trainer.train(checkpoint)
+        return digest(trainer.model)
+
+    unbroken = train(None)
+    assert unbroken == train("output/prompt/checkpoint-2")
+    return unbroken
 
 
 def compiled():

@@ -4,45 +4,36 @@ Each micro-batch starts from the values before its step. Afterwards every instan
 changes of all, in order, and so holds what one process would.
 """
 
-import copy
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import islice
-from numbers import Number
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, TypeAlias
 
-import numpy as np
 import torch
-from torch import Tensor
 
 import podrun
-from podrun._exact import meters
-from podrun._exact.script_code import Updates, class_of, held_objects, is_of_script, updates_of
+from podrun._exact import meters, watch
+from podrun._exact.script_code import (
+    Updates,
+    class_of,
+    held_objects,
+    is_of_script,
+    looked_at,
+    updates_of,
+)
 from podrun._exact.variables import Variables
-from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
+from podrun._exact.watch import VARIABLES, Change, Scope, Watch
 from podrun._training import messages
 from podrun._values.encoding import NAMESPACES
 from podrun.torch._packing import packed, unpacked
 from podrun.torch._reachable import GENERATORS, is_iterator
 from podrun.torch._user_generators import UserGenerators
 
-# In a larger dictionary, only new keys are noticed.
-_MAX_LEN = 64
-_MAX_DEPTH = 2
-# Larger tensors that a micro-batch assigns are taken for its scratch space, but for the first.
-_MAX_NUMEL = 4096
-_VARIABLES = "variables"
-
-
-class Change(NamedTuple):
-    path: tuple[Any, ...]
-    """The owner's name, its attribute, and the keys below that."""
-    kind: Literal["extend", "join", "add", "count", "set", "update", "draw"]
-    value: Any
+Mode: TypeAlias = Literal["training", "evaluation", "in order"]
+"""In the last, an evaluation shares the changes of each micro-batch before it begins the next."""
 
 
 class Collected:
@@ -62,13 +53,21 @@ class Collected:
                     self._submodules[f"{name}'s model.{path}"] = one
         self._variables = Variables([*owners.values(), *self._submodules.values()])
 
-    def _parts(self) -> tuple[dict[str, "_Scope"], dict[str, Any]]:
+    def is_read_back(self, hooks: Iterable[str]) -> bool:
+        """Whether those methods look at what they collect, as in `if len(self.samples) < 8`."""
+        owners = [*self._owners.values(), *self._submodules.values()]
+        scopes, _ = self._parts()
+        owners += [one for scope in scopes.values() for _, one in held_objects("", scope.entries)]
+        names = {key.rpartition(".")[2] for scope in scopes.values() for key in scope.entries}
+        return not names.isdisjoint(looked_at(map(type, owners), {*hooks}))
+
+    def _parts(self, mode: Mode = "evaluation") -> tuple[dict[str, Scope], dict[str, Any]]:
         """Returns the scopes and the meters. Scripts often make a new meter for each epoch."""
         scopes, found = {}, {}
         helpers = {path: (one, set[str]()) for path, one in self._submodules.items()}
         for name, owner in self._owners.items():
-            scopes[name] = _Scope(vars(owner), updates_of(class_of(owner)), True)
-        scopes[_VARIABLES] = _Scope(self._variables, self._variables.updates, True)
+            scopes[name] = Scope(vars(owner), updates_of(class_of(owner)), True)
+        scopes[VARIABLES] = Scope(self._variables, self._variables.updates, True)
         seen = {*map(id, self._owners.values())}
         for name, (entries, updates, _) in scopes.items():
             for path, one in held_objects(name, entries):
@@ -80,20 +79,24 @@ class Collected:
                         helpers[path] = one, updates.inside
         for name, owner in self._owners.items():
             if isinstance(owner, torch.nn.Module):
-                scopes[f"{name}'s buffers"] = scopes[name]._replace(entries=owner._buffers)
+                updates = scopes[name].updates
+                # In training, the step refuses any other change of a buffer, such as a queue's.
+                if mode == "training":
+                    updates = Updates(updates.added - updates.others)
+                scopes[f"{name}'s buffers"] = Scope(owner._buffers, updates, True)
                 for path, one in owner._modules.items():
                     if is_of_script(type(one)):
                         helpers[f"{name}'s model.{path}"] = one, scopes[name].updates.inside
         for path, (one, added) in helpers.items():
             own = updates_of(class_of(one))
-            scopes[path] = _Scope(vars(one), replace(own, added=own.added | added), False)
+            scopes[path] = Scope(vars(one), replace(own, added=own.added | added), False)
         return scopes, found
 
     @contextmanager
-    def isolated(self, changes: list[Change], seed: int) -> Iterator[None]:
+    def isolated(self, changes: list[Change], seed: int, mode: Mode) -> Iterator[None]:
         """Wraps a micro-batch. It undoes that one's changes, and adds them to `changes`."""
-        (scopes, found), calls = self._parts(), defaultdict[str, list[meters.Call]](list)
-        watches = [_watch((name,), *scope) for name, scope in scopes.items()]
+        (scopes, found), calls = self._parts(mode), defaultdict[str, list[meters.Call]](list)
+        watches = [Watch((name,), scope, mode == "in order") for name, scope in scopes.items()]
         generators = UserGenerators(known := _generators(scopes))
         with ExitStack() as stack:
             stack.enter_context(generators.preserved())
@@ -110,7 +113,7 @@ class Collected:
                 f"each instance makes the generator {name} in its first micro-batch, so the "
                 "result depends on the layout; make it before the training starts"
             )
-        own += [one for watch in watches for one in watch()]
+        own += [change for one in watches for change in one.changes()]
         own += [Change((name,), "update", call) for name in calls for call in calls[name]]
         changes += [one._replace(value=packed(one.value)) for one in own]
 
@@ -126,16 +129,16 @@ class Collected:
                 found[owner].update(*value[0], **value[1])
             else:
                 entries = functools.reduce(operator.getitem, keys[:-1], scopes[owner].entries)
-                _apply(entries, keys[-1], kind, value)
+                watch.apply(entries, keys[-1], kind, value)
         if drawn:
             UserGenerators(_generators(scopes)).check_alike(drawn)
 
 
 def _name(scope: str, key: str) -> str:
-    return key if scope == _VARIABLES else f"{scope}.{key}"
+    return key if scope == VARIABLES else f"{scope}.{key}"
 
 
-def _generators(scopes: Mapping[str, "_Scope"]) -> dict[str, Any]:
+def _generators(scopes: Mapping[str, Scope]) -> dict[str, Any]:
     return {
         _name(name, key): one
         for name, scope in scopes.items()
@@ -145,7 +148,7 @@ def _generators(scopes: Mapping[str, "_Scope"]) -> dict[str, Any]:
 
 
 @contextmanager
-def _without_iterators(scopes: Mapping[str, "_Scope"]) -> Iterator[None]:
+def _without_iterators(scopes: Mapping[str, Scope]) -> Iterator[None]:
     """Refuses to take an item from one, since each instance would take the same items."""
     taken: list[str] = []
 
@@ -178,118 +181,3 @@ def _without_iterators(scopes: Mapping[str, "_Scope"]) -> Iterator[None]:
 def _put_back(table: dict[str, Any], before: dict[str, Any]) -> None:
     table.clear()
     table.update(before)
-
-
-def _apply(entries: MutableMapping[Any, Any], key: Any, kind: str, value: Any) -> None:
-    if kind == "extend" and key in entries:
-        entries[key].extend(value)
-    elif kind == "join":
-        entries[key] |= value
-    elif kind == "count":
-        default, new = value
-        entries[key] = entries.get(key, default) + (new - default)
-    else:
-        entries[key] = entries[key] + value if kind == "add" and key in entries else value
-
-
-class _Scope(NamedTuple):
-    entries: MutableMapping[str, Any]
-    updates: Updates
-    shares_assignments: bool
-    """Below the owners, an assignment is usually part of a cache, which each instance fills."""
-
-
-def _watch(
-    path: tuple[Any, ...], entries: Any, updates: Updates, shares_assignments: bool
-) -> Callable[[], Iterator[Change]]:
-    """Returns a function that yields the changes since now, and undoes them."""
-    is_top, size = len(path) == 1, len(entries)
-    if is_top:
-        held = {key: one for key, one in entries.items() if key not in BUILT_IN_ATTRIBUTES}
-    else:
-        held = dict(entries) if size <= _MAX_LEN else {}
-    ends = {key: (len(one), one[-1:]) for key, one in held.items() if type(one) is list}
-    sets = {key: one.copy() for key, one in held.items() if type(one) is set and shares_assignments}
-    inner = [key for key, one in held.items() if isinstance(one, dict) and len(path) <= _MAX_DEPTH]
-    below = [_watch((*path, key), held[key], updates, shares_assignments) for key in inner]
-
-    def attribute(key: Any) -> Any:
-        return key if is_top else path[1]
-
-    # A `+=` works in place on these. A copy of a weight would get no gradient.
-    copies = {
-        key: one.detach().clone() if isinstance(one, Tensor) else copy.copy(one)
-        for key, one in (held.items() if updates.added else ())
-        if attribute(key) in updates.added
-        and isinstance(one, Tensor | np.ndarray)
-        and not isinstance(one, torch.nn.Parameter)
-    }
-    for key, one in copies.items():
-        entries[key] = one
-
-    def is_shared(new: object, is_added: bool) -> bool:
-        """Whether a new entry is a result."""
-        if is_top:
-            return shares_assignments and _is_plain(new, is_first=True)
-        return shares_assignments or is_added or type(new) is list
-
-    def changes() -> Iterator[Change]:
-        if is_top:
-            new_keys = [key for key in entries if not (key in held or key in BUILT_IN_ATTRIBUTES)]
-        else:
-            new_keys = [*islice(reversed(entries), max(len(entries) - size, 0))][::-1]
-        for key in new_keys:
-            is_added, new = attribute(key) in updates.added, entries[key]
-            if is_top and key in updates.defaults:
-                del entries[key]
-                yield Change((*path, key), "count", (updates.defaults[key], new))
-            elif is_shared(new, is_added):
-                del entries[key]
-                yield Change((*path, key), "extend" if type(new) is list else _kind(is_added), new)
-        for key, before in sets.items():
-            if members := held[key] - before:
-                held[key] -= members
-                yield Change((*path, key), "join", members)
-        for key, old in held.items():
-            if (new := entries.get(key, old)) is old:
-                length, last = ends.get(key, (0, None))
-                is_longer = last is not None and len(old) > length
-                if is_longer and (not last or old[length - 1] is last[0]):
-                    yield Change((*path, key), "extend", old[length:])
-                    del old[length:]
-                continue
-            if key in copies and new is copies[key] and (new == old).all():
-                entries[key] = old
-                continue
-            is_state = old is not None if shares_assignments else isinstance(old, float)
-            if attribute(key) in updates.others and is_state:
-                name = attribute(key) if path[0] == _VARIABLES else f"self.{attribute(key)}"
-                raise podrun.Error(
-                    f"each micro-batch computes `{name}` from its old value, which would follow "
-                    "the layout; use `+=` for a sum, append to a list, or update it between steps"
-                )
-            is_added = attribute(key) in updates.added and isinstance(
-                old, Number | Tensor | np.ndarray
-            )
-            if is_added or (shares_assignments and _is_plain(new, is_first=old is None)):
-                entries[key] = old
-                yield Change((*path, key), _kind(is_added), new - old if is_added else new)
-        for watch in below:
-            yield from watch()
-
-    return changes
-
-
-def _kind(is_added: bool) -> Literal["add", "set"]:
-    return "add" if is_added else "set"
-
-
-def _is_plain(value: object, is_first: bool) -> bool:
-    """A tensor with a graph is scratch space at any size, and a key may be an `id`."""
-    if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
-        return False
-    leaves = tree_leaves(value)
-    tensors = [one for one in leaves if isinstance(one, Tensor)]
-    is_small = is_first or sum(map(Tensor.numel, tensors)) <= _MAX_NUMEL
-    is_data = bool(leaves) and all(isinstance(one, Number | str | Tensor) for one in leaves)
-    return is_data and is_small and not any(one.requires_grad for one in tensors)

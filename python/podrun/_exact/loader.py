@@ -29,6 +29,13 @@ _PASSED_ON = (
     "multiprocessing_context",
     "worker_init_fn",
 )
+_first_seeds: dict[int, int] = {}
+"""The script's seed for each that podrun has given a sampler's generator, which may be reused."""
+
+
+def is_keyed(value: object) -> bool:
+    """Whether it is a sampler's generator, which needs no saving."""
+    return type(value) is torch.Generator and value.initial_seed() in _first_seeds
 
 
 def check_usable(loader: object, owner: str) -> DataLoader[Any]:
@@ -89,9 +96,8 @@ class StockLoader(Loader):
         self._has_listeners = False
         sampler = options.get("sampler", options.get("batch_sampler"))
         found = (getattr(one, "generator", None) for one in (sampler, _inner(sampler)))
-        self._generators = {
-            one: one.initial_seed() for one in found if type(one) is torch.Generator
-        }
+        seeds = {one: one.initial_seed() for one in found if type(one) is torch.Generator}
+        self._generators = {one: _first_seeds.get(seed, seed) for one, seed in seeds.items()}
 
     def steps(self) -> int | None:
         return self._source.steps_per_epoch()
@@ -120,6 +126,7 @@ class StockLoader(Loader):
         # Otherwise an epoch's order would depend on where the run was resumed.
         for generator, seed in self._generators.items():
             generator.manual_seed(_native.seed(seed, "sampling", (epoch,)))
+            _first_seeds[generator.initial_seed()] = seed
         self._position = Position()
         self._position.go_to((epoch, first_step))
         return iter(self)

@@ -1,7 +1,7 @@
 """Runs a framework's own code on this instance's micro-batches, in training and in evaluation."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,8 @@ from torch.nn.utils import prune
 
 from podrun import _native, _recovery
 from podrun._audit import choice
-from podrun._exact.collected import Change, Collected
+from podrun._exact.collected import Collected, Mode
+from podrun._exact.watch import Change
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._training import consistency, generators
@@ -108,10 +109,12 @@ class ExactModel:
     def statistics(self) -> Statistics:
         return Statistics(ModelInfo(self.model, self.device).original.statistics)
 
-    def evaluation(self) -> "ExactEvaluation":
+    def evaluation(self, hooks: Iterable[str] = ()) -> "ExactEvaluation":
+        """A caller that can `share` after each micro-batch names the methods that run in one."""
         self._loop.steps.before_evaluation([*self.model.parameters()])
         _apply_masks(self.model)
-        return ExactEvaluation(self.device, self._merger(), self._collected)
+        mode: Mode = "in order" if self._collected.is_read_back(hooks) else "evaluation"
+        return ExactEvaluation(self.device, self._merger(), self._collected, mode)
 
 
 class ExactStep:
@@ -140,7 +143,8 @@ class ExactStep:
     @contextmanager
     def running(self, micro_batch: MicroBatch) -> Iterator[None]:
         self._result, changes = None, list[Change]()
-        with self._step.running(micro_batch), self._collected.isolated(changes, micro_batch.seed):
+        isolated = self._collected.isolated(changes, micro_batch.seed, "training")
+        with self._step.running(micro_batch), isolated:
             yield
         if changes or self._result:
             self._step.told[micro_batch.index] = changes, self._result
@@ -173,7 +177,10 @@ class ExactStep:
 class ExactEvaluation:
     """Instances compute their own micro-batches, and then `share` gives each the results of all."""
 
-    def __init__(self, device: torch.device, metrics: MetricMerger, collected: Collected) -> None:
+    def __init__(
+        self, device: torch.device, metrics: MetricMerger, collected: Collected, mode: Mode
+    ) -> None:
+        self.mode = mode
         self._device, self._metrics, self._collected = device, metrics, collected
         self._found: dict[int, tuple[list[Change], Any]] = {}
         metrics.states = {}
@@ -186,7 +193,7 @@ class ExactEvaluation:
             _randomness.preserved([self._device]),
             entered(micro_batch.seed, self._device),
             self._metrics.isolated(micro_batch.index),
-            self._collected.isolated(changes := list[Change](), micro_batch.seed),
+            self._collected.isolated(changes := list[Change](), micro_batch.seed, self.mode),
         ):
             result = function(micro_batch.data)
         self._found[micro_batch.index] = changes, packed(result)

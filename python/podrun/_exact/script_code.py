@@ -3,20 +3,22 @@
 import dis
 import functools
 import inspect
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
-from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any
 
+from podrun._exact.statements import How, targets_in, uses_in
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES
 from podrun._values.encoding import NAMESPACES
-from podrun.torch._reachable import MAX_FOLLOWED_LEN, is_of_program, parts_of
+from podrun.torch._reachable import MAX_FOLLOWED_LEN, is_of_program, names_in, parts_of
 
 FRAMEWORKS = {"builtins", "lightning", "pytorch_lightning", "torch", "transformers"}
 LIBRARIES = FRAMEWORKS | {"accelerate", "peft", "podrun", "trl"}
-_LOADS = {f"STORE_{place}": f"LOAD_{place}" for place in ("ATTR", "GLOBAL", "DEREF")}
+# These methods never run in a micro-batch.
+_OUTSIDE = re.compile(r"__init__|setup|on_(?!.*(_batch_|backward)).*")
 
 
 def class_of(one: object) -> Any:
@@ -56,18 +58,23 @@ def _may_collect(kind: type) -> bool:
 
 @dataclass
 class Updates:
-    """The attributes or variables that some code computes from their own old value."""
+    """The attributes or variables that some code changes, by the way that it does."""
 
     added: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    """Those in which it replaces items."""
     others: set[str] = field(default_factory=set)
     inside: set[str] = field(default_factory=set)
     """The attributes of the objects in them that it adds to, as in `self.totals.loss += x`."""
     defaults: dict[str, Number] = field(default_factory=dict)
     """Of those added to, the ones that start as attributes of the class."""
 
-    def add(self, name: str, inside: list[str], is_added: bool) -> None:
-        (self.added if is_added else self.others).add(name)
-        self.inside.update(inside)
+    def add(self, name: str, inside: list[str], how: How, function: FunctionType) -> None:
+        if how == "added":
+            self.added.add(name)
+            self.inside.update(inside)
+        elif how != "appended" and not _OUTSIDE.fullmatch(function.__name__):
+            getattr(self, how).add(name)
 
 
 @functools.cache
@@ -76,7 +83,7 @@ def updates_of(kind: type) -> Updates:
     for method in methods([base for base in kind.__mro__ if not is_of_framework(base)]):
         for target in targets_in(inspect.unwrap(method).__code__):
             if names := target.attributes:
-                updates.add(names[0], names[1:], target.is_added)
+                updates.add(names[0], names[1:], target.how, method)
     defaults = {name: inspect.getattr_static(kind, name, None) for name in updates.added}
     updates.defaults = {key: one for key, one in defaults.items() if isinstance(one, Number)}
     return updates
@@ -86,11 +93,29 @@ def depends_on_its_calls(method: Any) -> bool:
     """Whether it adds to an attribute, and also reads that one."""
     if (code := getattr(method, "__code__", None)) is None or not is_of_script(method):
         return False
-    added = [one.attributes[0] for one in targets_in(code) if one.is_added and one.attributes]
+    added = [one.attributes[0] for one in targets_in(code) if one.how == "added" and one.attributes]
     uses = [one for part in parts_of(code) for one in dis.get_instructions(part)]
     read = [one.argval for one in uses if one.opname == "LOAD_ATTR"]
     written = {one.argval for one in uses if one.opname == "STORE_ATTR"}
     return any(read.count(name) > added.count(name) for name in written.intersection(added))
+
+
+def looked_at(classes: Iterable[type], first: Iterable[str]) -> set[str]:
+    """Returns the names that the methods `first`, and all that they name, both change and read."""
+    own = [base for kind in {*classes} for base in kind.__mro__ if is_of_script(base)]
+    functions = [*map(inspect.unwrap, methods(own))]
+    waiting = [one for one in functions if one.__name__ in first]
+    changed, read, seen = set[str](), set[str](), set[FunctionType]()
+    while waiting:
+        if (function := waiting.pop()) not in seen:
+            seen.add(function)
+            changed.update(uses_in(function.__code__)[0])
+            read.update(uses_in(function.__code__)[1])
+            names = names_in(function.__code__, ("_ATTR", "_METHOD"))
+            waiting += [one for one in functions if one.__name__ in names]
+            named = map(function.__globals__.get, names_in(function.__code__))
+            waiting += [one for one in named if type(one) is FunctionType and is_of_script(one)]
+    return changed & read
 
 
 def methods(classes: list[type]) -> Iterator[FunctionType]:
@@ -101,38 +126,3 @@ def methods(classes: list[type]) -> Iterator[FunctionType]:
             member = member.fget
         if isinstance(member, FunctionType) and inspect.isfunction(inspect.unwrap(member)):
             yield member
-
-
-class Target(NamedTuple):
-    loads: list[tuple[str, str]]
-    """The instructions and the names by which a statement reaches it, but for a local variable."""
-    is_added: bool
-
-    @property
-    def attributes(self) -> list[str]:
-        return [name for load, name in self.loads if load == "LOAD_ATTR"]
-
-
-@functools.cache
-def targets_in(code: CodeType) -> list[Target]:
-    """Reads the code, since two values do not tell `total += x` from `last = x`."""
-    lines = defaultdict[object, list[dis.Instruction]](list)
-    for instruction in dis.get_instructions(code):
-        lines[instruction.positions and instruction.positions.lineno].append(instruction)
-    found = []
-    for line in lines.values():
-        read = [one for one in line if one.opname in _LOADS.values()]
-        # A target starts where its statement does, so `loss += self.term` does not add to `term`.
-        starts = {_column(one) for one in line if one.argrepr in ("+=", "-=")}
-        for start in starts:
-            loads = [(one.opname, one.argval) for one in read if _column(one) == start]
-            found += [Target(loads, True)] * bool(loads)
-        if not starts:
-            written = {(_LOADS[one.opname], one.argval) for one in line if one.opname in _LOADS}
-            again = written.intersection((one.opname, one.argval) for one in read)
-            found += [Target([one], False) for one in again]
-    return found
-
-
-def _column(instruction: dis.Instruction) -> int | None:
-    return instruction.positions.col_offset if instruction.positions else None

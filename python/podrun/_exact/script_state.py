@@ -17,7 +17,7 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import podrun
-from podrun._exact.loader import StockLoader
+from podrun._exact.loader import StockLoader, is_keyed
 from podrun._exact.script_code import held_objects, is_of_framework, is_of_script
 from podrun._exact.variables import Variables
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
@@ -191,7 +191,7 @@ class ScriptState:
             f"{name}:{key}": value
             for name, owner in self._owners().items()
             for key, value in _own_attributes(owner)
-            if not _is_saved_elsewhere(value, of_model)
+            if not (_is_saved_elsewhere(value, of_model) or is_keyed(value))
         }
 
 

@@ -12,7 +12,8 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
-from podrun._exact.script_code import LIBRARIES, Updates, methods, package_name, targets_in
+from podrun._exact.script_code import LIBRARIES, Updates, methods, package_name
+from podrun._exact.statements import targets_in
 from podrun._values import encoding
 from podrun.torch._reachable import MAX_FOLLOWED_LEN, is_of_program, names_in, parts_of
 
@@ -95,7 +96,7 @@ class Variables(MutableMapping[str, Any]):
             keys |= self._add_attributes(holder, code, depth)
         for target in (one for part in parts_of(code) for one in targets_in(part)):
             for key in filter(None, map(keys.get, target.loads)):
-                self.updates.add(key, target.attributes, target.is_added)
+                self.updates.add(key, target.attributes, target.how, function)
 
     def _add_attributes(self, holder: Any, code: CodeType, depth: int) -> dict[Any, str]:
         """Adds those of a module or a class of the script's that `code` may use."""

@@ -19,7 +19,7 @@ _METHODS = [
     "_maybe_log_save_evaluate",
     "_track_num_input_tokens",
 ]
-_METHODS += ["_save_checkpoint", "_save_rng_state", "_load_rng_state"]
+_METHODS += ["_load_from_checkpoint", "_save_checkpoint", "_save_rng_state", "_load_rng_state"]
 _METHODS += ["_load_optimizer_and_scheduler", "_issue_warnings_after_load"]
 _requests: dict[int, Request] = {}
 

@@ -4,6 +4,7 @@ import ast
 import dis
 import functools
 import linecache
+import re
 from collections.abc import Mapping
 from types import CodeType, FrameType
 
@@ -25,7 +26,20 @@ def check(loop: FrameType, before: dict[str, int]) -> dict[str, int]:
     return counts
 
 
-def divides_by_length(loop: FrameType, loader: object) -> bool:
+def averages_turns(loop: FrameType, loader: object) -> bool:
+    return _divides_by_length(loop, loader) or _averages_gathers(loop)
+
+
+def _averages_gathers(loop: FrameType) -> bool:
+    """Whether the loop's body has `gather(loss).mean()`."""
+    loops = (one for one in _nodes_of(loop.f_code) if isinstance(one, ast.For))
+    own = (one for one in loops if one.lineno <= loop.f_lineno < one.body[0].lineno)
+    calls = (part for one in own for part in ast.walk(one) if isinstance(part, ast.Call))
+    means = (one for one in calls if ast.unparse(one.func).endswith(".mean"))
+    return any(re.search(r"\.gather(_for_metrics)?\(", ast.unparse(one)) for one in means)
+
+
+def _divides_by_length(loop: FrameType, loader: object) -> bool:
     """Whether the loop's function has `total / len(loader)`."""
     variables = variables_of(loop)
     divisions = (

@@ -130,7 +130,8 @@ class PreparedLoader(loaders.StandIn):
                 if _recovery.state.purpose == "save":
                     self._checkpoints.stop_if_asked()
             model.check_weights()
-        data.epoch = epoch + 1
+        # A save in an epoch's last step has counted that epoch, which a resume then skips.
+        data.epoch = epoch + (not self._first_step or self._first_step != source.steps())
 
     def _count_step(self, next_epoch: int) -> None:
         script, data = self._script, self._data
@@ -146,7 +147,7 @@ class PreparedLoader(loaders.StandIn):
         found, loop = self._generators(), cpython.loop_frame()
         # A mean over one instance's batches would follow the layout.
         may_train = script.accelerator._optimizers and not self._is_only_evaluated()
-        is_alone = not may_train and _counters.divides_by_length(loop, self)
+        is_alone = not may_train and _counters.averages_turns(loop, self)
         self._data.is_evaluated_alone |= is_alone
         turns, script.has_whole_sums = all_turns if is_alone else evaluation_turns, is_alone
         if is_alone:

@@ -18,7 +18,7 @@ from podrun._exact.model import ExactEvaluation
 from podrun._patches import wrap
 from podrun._patches.lightning import Placeholder
 from podrun._training.batch import Batch, MicroBatch
-from podrun.lightning import _logs
+from podrun.lightning import _logs, _writers
 from podrun.lightning._context import Context
 
 
@@ -67,7 +67,13 @@ class Loop:
     def _start(self, original: Callable[[], None]) -> None:
         original()
         self._context.model().find_metrics()
-        self._evaluation, self._open = self._context.model().evaluation(), None
+        self._evaluation, self._open = self._new_evaluation(), None
+
+    def _new_evaluation(self) -> ExactEvaluation:
+        trainer = self._loop.trainer
+        name = "predict" if self._is_predicting else "test" if trainer.testing else "validation"
+        hooks = f"{name}_step", f"on_{name}_batch_start", f"on_{name}_batch_end"
+        return self._context.model().evaluation(hooks)
 
     def _turn(
         self, original: Callable[..., None], turn: _Turn, number: int, loader: int, iterator: None
@@ -87,7 +93,7 @@ class Loop:
         else:
             for stage in ("ready", "started", "processed", "completed"):
                 getattr(progress, f"increment_{stage}")()
-        if turn.is_last:
+        if turn.is_last or self._evaluation.mode == "in order":
             self._share()
 
     def _compute(
@@ -131,7 +137,8 @@ class Loop:
     def _end(self, original: Callable[[], Any]) -> Any:
         """A limit on the batches may end the loop between two shares."""
         self._share()
-        return original()
+        with _writers.given_shares(self._loop.trainer.callbacks if self._is_predicting else ()):
+            return original()
 
     def _share(self) -> None:
         if not (self._open and self._evaluation):
@@ -141,7 +148,7 @@ class Loop:
 
         def results() -> list[Any]:
             if group != batch._group:
-                self._evaluation, counted = self._context.model().evaluation(), loop.batch_progress
+                self._evaluation, counted = self._new_evaluation(), loop.batch_progress
                 with patch.object(loop, "batch_progress", copy.deepcopy(counted)):
                     for index in sorted(turns.keys() & batch._micro_batches.keys()):
                         turns[index](batch._micro_batches[index])

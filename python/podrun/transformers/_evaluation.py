@@ -30,8 +30,7 @@ def run(
     trainer = context.trainer
     results = _Results(context, context.unprepared(dataloader))
     if trainer.gather_function == trainer.accelerator.gather:
-        # `Seq2SeqTrainer` would weigh a short last batch as a full one.
-        trainer.gather_function = trainer.accelerator.gather_for_metrics
+        trainer.gather_function = functools.partial(_with_losses_cut, trainer.accelerator)
     with (
         patches.one_process(),
         patch.object(trainer, "prediction_step", results.next_result),
@@ -41,6 +40,12 @@ def run(
     numbers = {name: one for name, one in output.metrics.items() if isinstance(one, int | float)}
     context.model.reporter.result(numbers)
     return output
+
+
+def _with_losses_cut(accelerator: Any, found: Any) -> Any:
+    """`Seq2SeqTrainer` would weigh a short last batch as a full one. Other rows must all stay."""
+    are_losses = torch.is_tensor(found) and found.ndim == 1 and found.is_floating_point()
+    return accelerator.gather_for_metrics(found) if are_losses else found
 
 
 class _Results(loaders.StandIn):

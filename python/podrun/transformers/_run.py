@@ -119,6 +119,7 @@ class Run(TrainerCallback):
             "_evaluate": self._evaluate,
             "_save_checkpoint": self._save,
             "_save_rng_state": self._save_generators,
+            "_load_from_checkpoint": functools.partial(weights.load, trainer),
             "_issue_warnings_after_load": functools.partial(weights.check_loaded, trainer),
         }
         for name, wrapper in wrappers.items():

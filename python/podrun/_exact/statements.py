@@ -1,0 +1,117 @@
+"""Reads from bytecode how statements change attributes and variables.
+
+Two values do not tell `total += x` from `last = x`.
+"""
+
+import dis
+import functools
+from collections.abc import Iterator
+from types import CodeType
+from typing import Literal, NamedTuple, TypeAlias
+
+from podrun.torch._reachable import parts_of
+
+How: TypeAlias = Literal["added", "appended", "written", "others"]
+"""The last is any other change that follows from the old value."""
+Statement: TypeAlias = list[dis.Instruction]
+Start: TypeAlias = tuple[int | None, int | None]
+
+_LOADS = {f"STORE_{place}": f"LOAD_{place}" for place in ("ATTR", "GLOBAL", "DEREF")}
+_ENDS = ("STORE_", "POP_", "RETURN_", "RESUME", "JUMP_BACKWARD", "NOP")
+_OF_HEAPS = ("heappush", "heappop", "heappushpop", "heapreplace")
+_BY_KEY = ("STORE_SUBSCR", "STORE_SLICE")
+_METHODS: dict[How, str] = {
+    "added": "add_ sub_ index_add_ scatter_add_",
+    "appended": "append extend add setdefault",
+    "written": "copy_ fill_ zero_ scatter_ index_copy_ index_fill_ index_put_ masked_fill_",
+    "others": "mul_ div_ lerp_ scatter_reduce_ pop popleft appendleft insert remove sort",
+}
+_HOW_OF_METHOD = {name: how for how, names in _METHODS.items() for name in names.split()}
+
+
+class Target(NamedTuple):
+    loads: list[tuple[str, str]]
+    """The instructions and the names by which a statement reaches it, but for a local variable."""
+    how: How
+
+    @property
+    def attributes(self) -> list[str]:
+        return [name for load, name in self.loads if load == "LOAD_ATTR"]
+
+
+@functools.cache
+def targets_in(code: CodeType) -> list[Target]:
+    return [one for statement in _statements(code) for _, one in _targets(statement)]
+
+
+@functools.cache
+def uses_in(code: CodeType) -> tuple[set[str], set[str]]:
+    """Returns the names that it changes, and those whose old values it looks at."""
+    changed, read, assigned = set[str](), set[str](), set[str]()
+    for statement in (one for part in parts_of(code) for one in _statements(part)):
+        targets = [*_targets(statement)]
+        starts = {start for start, one in targets if one.how != "others"}
+        sums = {name for _, one in targets if one.how == "added" for _, name in one.loads}
+        changed.update(name for _, one in targets for _, name in one.loads)
+        loaded = {one.argval for one in _loads(statement) if _start(one) not in starts}
+        read |= loaded - sums - assigned
+        assigned |= {one.argval for one in statement if one.opname in _LOADS} - sums
+    return changed | assigned, read
+
+
+def _statements(code: CodeType) -> Iterator[Statement]:
+    """Yields whole lines, and joins those of a statement that has several."""
+    statement: Statement = []
+    for one in dis.get_instructions(code):
+        has_ended = statement and statement[-1].opname.startswith(_ENDS)
+        if has_ended and _start(statement[-1])[0] != _start(one)[0]:
+            yield statement
+            statement = []
+        statement.append(one)
+    yield statement
+
+
+def _is_method(one: dis.Instruction) -> bool:
+    """From Python 3.12 on, one instruction loads both methods and attributes."""
+    return one.opname == "LOAD_METHOD" or (one.opname == "LOAD_ATTR" and "NULL" in one.argrepr)
+
+
+def _loads(statement: Statement) -> Statement:
+    return [one for one in statement if one.opname in _LOADS.values() and not _is_method(one)]
+
+
+def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
+    """A target starts where its statement does, so `loss += self.term` does not add to `term`."""
+    loads = [(_start(one), (one.opname, one.argval)) for one in _loads(statement)]
+    sums = {_start(one) for one in statement if one.argrepr in ("+=", "-=")}
+    found: list[tuple[Start, How]] = [(start, "added") for start in sums]
+    for store in (one for one in statement if _start(one) not in sums):
+        start = _start(store)
+        if store.opname in _LOADS:
+            stored = _LOADS[store.opname], store.argval
+            yield from ((at, Target([one], "others")) for at, one in loads if one == stored)
+        elif store.opname in _BY_KEY:
+            last = [one for at, one in loads if at == start][-1:]
+            again = [at for at, one in loads if at != start and one in last]
+            is_sum = len(again) == 1 and _is_sum_from_zero(statement, again[0])
+            found.append((start, "added" if is_sum else "others" if again else "written"))
+        elif _is_method(store) and store.argval in _HOW_OF_METHOD:
+            found.append((start, _HOW_OF_METHOD[store.argval]))
+    if any(one.opname.startswith("LOAD") and one.argval in _OF_HEAPS for one in statement):
+        found += [(at, "others") for at, _ in loads]
+    for start, how in found:
+        if reached := [one for at, one in loads if at == start]:
+            yield start, Target(reached, how)
+
+
+def _is_sum_from_zero(statement: Statement, start: Start) -> bool:
+    """Whether `totals.get(key, 0) + value` starts there."""
+    own = [one for one in statement if _start(one) == start]
+    signs = {one.argrepr for one in own if one.opname == "BINARY_OP"}
+    constants = (one for one in statement if one.opname in ("LOAD_CONST", "LOAD_SMALL_INT"))
+    has_zero = any(one.argval == 0 for one in constants)
+    return signs == {"+"} and has_zero and any(one.argval == "get" for one in own)
+
+
+def _start(one: dis.Instruction) -> Start:
+    return (one.positions.lineno, one.positions.col_offset) if one.positions else (None, None)

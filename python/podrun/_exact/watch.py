@@ -1,0 +1,263 @@
+"""Finds what a micro-batch has changed in a script's attributes or variables, and undoes that."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator, MutableMapping
+from itertools import islice
+from numbers import Number
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import podrun
+from podrun._exact.script_code import Updates
+from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
+from podrun._training import messages
+
+# In a larger dictionary or list, only new items are noticed, unless the code writes to it by key.
+_MAX_LEN = 64
+_MAX_DEPTH = 2
+# Larger tensors that a micro-batch assigns are taken for its scratch space, but for the first.
+_MAX_NUMEL = 4096
+VARIABLES = "variables"
+Kind: TypeAlias = Literal[
+    "extend", "join", "add", "count", "set", "write", "refill", "update", "draw"
+]
+
+
+class Change(NamedTuple):
+    path: tuple[Any, ...]
+    """The owner's name, its attribute, and the keys below that."""
+    kind: Kind
+    value: Any
+
+
+class Scope(NamedTuple):
+    entries: MutableMapping[Any, Any]
+    updates: Updates
+    shares_assignments: bool
+    """Below the owners, an assignment is usually part of a cache, which each instance fills."""
+
+
+def apply(entries: Any, key: Any, kind: Kind, value: Any) -> None:
+    is_there = isinstance(entries, list) or key in entries
+    if kind == "extend" and is_there:
+        entries[key].extend(value)
+    elif kind == "join":
+        entries[key] |= value
+    elif kind == "count":
+        default, new = value
+        entries[key] = entries.get(key, default) + (new - default)
+    elif kind == "write":
+        places, items = value
+        with torch.no_grad():
+            entries[key][places] = items
+    elif kind == "refill":
+        entries[key][:] = value
+    else:
+        entries[key] = entries[key] + value if kind == "add" and is_there else value
+
+
+class _Appends(deque[Any]):
+    """A full deque does not show how many items it has got."""
+
+    appended: list[Any]
+
+    def append(self, item: Any) -> None:
+        self.extend([item])
+
+    def extend(self, items: Iterable[Any]) -> None:
+        super().extend(items := [*items])
+        self.appended += items
+
+
+class Watch:
+    """With `is_in_order`, each micro-batch sees the changes of all before it."""
+
+    def __init__(self, path: tuple[Any, ...], scope: Scope, is_in_order: bool) -> None:
+        self._path, self._is_in_order, self._is_top = path, is_in_order, len(path) == 1
+        self._entries, self._updates, self._shares_assignments = scope
+        entries, self._size = scope.entries, len(scope.entries)
+        if self._is_top:
+            held = {key: one for key, one in entries.items() if key not in BUILT_IN_ATTRIBUTES}
+        else:
+            held = dict(entries) if self._size <= _MAX_LEN or self._is_changed(None) else {}
+        self._held, self._below = held, list[Watch]()
+        self._before: dict[Any, Any] = {}
+        """For each container, what shows its changes."""
+        self._copies: dict[Any, Any] = {}
+        """The micro-batch changes these in place of the originals."""
+        for key, one in held.items():
+            if isinstance(one, dict) and len(path) <= _MAX_DEPTH:
+                self._below.append(Watch((*path, key), scope._replace(entries=one), is_in_order))
+            elif isinstance(one, list | set | deque | Tensor | np.ndarray):
+                self._note(key, one)
+        entries.update(self._copies)
+
+    def _name(self, key: Any) -> Any:
+        return key if self._is_top else self._path[1]
+
+    def _is_changed(self, key: Any) -> bool:
+        """Whether the code changes its items."""
+        name, updates = self._name(key), self._updates
+        is_written = name in updates.written or name in updates.others
+        return name in updates.added or (is_written and self._shares_assignments)
+
+    def _note(self, key: Any, one: Any) -> None:
+        if type(one) is list:
+            is_whole = len(one) <= _MAX_LEN or self._name(key) in self._updates.written
+            self._before[key] = len(one), one[:] if is_whole else one[-1:]
+        elif type(one) is set and self._shares_assignments:
+            self._before[key] = one.copy()
+        elif type(one) is deque:
+            self._copies[key] = recording = _Appends(one, one.maxlen)
+            recording.appended = []
+        # A copy of a weight would get no gradient.
+        elif isinstance(one, Tensor) and not (one.requires_grad and one.is_leaf):
+            if self._is_changed(key):
+                self._copies[key] = one.detach().clone()
+            elif self._shares_assignments and not one.is_inference():
+                self._before[key] = one._version
+        elif isinstance(one, np.ndarray) and self._is_changed(key):
+            self._copies[key] = copy.copy(one)
+
+    def changes(self) -> Iterator[Change]:
+        entries = self._entries
+        if self._is_top:
+            known = self._held.keys() | BUILT_IN_ATTRIBUTES
+            new_keys = [key for key in entries if key not in known]
+        else:
+            new_keys = [*islice(reversed(entries), max(len(entries) - self._size, 0))][::-1]
+        for key in new_keys:
+            yield from self._at(key, self._of_new(key, entries[key]))
+        for key, old in self._held.items():
+            new = entries.get(key, old)
+            if key in self._copies and new is self._copies[key]:
+                entries[key] = old
+                yield from self._at(key, self._of_copy(key, old, new))
+            elif new is not old:
+                yield from self._at(key, self._of_assigned(key, old, new))
+            elif key in self._before:
+                yield from self._of_container(key, old, self._before[key])
+        for watch in self._below:
+            yield from watch.changes()
+
+    def _at(self, key: Any, found: tuple[Kind, Any] | None) -> list[Change]:
+        return [Change((*self._path, key), *found)] if found else []
+
+    def _shown(self, key: Any) -> str:
+        return f"{'' if self._path[0] == VARIABLES else 'self.'}{self._name(key)}"
+
+    def _is_added(self, key: Any) -> bool:
+        name = self._name(key)
+        return name in self._updates.added and name not in self._updates.others
+
+    def _check_independent(self, key: Any) -> None:
+        if self._name(key) in self._updates.others and not self._is_in_order:
+            raise podrun.Error(
+                f"each micro-batch computes `{self._shown(key)}` from its old value, which would "
+                "follow the layout; use `+=` for a sum, append to a list or a deque, or update it "
+                "between steps"
+            )
+
+    def _of_new(self, key: Any, new: Any) -> tuple[Kind, Any] | None:
+        is_added, is_list = self._is_added(key), type(new) is list
+        if self._is_top and key in self._updates.defaults:
+            del self._entries[key]
+            return "count", (self._updates.defaults[key], new)
+        if self._is_top:
+            is_result = self._shares_assignments and _is_plain(new, is_first=True)
+        else:
+            is_result = self._shares_assignments or is_added or is_list
+        if not is_result:
+            return None
+        if not self._is_top and self._shares_assignments:
+            self._check_independent(key)
+        del self._entries[key]
+        return "extend" if is_list else "add" if is_added else "set", new
+
+    def _of_assigned(self, key: Any, old: Any, new: Any) -> tuple[Kind, Any] | None:
+        if old is not None if self._shares_assignments else isinstance(old, float):
+            self._check_independent(key)
+        if self._is_added(key) and isinstance(old, Number | Tensor | np.ndarray):
+            self._entries[key] = old
+            return "add", new - old
+        is_first = old is None or self._name(key) in self._updates.others
+        if not (self._shares_assignments and _is_plain(new, is_first)):
+            return None
+        self._entries[key] = old
+        return "set", new
+
+    def _of_copy(self, key: Any, old: Any, new: Any) -> tuple[Kind, Any] | None:
+        if isinstance(new, _Appends):
+            return self._of_deque(key, old, new)
+        # A NaN that was there before is no change.
+        differs = (new != old) & ((new == new) | (old == old))
+        if not differs.any():
+            return None
+        self._check_independent(key)
+        if self._is_added(key):
+            return "add", new - old
+        if getattr(new, "requires_grad", False):
+            return None
+        places = differs.nonzero(as_tuple=True) if isinstance(new, Tensor) else differs.nonzero()
+        return "write", (places, new[places]) if new.ndim else (..., new)
+
+    def _of_deque(self, key: Any, old: deque[Any], new: _Appends) -> tuple[Kind, Any] | None:
+        if not _are_same(new, deque([*old, *new.appended], old.maxlen)):
+            self._check_independent(key)
+            return "set", deque(new, old.maxlen)
+        return ("extend", new.appended) if new.appended else None
+
+    def _of_container(self, key: Any, now: Any, before: Any) -> list[Change]:
+        if isinstance(now, list):
+            return self._of_list(key, now, *before)
+        if isinstance(now, set):
+            now -= (members := now - before)
+            return self._at(key, ("join", members) if members else None)
+        if now._version != before and not now.requires_grad:
+            messages.not_repeatable(
+                f"a micro-batch changes `{self._shown(key)}` in a way that podrun cannot join, so "
+                f"each instance has its own; write to it as `{self._shown(key)}[index] = values`"
+            )
+        return []
+
+    def _of_list(self, key: Any, now: list[Any], length: int, last: list[Any]) -> list[Change]:
+        """`last` are the items that it ended with."""
+        if _are_same(now[length - len(last) : length], last):
+            new = now[length:]
+            del now[length:]
+            return self._at(key, ("extend", new) if new else None)
+        if not (self._shares_assignments or self._is_added(key)):
+            return []
+        self._check_independent(key)
+        new = now[:]
+        if len(last) < length or not _is_plain(new, is_first=self._is_changed(key)):
+            return []
+        now[:] = last
+        if len(new) != length or self._name(key) in self._updates.others:
+            return self._at(key, ("refill", new))
+        is_added, pairs = self._is_added(key), enumerate(zip(last, new, strict=True))
+        return [
+            Change((*self._path, key, at), *(("add", one - old) if is_added else ("set", one)))
+            for at, (old, one) in pairs
+            if one is not old
+        ]
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    return [*map(id, first)] == [*map(id, second)]
+
+
+def _is_plain(value: object, is_first: bool) -> bool:
+    """A tensor with a graph is scratch space at any size, and a key may be an `id`."""
+    if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+        return False
+    leaves = [one for one in tree_leaves(value) if one is not None]
+    tensors = [one for one in leaves if isinstance(one, Tensor)]
+    sizes = [*map(Tensor.numel, tensors), *(it.size for it in leaves if isinstance(it, np.ndarray))]
+    is_data = all(isinstance(one, Number | str | Tensor | np.ndarray) for one in leaves)
+    is_small = is_first or sum(sizes) <= _MAX_NUMEL
+    return bool(leaves) and is_data and is_small and not any(one.requires_grad for one in tensors)
