@@ -69,6 +69,12 @@ class Stream(torch.utils.data.IterableDataset):
         return (self.samples[at] for at in range(len(self.samples)))
 
 
+def count_samples(*loaders):
+    """Reads a trainer's loaders, or makes them first, from a file that never gathers."""
+    made = (one() if callable(one) else one for one in loaders)
+    return [sum(len(batch["input_ids"]) for batch in one) for one in made]
+
+
 def interrupt(step):
     """`STOP_AT` asks for a save at that step. See `deaths.py` too."""
     if step == int(os.environ.get("STOP_AT", -1)) and INSTANCE == 0:

@@ -117,6 +117,7 @@ def plain(data=None, **own):
     for points, _ in checking:
         count += len(points)
     assert accelerator.reduce(count) == 17
+    torch.optim.swa_utils.update_bn(checking, model)
     return digest(model)
 
 

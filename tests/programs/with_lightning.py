@@ -201,7 +201,8 @@ class Tables(Classifier):
     def __init__(self):
         super().__init__()
         self.by_label, self.last_loss, self.recent = torch.zeros(3), np.zeros(3), deque(maxlen=4)
-        self.counts, self.listed, self.few, self.best = {}, [0, 0, 0], [], []
+        self.counts, self.listed, self.few, self.best = {}, [0] * 100, [], []
+        self.labels, self.latest = {at: [] for at in range(100)}, dict.fromkeys(range(100), 0.0)
 
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)["loss"]
@@ -210,6 +211,8 @@ class Tables(Classifier):
         self.recent.append(len(batch[1]))
         for label in batch[1].tolist():
             self.listed[label] += 1
+            self.labels[label].append(batch_idx)
+            self.latest[label] = loss.item()
             self.counts[label] = (  # The statement has several lines.
                 self.counts.get(label, 0) + 1
             )
@@ -234,14 +237,19 @@ def tables():
     found = outcome(trainer := trainer_for("tables", **own), module := Tables(), *loaders(0))
     counts = torch.stack([label for _, label in Points(noise=0)]).bincount().tolist()
     assert (
-        module.by_label.tolist() == module.listed == [*map(module.counts.get, range(3))] == counts
+        module.by_label.tolist()
+        == module.listed[:3]
+        == [*map(module.counts.get, range(3))]
+        == counts
     )
     assert ([*module.recent], module.few, sorted(module.best)) == ([4, 4, 4, 2], [0, 1], [4, 5])
+    for loader, count in (trainer.train_dataloader, 46), (trainer.val_dataloaders, 17):
+        assert sum(len(labels) for _, labels in loader) == count
     trainer.predict(module, loaders()[1])
     trainer.strategy.barrier()
     files = (torch.load(f"{folder}/{name}") for name in sorted(os.listdir(folder)))
     assert [at for file in files for batch in file for at in batch] == [*range(17)]
-    return digest(found, module.last_loss.tolist())
+    return digest(found, module.last_loss.tolist(), module.labels, module.latest)
 
 
 NOISE = np.random.default_rng(0)

@@ -6,7 +6,17 @@ import os
 import deaths
 import torch
 import transformers
-from stock import GLOBAL_BATCH, IS_NAMED, NAMED, Stream, digest, flat, interrupt, main
+from stock import (
+    GLOBAL_BATCH,
+    IS_NAMED,
+    NAMED,
+    Stream,
+    count_samples,
+    digest,
+    flat,
+    interrupt,
+    main,
+)
 
 if IS_NAMED:
     from podrun.transformers import Seq2SeqTrainer, Trainer
@@ -309,7 +319,9 @@ def dpo():
 
 def stopped_by_one():
     class Stopping(transformers.TrainerCallback):
-        def on_evaluate(self, args, state, control, **_):
+        def on_evaluate(self, args, state, control, train_dataloader, eval_dataloader, **_):
+            loaders = train_dataloader, eval_dataloader, trainer.get_eval_dataloader
+            assert count_samples(*loaders) == [46, 17, 17]
             control.should_training_stop = state.is_world_process_zero
 
     trainer = language("stopped", callbacks=[Stopping()], eval_strategy="steps", eval_steps=1)

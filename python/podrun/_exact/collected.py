@@ -6,9 +6,9 @@ changes of all, in order, and so holds what one process would.
 
 import functools
 import operator
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
@@ -106,7 +106,13 @@ class Collected:
                 stack.callback(_put_back, table, dict(table))
             for name, meter in found.items():
                 stack.enter_context(meters.recorded(meter, calls[name]))
-            yield
+            try:
+                yield
+            except BaseException:
+                # After a peer's death, the micro-batch runs again.
+                with suppress(podrun.Error):
+                    deque((change for one in watches for change in one.changes()), maxlen=0)
+                raise
             own = [Change((name,), "draw", first) for name, first in generators.drawn().items()]
         for name in _generators(scopes).keys() - known.keys():
             messages.not_repeatable(

@@ -1,7 +1,10 @@
 """Reads a script's own `DataLoader` in global batches, whatever the layout."""
 
+import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,6 +21,7 @@ import podrun
 from podrun import _exchange, _native, _recovery
 from podrun._data.position import Position
 from podrun._exact.script_code import depends_on_its_calls, is_of_script
+from podrun._patches.cpython import module_of
 from podrun._training import messages
 from podrun._training.batch import Batch
 from podrun.torch._loader import Loader
@@ -148,6 +152,23 @@ class StandIn:
 
     def __bool__(self) -> bool:
         return True
+
+
+class LoopsOwn(StandIn, ABC):
+    """Gives the framework's loop its `steps`. The script's own code gets all of the loader."""
+
+    _LOOP_MODULES = (".combined_loader", ".data_connector", "transformers.trainer")
+
+    @abstractmethod
+    def steps(self) -> Iterator[Any]: ...
+
+    def __iter__(self) -> Iterator[Any]:
+        caller = sys._getframe(1)
+        is_loop = module_of(caller).endswith(self._LOOP_MODULES)
+        return self.steps() if is_loop else iter(self.for_script(caller))
+
+    def for_script(self, caller: FrameType) -> Any:
+        return self.original
 
 
 def num_batches(loader: DataLoader[Any]) -> int:

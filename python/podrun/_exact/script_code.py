@@ -61,6 +61,7 @@ class Updates:
     """The attributes or variables that some code changes, by the way that it does."""
 
     added: set[str] = field(default_factory=set)
+    appended: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
     """Those in which it replaces items."""
     others: set[str] = field(default_factory=set)
@@ -73,7 +74,7 @@ class Updates:
         if how == "added":
             self.added.add(name)
             self.inside.update(inside)
-        elif how != "appended" and not _OUTSIDE.fullmatch(function.__name__):
+        elif not _OUTSIDE.fullmatch(function.__name__):
             getattr(self, how).add(name)
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 import podrun
 from podrun import _native
+from podrun._patches.cpython import module_of
 from podrun._training import consistency
 from podrun._values import checksums
 from podrun.torch import _backend
@@ -39,9 +40,13 @@ _MAX_DIMENSIONS = 8
 def refused(has_joined: Callable[[], bool]) -> Iterator[None]:
     def check(own: Tensor, is_gather: bool) -> None:
         frames = (one for one, _ in traceback.walk_stack(sys._getframe()))
-        caller = next(one for one in frames if not _module(one).startswith(_WRAPPERS))
+        caller = next(one for one in frames if not module_of(one).startswith(_WRAPPERS))
         are_sizes = is_gather and own.dtype == torch.int64 and own.numel() <= _MAX_DIMENSIONS
-        if are_sizes or not is_of_program(_module(caller)) or "mean" in words_of_statement(caller):
+        if (
+            are_sizes
+            or not is_of_program(module_of(caller))
+            or "mean" in words_of_statement(caller)
+        ):
             return
         is_harmless = not (has_joined() and own.any())
         if consistency.all_equal(_native.members(), checksums.whole(own), has_veto=is_harmless):
@@ -64,7 +69,3 @@ def words_of_statement(frame: FrameType) -> set[object]:
     lines = range(now.lineno, now.end_lineno + 1) if now and now.lineno and now.end_lineno else ()
     near = (one for one in instructions if one.positions and one.positions.end_lineno in lines)
     return {one.argval for one in near if isinstance(one.argval, str)}
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))

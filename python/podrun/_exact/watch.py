@@ -1,9 +1,10 @@
 """Finds what a micro-batch has changed in a script's attributes or variables, and undoes that."""
 
 import copy
+import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
-from itertools import islice
+from itertools import compress, islice
 from numbers import Number
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -16,7 +17,7 @@ from podrun._exact.script_code import Updates
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
 from podrun._training import messages
 
-# In a larger dictionary or list, only new items are noticed, unless the code writes to it by key.
+# In a larger dictionary or list, only new items are noticed, unless the code changes others.
 _MAX_LEN = 64
 _MAX_DEPTH = 2
 # Larger tensors that a micro-batch assigns are taken for its scratch space, but for the first.
@@ -80,10 +81,14 @@ class Watch:
         self._path, self._is_in_order, self._is_top = path, is_in_order, len(path) == 1
         self._entries, self._updates, self._shares_assignments = scope
         entries, self._size = scope.entries, len(scope.entries)
+        self._large: tuple[dict[Any, Any], list[int]] | None = None
+        """The items of a large dictionary, and their lengths."""
         if self._is_top:
             held = {key: one for key, one in entries.items() if key not in BUILT_IN_ATTRIBUTES}
+        elif self._size <= _MAX_LEN:
+            held = dict(entries)
         else:
-            held = dict(entries) if self._size <= _MAX_LEN or self._is_changed(None) else {}
+            held = self._held_of_large()
         self._held, self._below = held, list[Watch]()
         self._before: dict[Any, Any] = {}
         """For each container, what shows its changes."""
@@ -96,6 +101,25 @@ class Watch:
                 self._note(key, one)
         entries.update(self._copies)
 
+    def _held_of_large(self) -> dict[Any, Any]:
+        """A loop in Python over its items would take longer than many a micro-batch."""
+        if not (self._is_changed(None) or self._name(None) in self._updates.appended):
+            return {}
+        items = dict(self._entries)
+        slow = (dict, set, deque, *(Tensor, np.ndarray) * self._is_added(None))
+        if any(issubclass(kind, slow) for kind in {*map(type, items.values())}):
+            return items
+        self._large = items, [*map(operator.length_hint, items.values())]
+        return {}
+
+    def _find_in_large(self, items: dict[Any, Any], lengths: list[int]) -> None:
+        now = [*map(self._entries.get, items)]
+        assigned = compress(items.items(), map(operator.is_not, items.values(), now))
+        self._held.update(assigned)
+        have_grown = map(operator.lt, lengths, map(operator.length_hint, now))
+        for key, length in compress(zip(items, lengths, strict=True), have_grown):
+            self._held[key], self._before[key] = items[key], (length, [])
+
     def _name(self, key: Any) -> Any:
         return key if self._is_top else self._path[1]
 
@@ -107,7 +131,7 @@ class Watch:
 
     def _note(self, key: Any, one: Any) -> None:
         if type(one) is list:
-            is_whole = len(one) <= _MAX_LEN or self._name(key) in self._updates.written
+            is_whole = len(one) <= _MAX_LEN or self._is_changed(key)
             self._before[key] = len(one), one[:] if is_whole else one[-1:]
         elif type(one) is set and self._shares_assignments:
             self._before[key] = one.copy()
@@ -125,6 +149,8 @@ class Watch:
 
     def changes(self) -> Iterator[Change]:
         entries = self._entries
+        if self._large:
+            self._find_in_large(*self._large)
         if self._is_top:
             known = self._held.keys() | BUILT_IN_ATTRIBUTES
             new_keys = [key for key in entries if key not in known]
@@ -248,7 +274,7 @@ class Watch:
 
 
 def _are_same(first: Any, second: Any) -> bool:
-    return [*map(id, first)] == [*map(id, second)]
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _is_plain(value: object, is_first: bool) -> bool:

@@ -41,6 +41,10 @@ def loop_frame() -> FrameType:
     return next(one for one, _ in traceback.walk_stack(sys._getframe(2)) if not _is_wrapper(one))
 
 
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def is_cycled(batches: object) -> bool:
     return any(isinstance(one, itertools.cycle) for one in gc.get_referrers(batches))
 

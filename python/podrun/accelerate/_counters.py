@@ -26,17 +26,27 @@ def check(loop: FrameType, before: dict[str, int]) -> dict[str, int]:
     return counts
 
 
-def averages_turns(loop: FrameType, loader: object) -> bool:
-    return _divides_by_length(loop, loader) or _averages_gathers(loop)
-
-
-def _averages_gathers(loop: FrameType) -> bool:
-    """Whether the loop's body has `gather(loss).mean()`."""
+def needs_all_batches(loop: FrameType, loader: object, is_of_training: bool) -> bool:
+    """Whether an evaluation's result would follow the layout, if its batches were shared out."""
     loops = (one for one in _nodes_of(loop.f_code) if isinstance(one, ast.For))
     own = (one for one in loops if one.lineno <= loop.f_lineno < one.body[0].lineno)
     calls = (part for one in own for part in ast.walk(one) if isinstance(part, ast.Call))
-    means = (one for one in calls if ast.unparse(one.func).endswith(".mean"))
-    return any(re.search(r"\.gather(_for_metrics)?\(", ast.unparse(one)) for one in means)
+    gathers = [one for one in calls if re.search(r"\.gather(_for_metrics)?\(", ast.unparse(one))]
+    if _shares_by_itself(loop.f_code):
+        return False
+    is_averaged = any(ast.unparse(one.func).endswith(".mean") for one in gathers)
+    return is_averaged or _divides_by_length(loop, loader) or (is_of_training and not gathers)
+
+
+def _shares_by_itself(code: CodeType) -> bool:
+    """It names a file by its rank, or makes collective calls that podrun does not wrap."""
+    nodes = _nodes_of(code)
+    texts = (ast.unparse(one) for one in nodes if isinstance(one, ast.FormattedValue))
+    called = {ast.unparse(one.func) for one in nodes if isinstance(one, ast.Call)}
+    is_raw = any(
+        re.search(r"^gather$|^reduce$|gather_object|all_gather|all_reduce", it) for it in called
+    )
+    return is_raw or any("process_index" in one for one in texts)
 
 
 def _divides_by_length(loop: FrameType, loader: object) -> bool:

@@ -145,10 +145,11 @@ class PreparedLoader(loaders.StandIn):
         patches.compile_static_shapes()
         source, has_collectives = self._data.source(script.job.num_instances, False), None
         found, loop = self._generators(), cpython.loop_frame()
-        # A mean over one instance's batches would follow the layout.
-        may_train = script.accelerator._optimizers and not self._is_only_evaluated()
-        is_alone = not may_train and _counters.averages_turns(loop, self)
-        self._data.is_evaluated_alone |= is_alone
+        is_of_training = bool(script.accelerator._optimizers)
+        is_alone = _counters.needs_all_batches(loop, self, is_of_training)
+        self._data.is_evaluated_alone |= is_alone and (
+            self._is_only_evaluated() or not is_of_training
+        )
         turns, script.has_whole_sums = all_turns if is_alone else evaluation_turns, is_alone
         if is_alone:
             metrics_of(lambda: variables_of(loop), self._models(), device).keep_local()

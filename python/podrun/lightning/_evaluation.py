@@ -29,7 +29,7 @@ class _Turn(Placeholder):
 
 
 @dataclass(eq=False)
-class Turns(loaders.StandIn):
+class Turns(loaders.LoopsOwn):
     """Stands in for a loader. It yields a turn for each of its batches."""
 
     original: Any
@@ -37,7 +37,7 @@ class Turns(loaders.StandIn):
     _loader: loaders.StockLoader | None = None
     _group: int = 0
 
-    def __iter__(self) -> Iterator[_Turn]:
+    def steps(self) -> Iterator[_Turn]:
         # A replacement makes a new loader, whose first calls the others must make too.
         if self._loader is None or self._group != _recovery.state.number:
             self._loader = loaders.StockLoader(

@@ -42,7 +42,7 @@ class _Step(Placeholder):
         self.batch = batch
 
 
-class Steps(loaders.StandIn):
+class Steps(loaders.LoopsOwn):
     """Stands in for the training's loader. It yields nothing until it knows where to start."""
 
     def __init__(self, loader: loaders.StockLoader) -> None:
@@ -52,7 +52,7 @@ class Steps(loaders.StandIn):
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> Iterator[_Step]:
+    def steps(self) -> Iterator[_Step]:
         start, self.start = self.start, None
         return map(_Step, self.loader.read(*start)) if start else iter(())
 

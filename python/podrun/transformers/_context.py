@@ -1,11 +1,14 @@
 """What an exact trainer's training and evaluation share: its model, its sizes, and their scopes."""
 
 import functools
+import linecache
+import re
 import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -17,16 +20,22 @@ from podrun._exact.sizes import Request, Sizes
 from podrun._patches import transformers as patches
 from podrun._patches import wrap
 from podrun._patches.accelerate import one_process
+from podrun._patches.cpython import module_of
 
 # These call `gather` too, and only for their metrics. GRPO's loss depends on what it gathers.
 _GATHER_FOR_METRICS = ("trl.trainer.dpo_trainer", "trl.trainer.reward_trainer")
 
 
-def _caller() -> str:
-    modules = (
-        one.f_globals.get("__name__", "") for one, _ in traceback.walk_stack(sys._getframe())
-    )
-    return str(next(one for one in modules if not one.startswith("podrun.")))
+def _caller() -> FrameType:
+    frames = (one for one, _ in traceback.walk_stack(sys._getframe()))
+    return next(one for one in frames if not module_of(one).startswith("podrun."))
+
+
+def _view_of(caller: FrameType) -> AbstractContextManager[None]:
+    """A script that reads a loader itself, and never gathers, needs all batches everywhere."""
+    source = "".join(linecache.getlines(caller.f_code.co_filename))
+    gathers = re.search(r"accelerator\.(gather|reduce)|gather_object|all_gather|all_reduce", source)
+    return nullcontext() if gathers else one_process(is_first=True)
 
 
 class Context:
@@ -39,6 +48,8 @@ class Context:
         trainer._podrun_logs = []
         wrap(trainer, "log", self._log)
         wrap(trainer.accelerator, "prepare_data_loader", self._prepare_loader)
+        for name in ("get_eval_dataloader", "get_test_dataloader"):
+            wrap(trainer, name, self._held_out)
         for name in ("gather", "gather_for_metrics", "reduce"):
             wrap(trainer.accelerator, name, functools.partial(self._gather, name))
 
@@ -78,6 +89,14 @@ class Context:
             self._originals[prepared] = loader
         return prepared
 
+    def for_script(self, loader: DataLoader[Any], caller: FrameType) -> Any:
+        with _view_of(caller):
+            return self.trainer.accelerator.prepare_data_loader(loader)
+
+    def _held_out(self, original: Callable[..., Any], *given: Any, **options: Any) -> Any:
+        with _view_of(_caller()):
+            return original(*given, **options)
+
     def unprepared(self, loader: Any) -> DataLoader[Any]:
         original = self._originals.get(loader, loader) if isinstance(loader, DataLoader) else loader
         return loaders.check_usable(original, type(self.trainer).__name__)
@@ -110,7 +129,7 @@ class Context:
         if not self._is_in_micro_batch:
             return original(*given, **options)
         # TRL gathers only for its `_metrics`, which podrun then joins over all micro-batches.
-        is_for_metrics = name == "gather_for_metrics" or _caller() in _GATHER_FOR_METRICS
+        is_for_metrics = name == "gather_for_metrics" or module_of(_caller()) in _GATHER_FOR_METRICS
         if is_for_metrics and hasattr(self.trainer, "_metrics"):
             return given[0] if given else options["input_data"]
         raise podrun.Error(

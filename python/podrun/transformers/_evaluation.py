@@ -4,8 +4,9 @@ So every instance adds up the same numbers in the same order, as one process wou
 """
 
 import functools
+import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -37,6 +38,7 @@ def run(
         patch.object(trainer, "preprocess_logits_for_metrics", None),
     ):
         output = original(results, *arguments, **options)
+    results.is_over = True
     numbers = {name: one for name, one in output.metrics.items() if isinstance(one, int | float)}
     context.model.reporter.result(numbers)
     return output
@@ -66,8 +68,16 @@ class _Results(loaders.StandIn):
         self._results = deque[Any]()
         self.end_of_dataloader, self.remainder = False, -1
         """Accelerate reads these two."""
+        self.is_over = False
+        """The callbacks get this object too, after the loop."""
 
     def __iter__(self) -> Iterator[Any]:
+        if self.is_over:
+            loader: Iterable[Any] = self._context.for_script(self.original, sys._getframe(1))
+            return iter(loader)
+        return self._micro_batches()
+
+    def _micro_batches(self) -> Iterator[Any]:
         state = self._context.trainer.accelerator.gradient_state
         patches.add_loader(state, self)
         try:

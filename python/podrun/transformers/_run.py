@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from types import FrameType
 from typing import Any, Self
 from unittest.mock import patch
 
@@ -16,7 +17,7 @@ from transformers.trainer_callback import ExportableState, TrainerControl
 
 import podrun
 from podrun import _exchange, _native, _phases, _recovery
-from podrun._exact.loader import StandIn, StockLoader
+from podrun._exact.loader import LoopsOwn, StockLoader
 from podrun._exact.script_state import ScriptState, by_class, of_data
 from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.accelerate import as_member, one_process
@@ -24,6 +25,7 @@ from podrun._training import messages
 from podrun._training.batch import Batch
 from podrun._training.consistency import any_true
 from podrun.transformers import _weights as weights
+from podrun.transformers._context import Context
 
 # Transformers keeps this entry of `stateful_callbacks`, and needs nothing of podrun to read it.
 _KEY = "podrun"
@@ -32,11 +34,12 @@ _SCRIPT_FILE = "podrun_state.pt"
 _WISHES = ("training_stop", "epoch_stop", "save", "evaluate", "log")
 
 
-class Steps(StandIn):
+class Steps(LoopsOwn):
     """Stands in for the trainer's loader. It yields a `Batch` for each step."""
 
-    def __init__(self, loader: StockLoader, accumulation: int) -> None:
-        self.loader, self.original, self._accumulation = loader, loader.original, accumulation
+    def __init__(self, loader: StockLoader, context: Context) -> None:
+        self.loader, self.original, self._context = loader, loader.original, context
+        self._accumulation = context.sizes().accumulation
         self._epoch = self._first_epoch = self._first_step = 0
         self.next = 0, 0
         """The epoch and the step that a resume starts at."""
@@ -55,11 +58,14 @@ class Steps(StandIn):
     def set_epoch(self, epoch: int) -> None:
         self._epoch = self._first_epoch + epoch
 
-    def __iter__(self) -> Iterator[Batch]:
+    def steps(self) -> Iterator[Batch]:
         first, self._first_step = self._first_step, 0
         for batch in self.loader.read(self._epoch, first):
             self.next = batch._epoch, batch._step + 1
             yield batch
+
+    def for_script(self, caller: FrameType) -> Any:
+        return self._context.for_script(self.original, caller)
 
     def is_at_end(self) -> bool:
         return self.next[1] == self.loader.steps()

@@ -126,7 +126,7 @@ class Adapter(Context):
                 "global batch follows from that"
             )
         whole = loaders.StockLoader(loader, sizes.num_micro_batches, self.seed)
-        self.run.steps = Steps(whole, sizes.accumulation)
+        self.run.steps = Steps(whole, self)
         self.model.find_metrics()
         return self.run.steps
 
