@@ -266,10 +266,15 @@ def test_numbers_that_are_drawn_once_and_for_each_epoch(compare):
 
 def test_an_own_count_that_goes_up_at_the_start_of_each_epoch(compare):
     def program(run):
+        earlier = Run(None)
+        earlier.train(next(left_open := iter(earlier.loader)))
         run.state["own"] = own = {"epoch": 0}
         with run.opened():
             while own["epoch"] < 3:
                 own["epoch"] += 1
+                if own["epoch"] == 3:
+                    # The garbage collector may end an earlier training's pass at any time.
+                    left_open.close()
                 for batch in run.loader:
                     run.step(batch)
 

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from contextlib import suppress
 
 import podrun
@@ -37,6 +38,8 @@ class LoopTracker:
         self._counts_first: bool = self._resumed.get("counts_first", False)
         """Whether the program calls `after_step` above the step, and not below it."""
         self._is_counted = self._is_first_claimed = self._has_trained = False
+        self._passes = weakref.WeakSet[Pass]()
+        """Those that have begun, or been trained on, since the checkpoints were opened."""
         self._in_step: list[BaseLoader] = []
         """The loaders that have been trained on since the last step ended."""
         if self._resumed:
@@ -133,6 +136,7 @@ class LoopTracker:
             self._resume.before_pass(loader)
 
     def on_pass(self, loader: BaseLoader, begun: Pass, is_for_loop: bool) -> None:
+        self._passes.add(begun)
         if begun.is_expected or not self._has_trained:
             self._epochs.is_for_loop = is_for_loop
         if not self._has_trained:
@@ -154,6 +158,9 @@ class LoopTracker:
             self._survival.on_batch()
 
     def after_pass(self, loader: BaseLoader, ended: Pass) -> None:
+        # The garbage collector may end an earlier training's pass at any time.
+        if ended not in self._passes:
+            return
         # What cannot be saved is refused at the next save, where the error can be raised.
         with suppress(TypeError):
             self._epochs.end()
@@ -161,6 +168,7 @@ class LoopTracker:
             self._timing.after_last_batch()
 
     def on_training(self, loader: BaseLoader, of_pass: Pass, batch: Batch) -> None:
+        self._passes.add(of_pass)
         if not self._has_trained:
             self.on_access(loader)
             if self._resume:
