@@ -55,6 +55,8 @@ impl Attempt<'_> {
     pub(super) fn on_profile_event(&mut self, host: usize, event: ProfileEvent) {
         let Some(profiling) = &mut self.profiling else { return };
         match event {
+            // The host's answer to a replaced request has stood in for this one.
+            ProfileEvent::Begun { .. } if profiling.is_collecting => return,
             ProfileEvent::Begun { step, now } => {
                 profiling.step = profiling.step.max(step);
                 let correction = correction(now, profiling.start, SystemTime::now());
