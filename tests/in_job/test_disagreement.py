@@ -169,7 +169,7 @@ class Stream(IterableDataset):
 
 
 def test_a_stream_that_is_sharded_in_secret():
-    with pytest.raises(podrun.MismatchError, match="sharded_by_instance=True"):
+    with pytest.raises(podrun.MismatchError, match="own `Loader` sharded_by_instance=True"):
         next(iter(Loader(Stream(), **SIZES)))
 
 

@@ -1,7 +1,7 @@
 """Runs a framework's own code on this instance's micro-batches, in training and in evaluation."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -109,11 +109,11 @@ class ExactModel:
     def statistics(self) -> Statistics:
         return Statistics(ModelInfo(self.model, self.device).original.statistics)
 
-    def evaluation(self, hooks: Iterable[str] = ()) -> "ExactEvaluation":
+    def evaluation(self, hooks: Sequence[str] = ()) -> "ExactEvaluation":
         """A caller that can `share` after each micro-batch names the methods that run in one."""
         self._loop.steps.before_evaluation([*self.model.parameters()])
         _apply_masks(self.model)
-        mode: Mode = "in order" if self._collected.is_read_back(hooks) else "evaluation"
+        mode: Mode = "in order" if hooks and self._collected.is_read_back(hooks) else "evaluation"
         return ExactEvaluation(self.device, self._merger(), self._collected, mode)
 
 

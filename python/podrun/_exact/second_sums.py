@@ -5,11 +5,10 @@ call would count every sample once for each instance.
 """
 
 import dis
-import sys
-import traceback
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from unittest.mock import patch
 
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor
 
 import podrun
 from podrun import _native
-from podrun._patches.cpython import module_of
+from podrun._patches.cpython import caller_outside, module_of
 from podrun._training import consistency
 from podrun._values import checksums
 from podrun.torch import _backend
@@ -39,8 +38,7 @@ _MAX_DIMENSIONS = 8
 @contextmanager
 def refused(has_joined: Callable[[], bool]) -> Iterator[None]:
     def check(own: Tensor, is_gather: bool) -> None:
-        frames = (one for one, _ in traceback.walk_stack(sys._getframe()))
-        caller = next(one for one in frames if not module_of(one).startswith(_WRAPPERS))
+        caller = caller_outside(*_WRAPPERS)
         are_sizes = is_gather and own.dtype == torch.int64 and own.numel() <= _MAX_DIMENSIONS
         if (
             are_sizes
@@ -64,8 +62,14 @@ def refused(has_joined: Callable[[], bool]) -> Iterator[None]:
 
 def words_of_statement(frame: FrameType) -> set[object]:
     """Returns the names and the texts on the lines that `frame` is running."""
-    instructions = [*dis.get_instructions(frame.f_code)]
-    now = next(one for one in reversed(instructions) if one.offset <= frame.f_lasti).positions
+    return _words_at(frame.f_code, frame.f_lasti)
+
+
+@functools.cache
+def _words_at(code: CodeType, offset: int) -> set[object]:
+    """A script may ask in every turn of its loop."""
+    instructions = [*dis.get_instructions(code)]
+    now = next(one for one in reversed(instructions) if one.offset <= offset).positions
     lines = range(now.lineno, now.end_lineno + 1) if now and now.lineno and now.end_lineno else ()
     near = (one for one in instructions if one.positions and one.positions.end_lineno in lines)
     return {one.argval for one in near if isinstance(one.argval, str)}

@@ -45,6 +45,12 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
+def caller_outside(*prefixes: str) -> FrameType:
+    """Returns the innermost frame of a module whose name starts with none of `prefixes`."""
+    frames = (one for one, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(one for one in frames if not module_of(one).startswith(prefixes))
+
+
 def is_cycled(batches: object) -> bool:
     return any(isinstance(one, itertools.cycle) for one in gc.get_referrers(batches))
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any, Self
 
 from accelerate.utils import send_to_device
@@ -14,13 +15,15 @@ from podrun import _native, _recovery
 from podrun._exact import loader as loaders
 from podrun._patches import cpython
 from podrun._patches import torch as patches
+from podrun._patches.torchmetrics import MetricMerger
 from podrun._training.batch import MicroBatch
 from podrun.accelerate import _counters, _every_turn, _schedulers
 from podrun.accelerate._checkpoints import Checkpoints
 from podrun.accelerate._script import Data, Script
 from podrun.accelerate._turns import TrainingStep, all_turns, evaluation_turns
 from podrun.torch import _randomness
-from podrun.torch._loop_guard import metrics_of, reachable_from, variables_of
+from podrun.torch._loop_guard import reachable_from, variables_of
+from podrun.torch._reachable import Reachable
 from podrun.torch._user_generators import UserGenerators
 
 
@@ -69,13 +72,11 @@ class PreparedLoader(loaders.StandIn):
             )
         return self._train() if self._script.is_for_training(self._data) else self._evaluate()
 
-    def _models(self) -> nn.Module:
-        return nn.ModuleList(self._script.accelerator._models)
-
-    def _generators(self) -> dict[str, Any]:
-        """Finds the script's own. That is slow, so call it only as a loop starts."""
-        variables, device = variables_of(cpython.loop_frame()), self._script.accelerator.device
-        return reachable_from(variables, self._models(), device).generators
+    def _reachable(self, loop: FrameType) -> Reachable:
+        """Finds the script's own objects. That is slow, so call it only as a loop starts."""
+        accelerator = self._script.accelerator
+        models = nn.ModuleList(accelerator._models)
+        return reachable_from(variables_of(loop), models, accelerator.device)
 
     def _delivered(self, micro_batch: MicroBatch, generators: UserGenerators) -> Any:
         accelerator, data = self._script.accelerator, micro_batch.data
@@ -97,7 +98,7 @@ class PreparedLoader(loaders.StandIn):
             _schedulers.watch_unprepared(script)
             self._checkpoints.warn_unless_resumed()
         script.training.rule_out_resizes()
-        found = self._generators()
+        found = self._reachable(cpython.loop_frame()).generators
         with script.training:
             for batch in source.read(epoch, self._first_step):
                 self._checkpoints.stop_if_asked()
@@ -144,7 +145,7 @@ class PreparedLoader(loaders.StandIn):
         script, device = self._script, self._script.accelerator.device
         patches.compile_static_shapes()
         source, has_collectives = self._data.source(script.job.num_instances, False), None
-        found, loop = self._generators(), cpython.loop_frame()
+        reachable = self._reachable(loop := cpython.loop_frame())
         is_of_training = bool(script.accelerator._optimizers)
         is_alone = _counters.needs_all_batches(loop, self, is_of_training)
         self._data.is_evaluated_alone |= is_alone and (
@@ -152,7 +153,7 @@ class PreparedLoader(loaders.StandIn):
         )
         turns, script.has_whole_sums = all_turns if is_alone else evaluation_turns, is_alone
         if is_alone:
-            metrics_of(lambda: variables_of(loop), self._models(), device).keep_local()
+            MetricMerger(reachable.metrics, reachable.modules.values()).keep_local()
         with script.training if script.step else nullcontext():
             for batch in source.read(0):
                 for turn in turns(batch, loaders.batch_size(self.original) or 0, device):
@@ -162,7 +163,7 @@ class PreparedLoader(loaders.StandIn):
                     calls = _native.num_calls()
                     script.evaluated.append(turn)
                     try:
-                        own = UserGenerators(found)
+                        own = UserGenerators(reachable.generators)
                         with _randomness.preserved([device]), own.preserved():
                             yield self._delivered(turn.micro_batch, own)
                     finally:

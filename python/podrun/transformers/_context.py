@@ -3,8 +3,6 @@
 import functools
 import linecache
 import re
-import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,15 +18,10 @@ from podrun._exact.sizes import Request, Sizes
 from podrun._patches import transformers as patches
 from podrun._patches import wrap
 from podrun._patches.accelerate import one_process
-from podrun._patches.cpython import module_of
+from podrun._patches.cpython import caller_outside, module_of
 
 # These call `gather` too, and only for their metrics. GRPO's loss depends on what it gathers.
 _GATHER_FOR_METRICS = ("trl.trainer.dpo_trainer", "trl.trainer.reward_trainer")
-
-
-def _caller() -> FrameType:
-    frames = (one for one, _ in traceback.walk_stack(sys._getframe()))
-    return next(one for one in frames if not module_of(one).startswith("podrun."))
 
 
 def _view_of(caller: FrameType) -> AbstractContextManager[None]:
@@ -94,7 +87,7 @@ class Context:
             return self.trainer.accelerator.prepare_data_loader(loader)
 
     def _held_out(self, original: Callable[..., Any], *given: Any, **options: Any) -> Any:
-        with _view_of(_caller()):
+        with _view_of(caller_outside("podrun.")):
             return original(*given, **options)
 
     def unprepared(self, loader: Any) -> DataLoader[Any]:
@@ -129,7 +122,10 @@ class Context:
         if not self._is_in_micro_batch:
             return original(*given, **options)
         # TRL gathers only for its `_metrics`, which podrun then joins over all micro-batches.
-        is_for_metrics = name == "gather_for_metrics" or module_of(_caller()) in _GATHER_FOR_METRICS
+        is_for_metrics = (
+            name == "gather_for_metrics"
+            or module_of(caller_outside("podrun.")) in _GATHER_FOR_METRICS
+        )
         if is_for_metrics and hasattr(self.trainer, "_metrics"):
             return given[0] if given else options["input_data"]
         raise podrun.Error(
