@@ -13,7 +13,7 @@ SCENARIOS = {
     "stopped_by_one prompt_encoder",
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
     "stream",
-    "accelerate": "with_accumulate plain mean_of_batches stream",
+    "accelerate": "with_accumulate plain mean_of_batches own_sums sums_beside_a_gather stream",
 }
 ALONE = {
     "trainer": "counting_collator",
@@ -35,6 +35,8 @@ REFUSALS = {
     "accelerate": {
         "gather": "gathers from other processes",
         "counter": "`steps` counts the turns",
+        "bound": "`itertools.islice(loader, 10)` counts the turns",
+        "sums_by_key": "`totals[key]` collects from each turn",
         "average": "an average of the weights in every turn",
     },
 }
@@ -156,6 +158,12 @@ def test_a_restart_with_no_step_left_still_ends_the_training(framework, results,
     assert "the training ended before the replacement had joined" in found["stderr"]
     assert json.loads(shell("podrun status --json last").stdout)["restarts"] == 1
     assert found["resumable"] == results("FORM=named", framework, "unbroken")["unbroken"]
+
+
+def test_what_only_the_first_instance_has_changed_outlasts_it(results):
+    found = results(f"DEATHS=step:5:0 {EXACT} -n 2 --restarts 1", "lightning", "kept_by_the_first")
+    assert "restart 1 of 1" in found["stderr"]
+    assert found["kept_by_the_first"] == [17] * 4
 
 
 @LONG

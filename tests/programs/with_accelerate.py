@@ -1,8 +1,10 @@
 """Scripts for Accelerate's loop. See `stock.py`."""
 
+import itertools
 import math
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import accelerate
 import torch
@@ -166,6 +168,56 @@ def mean_of_batches():
     return digest(*means)
 
 
+def own_sums():
+    """It sums its losses as Transformers' and Diffusers' scripts do, at a rate of 0."""
+    accelerator, model = new(), net(False)
+    data, size = Points(40, 0), 4
+    with torch.no_grad():
+        expected = [cross_entropy(model(x), y).item() for x, y in DataLoader(data, size)]
+    mean, optimizer = sum(expected) / len(expected), torch.optim.SGD(model.parameters(), 0)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(data, size))
+    total, of_step, turns, own = 0, 0.0, 0, SimpleNamespace(tracks=True, samples={"seen": 0})
+    losses, logged = [], []
+    for step, (points, labels) in enumerate(loader):
+        with accelerator.accumulate(model):
+            loss = cross_entropy(model(points), labels)
+            loss += 0
+            if own.tracks:
+                total += loss.detach()
+            accelerator.backward(loss)
+            optimizer.step()
+        of_step = of_step + loss.item() / accelerator.gradient_accumulation_steps
+        own.samples["seen"] += len(labels)
+        losses.append(loss.item())
+        turns += 1
+        if accelerator.sync_gradients:
+            logged, of_step = [*logged, of_step], 0.0
+            assert step + 1 == turns == len(logged)
+    summed = accelerator.reduce(total, "sum")
+    means = [total / len(loader), total / (step + 1), total / turns, sum(logged) / len(logged)]
+    means += [summed / accelerator.num_processes / len(loader)]
+    with torch.no_grad():
+        again = 0
+        for points, labels in loader:
+            again += cross_entropy(model(points), labels)
+    means += [again / len(loader), accelerator.gather(total).mean() / len(loader)]
+    assert all(abs(one - mean) < 1e-5 for one in means), (mean, means)
+    assert torch.allclose(torch.tensor(losses), torch.tensor(expected))
+    assert own.samples["seen"] * accelerator.num_processes == len(data)
+    return digest(*means)
+
+
+def sums_beside_a_gather():
+    accelerator, model = new(), net().eval()
+    model, loader = accelerator.prepare(model, DataLoader(Points(17, 0), 3))
+    count, gathered = 0, []
+    for _, labels in loader:
+        gathered.append(accelerator.gather_for_metrics(labels))
+        count += len(labels)
+    assert count == len(torch.cat(gathered)) == 17
+    return digest(count)
+
+
 def stream():
     return plain(Stream(Points()), mixed_precision="bf16")
 
@@ -246,13 +298,35 @@ def left_in_a_step():
     accelerator, model = new(), net()
     optimizer = torch.optim.SGD(model.parameters())
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
-    for step, (points, labels) in enumerate(loader):
+    turns = itertools.count()
+    for points, labels in loader:
         with accelerator.accumulate(model):
             accelerator.backward(cross_entropy(model(points), labels))
             optimizer.step()
             optimizer.zero_grad()
-        if step == 6:
+        if next(turns) == 6:
             break
+
+
+def refused_bound():
+    accelerator, model = new(), net()
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
+    for points, labels in itertools.islice(loader, 10):
+        with accelerator.accumulate(model):
+            accelerator.backward(cross_entropy(model(points), labels))
+            optimizer.step()
+
+
+def refused_sums_by_key():
+    accelerator, model, totals = new(), net(), {"loss": 0}
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
+    for points, labels in loader:
+        accelerator.backward(loss := cross_entropy(model(points), labels))
+        optimizer.step()
+        for key in totals:
+            totals[key] += loss.item()
 
 
 def refused_gather():

@@ -202,6 +202,7 @@ class Tables(Classifier):
         super().__init__()
         self.by_label, self.last_loss, self.recent = torch.zeros(3), np.zeros(3), deque(maxlen=4)
         self.counts, self.listed, self.few, self.best = {}, [0] * 100, [], []
+        self.hits = np.zeros(3)
         self.labels, self.latest = {at: [] for at in range(100)}, dict.fromkeys(range(100), 0.0)
 
     def training_step(self, batch, batch_idx):
@@ -209,6 +210,7 @@ class Tables(Classifier):
         self.by_label.index_add_(0, batch[1], torch.ones(len(batch[1])))
         self.last_loss[batch[1][0]] = loss.item()
         self.recent.append(len(batch[1]))
+        np.add.at(self.hits, batch[1].numpy(force=True), 1)
         for label in batch[1].tolist():
             self.listed[label] += 1
             self.labels[label].append(batch_idx)
@@ -238,6 +240,7 @@ def tables():
     counts = torch.stack([label for _, label in Points(noise=0)]).bincount().tolist()
     assert (
         module.by_label.tolist()
+        == module.hits.tolist()
         == module.listed[:3]
         == [*map(module.counts.get, range(3))]
         == counts
@@ -389,6 +392,9 @@ class Unfreezing(pl.Callback):
 
     def on_train_epoch_end(self, trainer, module):
         module.net[-1].bias.data += trainer.callback_metrics["train_loss_epoch"]
+        first = [labels[0] for _, labels in trainer.train_dataloader]
+        module.net[-1].bias.data += sum(first) / len(trainer.train_dataloader) + random.random()
+        assert len(first) == len(trainer.train_dataloader)
 
     def on_train_end(self, trainer, module):
         module.net[-1].bias.data += self.num_epochs + module.num_trained
@@ -406,6 +412,7 @@ def resumable(name="resumable", checkpoint=None, seed=0, epochs=3):
     }
     module = Classifier()
     torch.manual_seed(seed)
+    random.seed(0)
     (trainer := trainer_for(name, **own)).fit(module, *loaders(), ckpt_path=checkpoint)
     return digest(module, trainer.callback_metrics["loss"])
 
@@ -470,6 +477,27 @@ def refused_drift():
 def refused_combined():
     combined = pl.utilities.CombinedLoader(dict(enumerate(loaders())), "min_size")
     trainer_for("refused").validate(Classifier(), combined)
+
+
+def kept_by_the_first():
+    """Only instance 0 reads and clears its outputs, and keeps their counts."""
+
+    class Counting(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.labels, self.counts = [], []
+
+        def validation_step(self, batch, batch_idx):
+            self.labels.extend(batch[1])
+
+        def on_validation_epoch_end(self):
+            if self.trainer.is_global_zero:
+                self.counts.append(len(self.labels))
+                self.labels.clear()
+
+    own = {"callbacks": [Interrupting()], "max_epochs": 4, "num_sanity_val_steps": 0}
+    (trainer := trainer_for("kept", **own)).fit(module := Counting(), *loaders())
+    return trainer.strategy.broadcast(module.counts)
 
 
 def from_an_epochs_last_step():

@@ -322,6 +322,7 @@ def stopped_by_one():
         def on_evaluate(self, args, state, control, train_dataloader, eval_dataloader, **_):
             loaders = train_dataloader, eval_dataloader, trainer.get_eval_dataloader
             assert count_samples(*loaders) == [46, 17, 17]
+            assert sum(1 for _ in train_dataloader) == len(train_dataloader)
             control.should_training_stop = state.is_world_process_zero
 
     trainer = language("stopped", callbacks=[Stopping()], eval_strategy="steps", eval_steps=1)
@@ -353,6 +354,7 @@ class Averaging(transformers.TrainerCallback):
 
     def on_epoch_begin(self, *_, **__):
         self.in_epoch = 0
+        self.lengths.append(torch.rand(()).item())
 
     def on_step_end(self, args, state, control, model, **_):
         now, self.in_epoch = model.lm_head.weight.detach().clone(), self.in_epoch + 1

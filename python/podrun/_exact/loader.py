@@ -20,11 +20,13 @@ from torch.utils.data import (
 import podrun
 from podrun import _exchange, _native, _recovery
 from podrun._data.position import Position
+from podrun._exact.loop_code import loops_over
 from podrun._exact.script_code import depends_on_its_calls, is_of_script
 from podrun._patches.cpython import module_of
 from podrun._training import messages
 from podrun._training.batch import Batch
 from podrun.torch._loader import Loader
+from podrun.torch._reachable import is_of_program
 
 _PASSED_ON = (
     "num_workers",
@@ -161,6 +163,16 @@ class LoopsOwn(StandIn, ABC):
 
     @abstractmethod
     def steps(self) -> Iterator[Any]: ...
+
+    def length_for_loop(self) -> int:
+        return num_batches(self.original)
+
+    def __len__(self) -> int:
+        """A function of the script's that reads the loader itself gets what it would count."""
+        caller = sys._getframe(1)
+        if is_of_program(module_of(caller)) and loops_over(caller, self):
+            return len(self.for_script(caller))
+        return self.length_for_loop()
 
     def __iter__(self) -> Iterator[Any]:
         caller = sys._getframe(1)

@@ -17,11 +17,13 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import podrun
+from podrun._exact.first_instance import FirstInstance
 from podrun._exact.loader import StockLoader, is_keyed
 from podrun._exact.script_code import held_objects, is_of_framework, is_of_script
 from podrun._exact.variables import Variables
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
 from podrun._patches.torchmetrics import MetricMerger
+from podrun._training import generators
 from podrun._values import attributes, encoding, kinds
 from podrun._values.decoding import Decoder
 from podrun.torch._loop_guard import metrics_of
@@ -52,6 +54,7 @@ class ScriptState:
         self._first_ids = {key: id(value) for key, value in present.items() if value is not None}
         self._first_flags = self._flags()
         self._modes: dict[str, bool] = {}
+        self._first_instance = FirstInstance(next(model.parameters()).device)
 
     def begin(self) -> None:
         """Call it after those hooks. The numbers that they set, such as the time, are set anew."""
@@ -63,9 +66,15 @@ class ScriptState:
         """Call it after a step, since a save may come in an evaluation."""
         self._modes = {f"{name}:training": one.training for name, one in self._modules().items()}
 
+    def follow_first_instance(self) -> None:
+        """All instances call it after an evaluation's hooks, and after an epoch's."""
+        present = self._present().items()
+        self._first_instance.follow({key: it for key, it in present if not key.startswith(_DATA)})
+
     def saved(self, metrics_to_reset: Iterable[object] = ()) -> dict[str, Any]:
         """Returns only text and tensors, which `torch.load` takes with `weights_only`."""
         present = self._present()
+        present |= self._first_instance.values(present)
         changed = {
             key: one for key, one in present.items() if _summary(one) != self._first.get(key)
         }
@@ -88,10 +97,11 @@ class ScriptState:
         }
         parts["order"] = self._loader().drawn_order()
         parts["metrics"] = self._metrics().saved(but=metrics_to_reset)
+        parts["generators"] = generators.saved()
         text, stored = encoding.encode(parts)
         # `torch.save` refuses a view of bytes beside the tensor itself.
         tensors = {one.name: torch.as_tensor(one.read()).to("cpu", copy=True) for one in stored}
-        return {"text": text, "tensors": tensors} if any(parts.values()) else {}
+        return {"text": text, "tensors": tensors}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         if not saved:
@@ -100,6 +110,7 @@ class ScriptState:
         decoder.filled = {*map(encoding.address, self._model.state_dict().values())}
         self._loader().take_order(decoder.decode(decoder.tree["order"]))
         self._metrics().restore(decoder.decode(decoder.tree["metrics"]))
+        generators.restore(decoder.decode(decoder.tree["generators"]))
         modules = self._modules()
         for key, (weight, mask, product) in decoder.decode(decoder.tree["pruned"]).items():
             owner, _, name = key.rpartition(":")

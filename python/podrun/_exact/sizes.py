@@ -37,6 +37,10 @@ class Sizes:
     def num_micro_batches(self) -> int:
         return self.global_batch // self.micro_batch
 
+    def turns(self, num_micro_batches: int) -> int:
+        """The batches that each of the script's processes would get of so many."""
+        return -(-num_micro_batches * self.accumulation // self.num_micro_batches)
+
     @property
     def processes(self) -> int:
         processes, rest = divmod(self.num_micro_batches, self.accumulation)

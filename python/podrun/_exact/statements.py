@@ -64,11 +64,19 @@ def _statements(code: CodeType) -> Iterator[Statement]:
     statement: Statement = []
     for one in dis.get_instructions(code):
         has_ended = statement and statement[-1].opname.startswith(_ENDS)
-        if has_ended and _start(statement[-1])[0] != _start(one)[0]:
+        if has_ended and (_start(statement[-1])[0] != _start(one)[0] or _is_beside(statement, one)):
             yield statement
             statement = []
         statement.append(one)
     yield statement
+
+
+def _is_beside(statement: Statement, following: dis.Instruction) -> bool:
+    """Whether a semicolon stands between an assignment and that instruction."""
+    line, column = _start(following)
+    ends = (one.positions for one in statement if one.positions)
+    is_left = all((it.end_col_offset or 0) < (column or 0) for it in ends if it.end_lineno == line)
+    return is_left and statement[-1].opname in (*_LOADS, *_BY_KEY)
 
 
 def _is_method(one: dis.Instruction) -> bool:
@@ -99,6 +107,9 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
             found.append((start, _HOW_OF_METHOD[store.argval]))
     if any(one.opname.startswith("LOAD") and one.argval in _OF_HEAPS for one in statement):
         found += [(at, "others") for at, _ in loads]
+    names = [one.argval for one in statement if one.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    if names[:2] == ["add", "at"]:
+        found += [(at, "added") for at, (_, name) in loads if [name] == names[2:3]]
     for start, how in found:
         if reached := [one for at, one in loads if at == start]:
             yield start, Target(reached, how)

@@ -1,4 +1,4 @@
-"""Finds what wraps a loader, by CPython's frames and collector, and patches `enumerate`'s index."""
+"""Finds what wraps a loader, by CPython's frames and collector, and sets a loop's variables."""
 
 import ctypes
 import dis
@@ -7,7 +7,10 @@ import inspect
 import itertools
 import sys
 import traceback
-from types import FrameType, GeneratorType
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 from podrun._native import CheckpointError
@@ -57,6 +60,42 @@ def is_cycled(batches: object) -> bool:
 
 def continue_counts(batches: object, wrappers: list[FrameType], done: int) -> None:
     """Advances each `enumerate` around a resumed pass by the `done` batches that it skips."""
+    for counter in _counters_around(batches, wrappers):
+        # If it starts above 1, or at `done`, the program has counted those batches itself.
+        if _index(counter).value in range(min(done, 2)):
+            _index(counter).value += done
+
+
+class Enumeration:
+    """Advances an `enumerate`. A reference to that would keep its generator from closing."""
+
+    def __init__(self, counter: object, generator: object) -> None:
+        self._index, self._generator = _index(counter), weakref.ref(generator)
+
+    def advance(self, count: int) -> None:
+        # Only the `enumerate` holds the generator, so the two end together.
+        if self._generator():
+            self._index.value += count
+
+
+def enumerations_around(generator: FrameType) -> list[Enumeration]:
+    frames = (one for one, _ in traceback.walk_stack(generator))
+    counters = _counters_around(None, [*itertools.takewhile(_is_wrapper, frames)])
+    once = _generators_in(enumerate(one for one in ""))[0][1]
+    return [
+        Enumeration(counter, inner)
+        for counter in counters
+        for inner, references in _generators_in(counter)
+        if references == once
+    ]
+
+
+def _generators_in(counter: object) -> list[tuple[object, int]]:
+    inner = [one for one in gc.get_referents(counter) if type(one) is GeneratorType]
+    return [(one, sys.getrefcount(one)) for one in inner]
+
+
+def _counters_around(batches: object, wrappers: list[FrameType]) -> list[object]:
     objects = [one.f_locals.get("self") for one in wrappers if one.f_code.co_name == "__next__"]
     iterators = [batches, *objects]
 
@@ -68,10 +107,8 @@ def continue_counts(batches: object, wrappers: list[FrameType], done: int) -> No
         inner = gc.get_referents(iterator) if depth and type(iterator) in _ONE_FOR_ONE else ()
         return any(leads_here(one, depth - 1) for one in inner)
 
-    for counter in [one for one in gc.get_objects() if type(one) is enumerate]:
-        # If it starts above 1, or at `done`, the program has counted those batches itself.
-        if leads_here(counter, _DEPTH) and _index(counter).value in range(min(done, 2)):
-            _index(counter).value += done
+    counters = [one for one in gc.get_objects() if type(one) is enumerate]
+    return [one for one in counters if leads_here(one, _DEPTH)]
 
 
 def _index(counter: object) -> ctypes.c_ssize_t:
@@ -83,6 +120,28 @@ def _index(counter: object) -> ctypes.c_ssize_t:
             f"{sys.version.split()[0]}; upgrade podrun, or count with `checkpoints.step`"
         )
     return ctypes.c_ssize_t.from_address(id(counter) + _INDEX_OFFSET)
+
+
+def get_variable(code: CodeType, name: str) -> Any:
+    with _variables(code, name) as variables:
+        return variables[name]
+
+
+def set_variable(code: CodeType, name: str, value: object) -> None:
+    with _variables(code, name) as variables:
+        variables[name] = value
+
+
+@contextmanager
+def _variables(code: CodeType, name: str) -> Iterator[dict[str, Any]]:
+    """Gives those of the running call of `code` that `name` is among, or raises a `LookupError`."""
+    frame = {one.f_code: one for one, _ in traceback.walk_stack(sys._getframe(1))}[code]
+    is_local = name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    yield (variables := frame.f_locals if is_local else frame.f_globals)
+    if is_local and sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+        # They are a copy, which would keep the last batch's tensors alive.
+        variables.clear()
 
 
 def _is_wrapper(frame: FrameType) -> bool:

@@ -30,6 +30,20 @@ def seed_all(seed: int) -> None:
     np.random.seed([seed % 2**32, seed >> 32, 1])
 
 
+def saved() -> list[Any]:
+    of_torch = [generator.get_state() for generator in _of_torch()]
+    return [random.getstate(), np.random.get_state(legacy=False), *of_torch]
+
+
+def restore(states: list[Any]) -> None:
+    """They may be from a run with a GPU more, or one less."""
+    of_python, of_numpy, *of_torch = states
+    for generator, state in zip(_of_torch(), of_torch, strict=False):
+        generator.set_state(state)
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+
+
 @contextmanager
 def preserved() -> Iterator[None]:
     """Restores the generators afterwards, or their state would depend on this instance's share."""
@@ -38,10 +52,10 @@ def preserved() -> Iterator[None]:
     try:
         yield
     finally:
+        # The present GPU may be another one by now.
         for generator, state in of_torch:
             generator.set_state(state)
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        restore([of_python, of_numpy])
 
 
 @contextmanager

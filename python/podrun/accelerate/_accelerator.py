@@ -101,6 +101,8 @@ def _backward(script: Script, original: Callable[..., None], loss: Tensor, **opt
     script.turn.is_done = True
     with patches.undivided():
         script.turn.backward(loss, functools.partial(original, loss, **options))
+    for call in script.turn.after_sum:
+        call()
 
 
 def _on_accumulate(script: Script, _: object) -> None:

@@ -4,13 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import podrun
 from podrun._data import comparison
 from podrun._patches import accelerate as patches
 from podrun._patches import wrap
-from podrun._patches.torch import tree_leaves
+from podrun._patches.cpython import caller_outside
+from podrun._patches.torch import tree_leaves, tree_map_only
 from podrun._training import consistency, messages
 from podrun.accelerate._script import Script
 
@@ -37,11 +39,11 @@ def _outside_evaluation(
     script: Script, original: Callable[..., Any], tensor: Any, *given: Any, **options: Any
 ) -> Any:
     """In a training's turn, the script gets its own micro-batch's values, as on one process."""
-    is_whole = script.has_whole_sums and _is_same_on_all(script, tensor)
-    script.was_gather_alone = is_whole or (script.turn is not None and not script.evaluated)
-    if is_whole:
+    if copies := _copies_of_whole(script, tensor):
+        script.copies = copies
         with patches.one_process():
             return original(tensor, *given, **options)
+    script.copies = 1 if script.turn is not None and not script.evaluated else None
     if script.turn is None or script.evaluated:
         return original(tensor, *given, **options)
     # A loss that is gathered for a log has a graph, and no axis but for its copies.
@@ -57,31 +59,56 @@ def _outside_evaluation(
         return original(tensor, *given, **options)
 
 
-def _is_same_on_all(script: Script, tensors: Any) -> bool:
-    """Other values, such as a training's loss, must still be combined."""
-    return bool(script.evaluated) or consistency.all_equal(script.job, comparison.digest(tensors))
+def _copies_of_whole(script: Script, tensors: Any) -> int | None:
+    """For a sum that podrun has joined, returns how many of the script's processes hold it."""
+    caller = caller_outside("podrun.", "accelerate.")
+    is_named = script.names_joined_sum(caller) and not script.evaluated
+    is_of_training = is_named or bool(script.joined and not (script.has_whole_sums or script.turn))
+    if script.evaluated or script.turn:
+        is_whole = is_named or script.has_whole_sums
+    else:
+        # Other values, such as a sum that only some turns add to, must still be combined.
+        may_be_whole = is_of_training or script.has_whole_sums
+        is_whole = may_be_whole and consistency.all_equal(script.job, comparison.digest(tensors))
+    sizes = script.request.sizes
+    return (sizes.processes if is_of_training and sizes else 1) if is_whole else None
 
 
-def _reduce(script: Script, original: Callable[..., Any], *given: Any, **options: Any) -> Any:
+def _gathered(script: Script, original: Callable[..., Any], *given: Any) -> Any:
+    found, copies = _outside_evaluation(script, original, *given), script.copies or 1
+    if copies == 1:
+        return found
+    return tree_map_only(Tensor, lambda one: torch.cat([torch.atleast_1d(one)] * copies), found)
+
+
+def _reduce(
+    script: Script,
+    original: Callable[..., Any],
+    tensor: Any,
+    reduction: str = "sum",
+    scale: float = 1.0,
+) -> Any:
     if script.evaluated and not script.evaluated[-1].is_alone:
         raise podrun.Error(
             "`accelerator.reduce` in an evaluation loop would combine as many batches as there "
             "are instances; use `gather_for_metrics`, and reduce what that returns"
         )
-    return _outside_evaluation(script, original, *given, **options)
+    found = _outside_evaluation(script, original, tensor, reduction, scale)
+    copies = (script.copies or 1) if reduction == "sum" else 1
+    return tree_map_only(Tensor, lambda one: one * copies, found) if copies > 1 else found
 
 
 def _gather(script: Script, original: Callable[[Any], Any], tensor: Any) -> Any:
     if script.evaluated:
         return script.evaluated[-1].gather(tensor)
-    return _outside_evaluation(script, original, tensor)
+    return _gathered(script, original, tensor)
 
 
 def _gather_for_metrics(
     script: Script, original: Callable[..., Any], input_data: Any, use_gather_object: bool = False
 ) -> Any:
     if not script.evaluated:
-        return _outside_evaluation(script, original, input_data, use_gather_object)
+        return _gathered(script, original, input_data, use_gather_object)
     if use_gather_object or not all(isinstance(one, Tensor) for one in tree_leaves(input_data)):
         return script.evaluated[-1].gather_objects(input_data)
     return script.evaluated[-1].gather(input_data, is_trimmed=True)

@@ -1,6 +1,7 @@
 """What `prepare` makes of a loader: it gives the script's loop the turns of each step."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -13,13 +14,15 @@ from torch import nn
 import podrun
 from podrun import _native, _recovery
 from podrun._exact import loader as loaders
+from podrun._exact.loop_code import divided_at, places_in
 from podrun._patches import cpython
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._training.batch import MicroBatch
-from podrun.accelerate import _counters, _every_turn, _schedulers
+from podrun.accelerate import _counters, _evaluation_code, _every_turn, _schedulers, _training_code
 from podrun.accelerate._checkpoints import Checkpoints
 from podrun.accelerate._script import Data, Script
+from podrun.accelerate._sums import OwnSums
 from podrun.accelerate._turns import TrainingStep, all_turns, evaluation_turns
 from podrun.torch import _randomness
 from podrun.torch._loop_guard import reachable_from, variables_of
@@ -43,8 +46,19 @@ class PreparedLoader(loaders.StandIn):
         script, data, count = self._script, self._data, loaders.num_batches(self.original)
         if self._is_only_evaluated():
             return count if data.is_evaluated_alone else -(-count // script.job.num_instances)
+        if self._divides_evaluated_sum(sys._getframe(1)):
+            return count
         sizes = script.sizes(data)
-        return (-(-count // sizes.num_micro_batches) - self._first_step) * sizes.accumulation
+        return max(sizes.turns(count) - self._first_step * sizes.accumulation, 0)
+
+    def _divides_evaluated_sum(self, caller: FrameType) -> bool:
+        """A script may evaluate on its training's loader."""
+        if caller.f_code is not self._data.last_evaluated_alone_in:
+            return False
+        script = self._script
+        of_training = script.joined if caller.f_code is script.training_code else set()
+        total = divided_at(caller)
+        return total is not None and of_training.isdisjoint(places_in(total))
 
     def _is_only_evaluated(self) -> bool:
         data, script = self._data, self._script
@@ -56,11 +70,11 @@ class PreparedLoader(loaders.StandIn):
 
     def without_first(self, count: int) -> Self:
         steps, rest = divmod(count, accumulation := self._script.sizes(self._data).accumulation)
-        if rest:
+        if rest and count < len(self):
             raise podrun.Error(
                 f"{count} batches end in the middle of a step; skip a multiple of {accumulation}"
             )
-        return replace(self, _first_step=self._first_step + steps)
+        return replace(self, _first_step=self._first_step + steps + bool(rest))
 
     def __iter__(self) -> Iterator[Any]:
         if self._script.lost_step:
@@ -99,6 +113,7 @@ class PreparedLoader(loaders.StandIn):
             self._checkpoints.warn_unless_resumed()
         script.training.rule_out_resizes()
         found = self._reachable(cpython.loop_frame()).generators
+        sums = OwnSums(cpython.loop_frame(), self, sizes, accelerator.device)
         with script.training:
             for batch in source.read(epoch, self._first_step):
                 self._checkpoints.stop_if_asked()
@@ -110,22 +125,29 @@ class PreparedLoader(loaders.StandIn):
                     model, batch, sizes.num_micro_batches, accelerator.scaler, on_sum, own
                 )
                 # Two turns show a script that takes every turn for a step, on any layout.
-                turns = step.turns(1 + (sizes.accumulation > 1 and not data.is_trained))
+                least = 1 + (sizes.accumulation > 1 and not data.is_trained)
+                turns = step.turns(least, sizes.turns, sums.body.is_counted)
                 counts, script.rates, script.has_whole_sums = None, None, False
+                script.training_code, script.joined = sums.code, {*sums.body.derived}
+                data.last_evaluated_alone_in = None
                 with step.running(script.note_lost_step):
                     for turn in turns:
                         script.turn, accelerator.sync_gradients = turn, turn.is_last
                         watch = _every_turn.averages_checked(model.model, script.step)
                         try:
-                            with watch if turn is turns[0] and not turn.is_last else nullcontext():
+                            is_watched = turn is turns[0] and not turn.is_last
+                            with watch if is_watched else nullcontext(), sums.following(turn):
                                 yield self._delivered(turn.micro_batch, own)
                         finally:
                             if script.turn is turn:
                                 script.turn, accelerator.sync_gradients = None, True
                         turn.check_done()
+                        sums.check(len(turns))
                         if not (data.is_loop_checked or turn.is_accumulating or len(turns) == 1):
                             data.is_loop_checked = counts is not None
-                            counts = _counters.check(cpython.loop_frame(), counts or {})
+                            counts = _counters.check(
+                                cpython.loop_frame(), counts or {}, sums.body.tested
+                            )
                 _check_stepped(script)
                 # The code below the loop may need all instances.
                 if _recovery.state.purpose == "save":
@@ -147,11 +169,14 @@ class PreparedLoader(loaders.StandIn):
         source, has_collectives = self._data.source(script.job.num_instances, False), None
         reachable = self._reachable(loop := cpython.loop_frame())
         is_of_training = bool(script.accelerator._optimizers)
-        is_alone = _counters.needs_all_batches(loop, self, is_of_training)
+        is_alone = _evaluation_code.needs_all_batches(loop, self, is_of_training)
         self._data.is_evaluated_alone |= is_alone and (
             self._is_only_evaluated() or not is_of_training
         )
         turns, script.has_whole_sums = all_turns if is_alone else evaluation_turns, is_alone
+        self._data.last_evaluated_alone_in = loop.f_code if is_alone else None
+        if loop.f_code is script.training_code:
+            script.joined -= _training_code.assigned_by(loop)
         if is_alone:
             MetricMerger(reachable.metrics, reachable.modules.values()).keep_local()
         with script.training if script.step else nullcontext():

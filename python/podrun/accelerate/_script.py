@@ -2,12 +2,13 @@
 
 import atexit
 import gc
+import re
 import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ class Data:
     is_loop_checked: bool = False
     is_evaluated_alone: bool = False
     """Whether every instance goes through all its batches."""
+    last_evaluated_alone_in: CodeType | None = None
+    """The function of its last pass, if that was such a one."""
     sources: dict[tuple[bool, int, int], loaders.StockLoader] = field(default_factory=dict)
 
     def source(self, count: int, is_training: bool) -> loaders.StockLoader:
@@ -57,8 +60,11 @@ class Script:
         """The present turns of evaluation loops, with the innermost last."""
         self.has_whole_sums = False
         """Whether the last loop was an evaluation in which every instance had all batches."""
-        self.was_gather_alone = False
-        """Whether the last gather or reduction had only this instance's value."""
+        self.training_code: CodeType | None = None
+        self.joined: set[str] = set()
+        """The training loop's own sums, and the variables that are computed from them."""
+        self.copies: int | None = None
+        """How often the last gather or reduction had this instance's value, if it had no other."""
         self.stop_if_asked: Callable[[], None] = lambda: None
         self.training, self.step = Training(lambda: self.stop_if_asked()), 0
         self.has_stepped = False
@@ -87,6 +93,11 @@ class Script:
     @property
     def is_in_training_mode(self) -> bool:
         return any(model.training for model in self.accelerator._models)
+
+    def names_joined_sum(self, caller: FrameType) -> bool:
+        names = {re.findall(r"\w+", one)[-1] for one in self.joined}
+        is_there = caller.f_code is self.training_code
+        return is_there and not names.isdisjoint(words_of_statement(caller))
 
     def note_lost_step(self) -> None:
         """A generator cannot raise as it is closed, so the next loop does, or else the exit."""
@@ -129,7 +140,7 @@ class Script:
         if self.evaluated:
             return 1 if self.evaluated[-1].is_alone else real
         if not {"gather", "reduce"}.isdisjoint(words_of_statement(caller)):
-            return 1 if self.was_gather_alone else real
+            return self.copies or real
         return self.request.processes(real, caller, self._likely_sizes)
 
     def _likely_sizes(self) -> Sizes | None:

@@ -5,7 +5,7 @@ A dummy repeats a micro-batch, and nothing that is computed on it counts.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from podrun.torch._input_copies import copied
 from podrun.torch._packing import packed, unpacked
 from podrun.torch._user_generators import UserGenerators
 
-_OWN_LOOP = "the script's own loop runs the backward passes"
+OWN_LOOP = "the script's own loop runs the backward passes"
 
 
 @dataclass(eq=False)
@@ -30,10 +30,14 @@ class TrainingTurn:
     micro_batch: MicroBatch
     backward: Callable[[Tensor, Callable[[], None]], None]
     """Gets the loss, and a function that makes its backward pass."""
+    is_real: bool
+    position: int
+    """Which of the script's accumulation it stands for. Turns beyond that repeat a position."""
     is_last: bool
     is_done: bool = False
     is_accumulating: bool = False
     """Whether the script uses `accumulate`, and so knows that not every turn is a step."""
+    after_sum: list[Callable[[], None]] = field(default_factory=list)
 
     @property
     def is_open(self) -> bool:
@@ -66,18 +70,24 @@ class TrainingStep:
         self._step = model.step(batch, divisor, scaler)
         self._statistics, self._scope, self._is_open = model.statistics(), ExitStack(), False
 
-    def turns(self, least: int) -> list[TrainingTurn]:
+    def turns(self, least: int, span: Callable[[int], int], is_padded: bool) -> list[TrainingTurn]:
+        """`span` gives the turns that so many micro-batches take on the script's processes."""
         own = self._step.micro_batches
-        with _recovery.once(_OWN_LOOP):
+        with _recovery.once(OWN_LOOP):
             counts = _native.members().all_gather(np.array(len(own))).tolist()
-            count, filler = max(*counts, least), _filler(self._batch, counts, self._model.device)
+            filler = _filler(self._batch, counts, self._model.device)
+        last = span(sum(counts)) - 1
+        count = max(*counts, least, (last + 1) * is_padded)
         dummies = [replace(filler, data=copied(filler.data)) for _ in range(count - len(own))]
-        pairs = [(one, True) for one in own] + [(one, False) for one in dummies]
+        positions = [min(at, max(last - 1, 0)) for at in range(count - 1)] + [last]
         return [
-            self._turn(one, is_real, at + 1 == count) for at, (one, is_real) in enumerate(pairs)
+            self._turn(one, at < len(own), positions[at], at + 1 == count)
+            for at, one in enumerate([*own, *dummies])
         ]
 
-    def _turn(self, micro_batch: MicroBatch, is_real: bool, is_last: bool) -> TrainingTurn:
+    def _turn(
+        self, micro_batch: MicroBatch, is_real: bool, position: int, is_last: bool
+    ) -> TrainingTurn:
         def backward(loss: Tensor, run: Callable[[], None]) -> None:
             if not self._is_open:
                 self._scope.enter_context(self._step.open(self._statistics))
@@ -91,13 +101,13 @@ class TrainingStep:
                 self._statistics.restore()
             if is_last:
                 self._is_open = False
-                with _recovery.once(_OWN_LOOP):
+                with _recovery.once(OWN_LOOP):
                     self._scope.close()
                 self._generators.check_alike(it for one in self._step.results for it in one.items())
                 self._model.reporter.step(self._step.sums["loss"] / self._step.sums["count"])
                 self._on_sum()
 
-        return TrainingTurn(micro_batch, backward, is_last)
+        return TrainingTurn(micro_batch, backward, is_real, position, is_last)
 
     @contextmanager
     def running(self, on_lost: Callable[[], None]) -> Iterator[None]:

@@ -49,7 +49,7 @@ class Steps(loaders.LoopsOwn):
         self.loader, self.original = loader, loader.original
         self.start: tuple[int, int] | None = None
 
-    def __len__(self) -> int:
+    def length_for_loop(self) -> int:
         return len(self.loader)
 
     def steps(self) -> Iterator[_Step]:
@@ -265,7 +265,10 @@ class Fit:
         self._resume.script.note_modes()
         wishes = [trainer.should_stop]
         (trainer.should_stop,) = self._training.after_step(trainer.global_step, wishes)
+        validated = self._validated()
         original(fetcher)
+        if validated != self._validated():
+            self._resume.script.follow_first_instance()
         # A resume would leave out what is due at the end of this epoch.
         if not trainer.fit_loop.epoch_loop.done:
             self._save_again()
@@ -276,6 +279,8 @@ class Fit:
             # Lightning would leave out the plateau schedules in the epoch that it has resumed.
             self._trainer.fit_loop._restarting = False
         original()
+        assert self._resume
+        self._resume.script.follow_first_instance()
         self._save_again()
         self._stop_if_asked(self._trainer.fit_loop.done)
 

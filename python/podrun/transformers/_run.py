@@ -44,7 +44,7 @@ class Steps(LoopsOwn):
         self.next = 0, 0
         """The epoch and the step that a resume starts at."""
 
-    def __len__(self) -> int:
+    def length_for_loop(self) -> int:
         return len(self.loader) * self._accumulation
 
     def resume_at(self, first_epoch: int, first_step: int) -> None:
@@ -125,6 +125,7 @@ class Run(TrainerCallback):
             "_evaluate": self._evaluate,
             "_save_checkpoint": self._save,
             "_save_rng_state": self._save_generators,
+            "_load_rng_state": self._load_generators,
             "_load_from_checkpoint": functools.partial(weights.load, trainer),
             "_issue_warnings_after_load": functools.partial(weights.check_loaded, trainer),
         }
@@ -254,11 +255,15 @@ class Run(TrainerCallback):
         **options: Any,
     ) -> None:
         self._loss, self._arguments = loss.double(), (model, trial)
+        is_evaluated = self._trainer.control.should_evaluate
         # The trainer would gather the instances' equal losses.
         with patch.object(transformers.trainer, "nested_gather", lambda own, *_: own, create=True):
             original(self._loss, norm, model, trial, *arguments, **options)
         loss.copy_(self._loss)
         if not self._awaits_epoch_end:
+            assert self.steps is not None
+            if self._script and (is_evaluated or self.steps.is_at_end()):
+                self._script.follow_first_instance()
             if is_over := self._trainer.control.should_training_stop:
                 self._at_end()
             self._training.between_steps(self._save_whole, is_over)
@@ -316,6 +321,11 @@ class Run(TrainerCallback):
         if not trainer.args.save_only_model:
             self._saved_step = state.global_step
             self._training.note_checkpoint(folder)
+
+    def _load_generators(self, original: Callable[[Any], None], checkpoint: Any) -> None:
+        """The script's state has them. The trainer would undo the draws at an epoch's start."""
+        if not self._saved.get("has_script_state"):
+            original(checkpoint)
 
     def _save_generators(self, original: Callable[[str], None], folder: str) -> None:
         """No micro-batch changes their state, so one file serves any number of instances."""

@@ -1,0 +1,71 @@
+"""Reads the source of the function that has a loop over a loader."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType
+
+from podrun.torch._loop_guard import variables_of
+
+
+@functools.cache
+def nodes_of(code: CodeType) -> list[ast.AST]:
+    lines = {line for *_, line in code.co_lines()}
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
+    return [one for one in nodes if getattr(one, "lineno", 0) in lines]
+
+
+def loop_at(frame: FrameType) -> ast.For | ast.While | None:
+    """Returns the innermost loop around the line that `frame` is running."""
+    loops = (one for one in nodes_of(frame.f_code) if isinstance(one, ast.For | ast.While))
+    around = (one for one in loops if one.lineno <= frame.f_lineno <= (one.end_lineno or 0))
+    return max(around, key=lambda one: one.lineno, default=None)
+
+
+def divisions_in(code: CodeType) -> Iterator[tuple[ast.expr, ast.expr]]:
+    for one in nodes_of(code):
+        if isinstance(one, ast.BinOp) and type(one.op) is ast.Div:
+            yield one.left, one.right
+        elif isinstance(one, ast.AugAssign) and type(one.op) is ast.Div:
+            yield one.target, one.value
+
+
+def divided_at(frame: FrameType) -> ast.expr | None:
+    """Returns the dividend, if `frame` is working out a divisor."""
+    line, _, column, _ = [*frame.f_code.co_positions()][frame.f_lasti // 2]
+    for total, by in divisions_in(frame.f_code):
+        starts = {(one.lineno, one.col_offset) for one in ast.walk(by) if type(one) is ast.Call}
+        if (line, column) in starts:
+            return total
+    return None
+
+
+def has_length(expression: ast.expr, frame: FrameType, loader: object) -> bool:
+    calls = (one for one in ast.walk(expression) if isinstance(one, ast.Call))
+    measured = [it for one in calls if ast.unparse(one.func) == "len" for it in one.args]
+    return any(value_of(one, variables_of(frame)) is loader for one in measured)
+
+
+def loops_over(frame: FrameType, loader: object) -> bool:
+    loops = (one for one in nodes_of(frame.f_code) if isinstance(one, ast.For))
+    parts = (one.generators for one in nodes_of(frame.f_code) if hasattr(one, "generators"))
+    sources = [one.iter for one in (*loops, *(one for part in parts for one in part))]
+    return any(_value(one, variables_of(frame)) is loader for one in places_in(*sources))
+
+
+def value_of(expression: ast.expr, variables: Mapping[str, object]) -> object:
+    return _value(ast.unparse(expression), variables)
+
+
+def _value(text: str, variables: Mapping[str, object]) -> object:
+    """Follows a name and its attributes, and so runs none of the script's calls."""
+    name, *attributes = text.split(".")
+    return functools.reduce(lambda one, key: getattr(one, key, 0), attributes, variables.get(name))
+
+
+def places_in(*trees: ast.AST, use: type[ast.expr_context] = ast.expr_context) -> list[str]:
+    """Returns the text of each variable, attribute and item there, such as `self.sums[0]`."""
+    nodes = (one for tree in trees for one in ast.walk(tree))
+    places = (one for one in nodes if isinstance(one, ast.Name | ast.Attribute | ast.Subscript))
+    return [ast.unparse(one) for one in places if isinstance(one.ctx, use)]
