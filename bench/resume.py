@@ -43,6 +43,8 @@ def instance(task: str, megabytes: int, directory: Path) -> None:
     if job.instance == 0:
         print(json.dumps([*map(max, *figures)]))
     if task == "training":
+        # A checkpoint that has seen no optimizer's step would keep the gradients too.
+        optimizer.zero_grad()
         with podrun.Checkpoints(directory / "podrun", state) as checkpoints:
             checkpoints.after_step()
         if job.instance == 0:

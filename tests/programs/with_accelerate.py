@@ -215,6 +215,8 @@ def sums_beside_a_gather():
         gathered.append(accelerator.gather_for_metrics(labels))
         count += len(labels)
     assert count == len(torch.cat(gathered)) == 17
+    if accelerator.is_main_process:
+        assert sum([len(labels) for _, labels in loader]) == 17
     return digest(count)
 
 

@@ -2,10 +2,14 @@
 
 import ast
 import re
+import traceback
 from types import CodeType, FrameType
 
 from podrun._exact.loop_code import divisions_in, has_length, loop_at, nodes_of, places_in
+from podrun._patches.cpython import module_of
+from podrun.torch._reachable import is_of_program
 
+_IS_FIRST = re.compile(r"^(?!.* or )(.* and )?[\w.]*(is_(local_)?main_process|process_index == 0)")
 _GATHER = re.compile(r"\.gather(_for_metrics)?\(")
 _REDUCTION = re.compile(r"\b(mean|sum|item|std)\(|\.(max|min)\(\)")
 _COLLECTING = ("add", "add_", "add_batch", "append", "extend", "update")
@@ -21,6 +25,18 @@ def needs_all_batches(loop: FrameType, loader: object, is_of_training: bool) -> 
     if not any(_GATHER.search(ast.unparse(one)) for one in nodes if isinstance(one, ast.Call)):
         return is_of_training
     return _keeps_own_results([one for one in nodes if isinstance(one, ast.stmt)])
+
+
+def is_on_one_process(loop: FrameType) -> bool:
+    """Whether it runs under `if accelerator.is_main_process`, in its function or in a caller."""
+    frames = (one for one, _ in traceback.walk_stack(loop) if is_of_program(module_of(one)))
+    return any(
+        _IS_FIRST.search(ast.unparse(one.test))
+        for frame in frames
+        for one in nodes_of(frame.f_code)
+        if isinstance(one, ast.If)
+        and one.body[0].lineno <= frame.f_lineno <= (one.body[-1].end_lineno or 0)
+    )
 
 
 def _keeps_own_results(statements: list[ast.stmt]) -> bool:

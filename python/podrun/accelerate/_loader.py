@@ -23,7 +23,7 @@ from podrun.accelerate import _counters, _evaluation_code, _every_turn, _schedul
 from podrun.accelerate._checkpoints import Checkpoints
 from podrun.accelerate._script import Data, Script
 from podrun.accelerate._sums import OwnSums
-from podrun.accelerate._turns import TrainingStep, all_turns, evaluation_turns
+from podrun.accelerate._turns import EvaluationTurn, TrainingStep, all_turns, evaluation_turns
 from podrun.torch import _randomness
 from podrun.torch._loop_guard import reachable_from, variables_of
 from podrun.torch._reachable import Reachable
@@ -166,34 +166,49 @@ class PreparedLoader(loaders.StandIn):
     def _evaluate(self) -> Iterator[Any]:
         script, device = self._script, self._script.accelerator.device
         patches.compile_static_shapes()
-        source, has_collectives = self._data.source(script.job.num_instances, False), None
-        reachable = self._reachable(loop := cpython.loop_frame())
+        reachable, has_collectives = self._reachable(loop := cpython.loop_frame()), None
+        is_single = _evaluation_code.is_on_one_process(loop)
         is_of_training = bool(script.accelerator._optimizers)
-        is_alone = _evaluation_code.needs_all_batches(loop, self, is_of_training)
+        is_alone = is_single or _evaluation_code.needs_all_batches(loop, self, is_of_training)
         self._data.is_evaluated_alone |= is_alone and (
             self._is_only_evaluated() or not is_of_training
         )
-        turns, script.has_whole_sums = all_turns if is_alone else evaluation_turns, is_alone
+        script.has_whole_sums = script.has_whole_sums if is_single else is_alone
         self._data.last_evaluated_alone_in = loop.f_code if is_alone else None
-        if loop.f_code is script.training_code:
+        if loop.f_code is script.training_code and not is_single:
             script.joined -= _training_code.assigned_by(loop)
         if is_alone:
             MetricMerger(reachable.metrics, reachable.modules.values()).keep_local()
         with script.training if script.step else nullcontext():
-            for batch in source.read(0):
-                for turn in turns(batch, loaders.batch_size(self.original) or 0, device):
-                    # Without a gather in the loop, a dummy would only add to the script's own sums.
-                    if not turn.size and has_collectives is False:
-                        continue
-                    calls = _native.num_calls()
-                    script.evaluated.append(turn)
-                    try:
-                        own = UserGenerators(reachable.generators)
-                        with _randomness.preserved([device]), own.preserved():
-                            yield self._delivered(turn.micro_batch, own)
-                    finally:
-                        script.evaluated.pop()
-                    has_collectives = has_collectives or _native.num_calls() > calls
+            for turn in self._own_turns() if is_single else self._common_turns(is_alone):
+                # Without a gather in the loop, a dummy would only add to the script's own sums.
+                if not turn.size and has_collectives is False:
+                    continue
+                calls = _native.num_calls()
+                script.evaluated.append(turn)
+                try:
+                    own = UserGenerators(reachable.generators)
+                    with _randomness.preserved([device]), own.preserved():
+                        yield self._delivered(turn.micro_batch, own)
+                finally:
+                    script.evaluated.pop()
+                has_collectives = has_collectives or _native.num_calls() > calls
+
+    def _common_turns(self, is_alone: bool) -> Iterator[EvaluationTurn]:
+        script, turns = self._script, all_turns if is_alone else evaluation_turns
+        for batch in self._data.source(script.job.num_instances, False).read(0):
+            yield from turns(
+                batch, loaders.batch_size(self.original) or 0, script.accelerator.device
+            )
+
+    def _own_turns(self) -> Iterator[EvaluationTurn]:
+        """The other instances take no part, and their generators must stay like this one's."""
+        device = self._script.accelerator.device
+        with _randomness.preserved([device]):
+            _randomness.seed_all(self._data.seed)
+            for index, data in enumerate(self.original):
+                seed = _native.seed(self._data.seed, "sampling", (index,))
+                yield EvaluationTurn(MicroBatch(index, seed, data), 1, False, device, is_alone=True)
 
 
 def _check_stepped(script: Script) -> None:

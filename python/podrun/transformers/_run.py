@@ -65,7 +65,9 @@ class Steps(LoopsOwn):
             yield batch
 
     def for_script(self, caller: FrameType) -> Any:
-        return self._context.for_script(self.original, caller)
+        loader = self._context.for_script(self.original, caller)
+        loader.set_epoch(self._epoch)
+        return loader
 
     def is_at_end(self) -> bool:
         return self.next[1] == self.loader.steps()
