@@ -1,6 +1,7 @@
 """Records the steps of every `torch.optim.Optimizer`, by PyTorch's global step hooks."""
 
 import gc
+import os
 import sys
 from typing import Any
 
@@ -88,7 +89,8 @@ class Recorder:
     def write(self) -> None:
         torch = self.torch
         seed, threads = torch.initial_seed(), torch.get_num_threads()
-        self.step.write("PyTorch", self.wrapper, seed, threads, num_collectives())
+        wrapper = "exact" if "PODRUN_EXACT" in os.environ else self.wrapper
+        self.step.write("PyTorch", wrapper, seed, threads, num_collectives())
 
 
 def num_collectives() -> int | None:

@@ -11,6 +11,9 @@ const DDP: &str = "DistributedDataParallel is not exact across layouts: its batc
     additions and its batch-norm statistics follow the number of instances; for the same bits, \
     give --exact to a script for Transformers, Lightning or Accelerate, or else train with \
     podrun.torch.Loader and podrun.torch.Replicas";
+const EXACT: &str = "the loss depends on something that --exact does not join: the rank, \
+    WORLD_SIZE or torch.distributed's size, or what the data set, the collator or the model keeps \
+    between micro-batches; compute it from the step's number and the micro-batch alone";
 
 /// Why a program does not give the same bits.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -217,6 +220,7 @@ impl Diagnosis<'_> {
                 combined across replicas; update it after the step"
                 .into(),
             (None, ..) => "the number of steps follows the layout; fix the global batch".into(),
+            (Some(Stage::Gradient), Wrapper::Exact, _) => EXACT.into(),
             (Some(Stage::Gradient), Wrapper::None, _) => {
                 format!(
                     "the batch or the order of additions follows the layout; train with {trainer}"

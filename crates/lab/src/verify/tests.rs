@@ -55,6 +55,15 @@ fn the_earliest_difference_of_any_instance_counts() {
 }
 
 #[test]
+fn a_script_under_exact_is_not_told_to_port_its_loop() {
+    let (.., cause) = verdict(run(2, |_, _, step| {
+        step.wrapper = Wrapper::Exact;
+        change(step, Stage::Gradient);
+    }));
+    assert!(cause.contains("--exact does not join"), "{cause}");
+}
+
+#[test]
 fn a_tensor_that_only_one_side_has_is_a_difference() {
     let (step, stage, _) = verdict(run(2, |_, _, step| drop(step.tensors.pop())));
     assert_eq!((step, stage), (1, Some(Stage::State)));

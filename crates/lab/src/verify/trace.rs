@@ -33,6 +33,8 @@ pub(super) enum Wrapper {
     None,
     Replicas,
     Ddp,
+    /// A framework's own loop, under `--exact`.
+    Exact,
 }
 
 /// A count sketch: sums of a tensor's elements, with signs that look random. The distance between
