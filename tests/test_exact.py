@@ -13,12 +13,13 @@ SCENARIOS = {
     "stopped_by_one prompt_encoder",
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
     "stream",
-    "accelerate": "with_accumulate plain mean_of_batches own_sums sums_beside_a_gather stream",
+    "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
+    "sums_beside_a_gather stream",
 }
 ALONE = {
     "trainer": "counting_collator",
-    "lightning": "from_an_epochs_last_step from_a_validation with_own_sampler",
-    "accelerate": "skipped_epoch",
+    "lightning": "from_an_epochs_last_step from_a_validation with_own_sampler averaged",
+    "accelerate": "skipped_epoch names_of_checkpoints",
 }
 REFUSALS = {
     "trainer": {
@@ -36,7 +37,8 @@ REFUSALS = {
         "gather": "gathers from other processes",
         "counter": "`steps` counts the turns",
         "bound": "`itertools.islice(loader, 10)` counts the turns",
-        "sums_by_key": "`totals[key]` collects from each turn",
+        "sums_by_key": "keeps in `totals[key]` what podrun cannot join",
+        "log": "`step` counts the turns",
         "average": "an average of the weights in every turn",
     },
 }

@@ -1,5 +1,6 @@
 """Scripts for Accelerate's loop. See `stock.py`."""
 
+import io
 import itertools
 import math
 import random
@@ -15,6 +16,7 @@ from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import LambdaLR
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 if IS_NAMED:
     from podrun.accelerate import Accelerator
@@ -207,6 +209,57 @@ def own_sums():
     return digest(*means)
 
 
+class Meter:
+    def __init__(self):
+        self.total = self.count = 0
+
+    def update(self, value, count):
+        self.total += value * count
+        self.count += count
+
+
+def carried_values():
+    """A factor of the loss decays, a bar ends the loop, and the log has the step's loss."""
+    accelerator, model = new(), net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
+    factor, seen, logged, meter, bar = 1.0, 0, [], Meter(), tqdm(file=io.StringIO())
+    metric, in_place = torchmetrics.SumMetric(), torch.zeros(())
+    for points, labels in loader:
+        with accelerator.accumulate(model):
+            loss = cross_entropy(model(points), labels) * factor
+            accelerator.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        factor *= 0.5
+        seen += len(accelerator.gather_for_metrics(labels))
+        meter.update(loss.item(), len(labels))
+        metric.update(len(labels))
+        in_place.add_(loss.detach().cpu())
+        bar.update(1)
+        if accelerator.sync_gradients:
+            logged += [loss.item(), accelerator.reduce(loss, "mean").item()]
+        if bar.n == 2:
+            break
+    counts = factor, seen, meter.count, metric.compute()
+    assert counts == (0.25, 40, 40, 40), counts
+    assert abs(meter.total / 20 - in_place) + abs(sum(logged) / 2 - in_place) < 1e-5
+    return digest(model, logged, meter.total)
+
+
+def names_of_checkpoints():
+    """A signal's save continues the script's names, and overwrites none of them."""
+    accelerator = new(gradient_accumulation_steps=2)
+    accelerator.prepare(net(), DataLoader(Points(), 2))
+    script, found = accelerator.podrun, []
+    for name in ("checkpoint-002", "step_4", "step_7", "epoch_2"):
+        script.step = 2
+        accelerator.save_state(OUTPUT / name)
+        script.step = 7
+        found.append(script.stop_if_asked.__self__._new_folder().name)
+    assert found == ["checkpoint-007", "step_14", "podrun_step_7", "step_7"]
+
+
 def sums_beside_a_gather():
     accelerator, model = new(), net().eval()
     model, loader = accelerator.prepare(model, DataLoader(Points(17, 0), 3))
@@ -318,6 +371,18 @@ def refused_bound():
         with accelerator.accumulate(model):
             accelerator.backward(cross_entropy(model(points), labels))
             optimizer.step()
+
+
+def refused_log():
+    accelerator, model = new(), net()
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
+    for step, (points, labels) in enumerate(loader):
+        with accelerator.accumulate(model):
+            accelerator.backward(loss := cross_entropy(model(points), labels))
+            optimizer.step()
+        if step % 10 == 0:
+            print(loss)
 
 
 def refused_sums_by_key():

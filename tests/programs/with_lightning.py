@@ -479,6 +479,30 @@ def refused_combined():
     trainer_for("refused").validate(Classifier(), combined)
 
 
+def averaged():
+    """It resumes in the middle of an epoch of stochastic weight averaging."""
+
+    class Plain(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = net(False)
+
+        def training_step(self, batch):
+            return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def train(name, checkpoint=None):
+        saving = pl.callbacks.ModelCheckpoint(name, every_n_train_steps=2, save_top_k=-1)
+        averaging = pl.callbacks.StochasticWeightAveraging(0.01, 2, device=None)
+        own = {"callbacks": [averaging, saving], "enable_checkpointing": True, "max_epochs": 4}
+        trainer_for(name, **own).fit(module := Plain(), loaders()[0], ckpt_path=checkpoint)
+        return digest(module)
+
+    assert train("averaged") == train("averaged_again", "averaged/epoch=1-step=4.ckpt")
+
+
 def kept_by_the_first():
     """Only instance 0 reads and clears its outputs, and keeps their counts."""
 

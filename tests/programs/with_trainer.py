@@ -368,8 +368,8 @@ class Averaging(transformers.TrainerCallback):
         model.lm_head.weight.data.add_(self.average.lm_head.weight.data, alpha=sum(self.lengths))
 
 
-def resumable(name="resumable", checkpoint=None, seed=42, epochs=3):
-    own = {
+def resumable(name="resumable", checkpoint=None, seed=42, epochs=3, **more):
+    own = more | {
         "save_strategy": "steps",
         "save_steps": 2,
         "save_total_limit": 1,
@@ -383,7 +383,9 @@ def resumable(name="resumable", checkpoint=None, seed=42, epochs=3):
 
 
 def longer():
-    return resumable("longer", epochs=int(os.environ.get("EPOCHS", 6)))
+    return resumable(
+        "longer", epochs=int(os.environ.get("EPOCHS", 6)), metric_for_best_model="loss"
+    )
 
 
 def unbroken():

@@ -3,7 +3,7 @@
 import ast
 import functools
 import linecache
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 
 from podrun.torch._loop_guard import variables_of
@@ -62,6 +62,20 @@ def _value(text: str, variables: Mapping[str, object]) -> object:
     """Follows a name and its attributes, and so runs none of the script's calls."""
     name, *attributes = text.split(".")
     return functools.reduce(lambda one, key: getattr(one, key, 0), attributes, variables.get(name))
+
+
+def derived(names: set[str], nodes: Iterable[ast.AST]) -> set[str]:
+    """Returns `names`, and the variables that assignments among `nodes` compute from them."""
+    found = {*names}
+    assignments = (one for one in nodes if isinstance(one, ast.Assign | ast.For))
+    for one in sorted(assignments, key=lambda one: one.lineno):
+        if not found.isdisjoint(places_in(one.iter if isinstance(one, ast.For) else one.value)):
+            found.update(places_in(*targets_of(one), use=ast.Store))
+    return found
+
+
+def targets_of(one: ast.Assign | ast.For) -> list[ast.expr]:
+    return one.targets if isinstance(one, ast.Assign) else [one.target]
 
 
 def places_in(*trees: ast.AST, use: type[ast.expr_context] = ast.expr_context) -> list[str]:

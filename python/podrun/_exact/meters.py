@@ -32,7 +32,7 @@ def recorded(meter: Any, calls: list[Call]) -> Iterator[None]:
 
     def update(*given: Any, **options: Any) -> Any:
         if not calls:
-            state.update({key: _copied(value) for key, value in before.items()})
+            state.update(copied_state(meter))
         calls.append((given, options))
         return original(*given, **options)
 
@@ -42,6 +42,10 @@ def recorded(meter: Any, calls: list[Call]) -> Iterator[None]:
     finally:
         state.clear()
         state.update(before)
+
+
+def copied_state(meter: object) -> dict[str, Any]:
+    return {key: _copied(one) for key, one in vars(meter).items() if isinstance(one, _STATE)}
 
 
 def _copied(value: object) -> object:

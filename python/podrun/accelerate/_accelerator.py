@@ -98,11 +98,12 @@ def _backward(script: Script, original: Callable[..., None], loss: Tensor, **opt
             "with `model.train()` above that loop"
         )
     script.rates = _every_turn.check_rates(script.accelerator._optimizers, script.rates)
-    script.turn.is_done = True
+    (turn := script.turn).is_done = True
     with patches.undivided():
-        script.turn.backward(loss, functools.partial(original, loss, **options))
-    for call in script.turn.after_sum:
-        call()
+        turn.mean_loss = turn.backward(loss, functools.partial(original, loss, **options))
+    turn.loss = loss if turn.is_last else None
+    while turn.after_sum:
+        turn.after_sum.pop(0)()
 
 
 def _on_accumulate(script: Script, _: object) -> None:

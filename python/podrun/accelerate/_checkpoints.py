@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,7 @@ class Checkpoints:
     def __init__(self, script: Script) -> None:
         self._script, self._accelerator = script, script.accelerator
         self._last: str | None = None
+        self._last_step = 0
         if script.accelerator.project_configuration.automatic_checkpoint_naming:
             check_outlasts_pod(script.accelerator.project_dir)
         script.stop_if_asked = self.stop_if_asked
@@ -39,6 +41,7 @@ class Checkpoints:
         is_writer_of_host = settings.save_on_each_node and accelerator.is_local_main_process
         if not (accelerator.is_main_process or is_writer_of_host):
             settings.iteration += 1
+            self._last, self._last_step = output_dir and os.fspath(output_dir), script.step
             return output_dir and Path(output_dir)
         if not settings.automatic_checkpoint_naming:
             check_outlasts_pod(output_dir)
@@ -50,7 +53,7 @@ class Checkpoints:
             "loaders": [{"seed": one.seed, "epoch": one.epoch} for one in script.data],
         }
         Path(folder, _FILE).write_text(json.dumps(state))
-        self._last = os.fspath(folder)
+        self._last, self._last_step = os.fspath(folder), script.step
         script.training.note_checkpoint(folder)
         return folder
 
@@ -65,7 +68,7 @@ class Checkpoints:
             return
         state = json.loads(file.read_bytes())
         script.step, script.saved_global_batch = state["step"], state["global_batch_size"]
-        script.request.sizes = None
+        script.request.sizes, self._last_step = None, script.step
         for data, saved in zip(script.data, state["loaders"], strict=False):
             data.seed, data.epoch = saved["seed"], saved["epoch"]
 
@@ -77,14 +80,25 @@ class Checkpoints:
                 f"on its newest checkpoint, {newest}"
             )
 
+    def _new_folder(self) -> Path:
+        """It continues the script's own names, if those count steps or batches."""
+        step, accelerator = self._script.step, self._accelerator
+        last = Path(self._last or Path(accelerator.project_dir or ".", "step_0"))
+        prefix, number = re.findall(r"(?s)^(.*?)(\d*)$", last.name)[0]
+        for factor in (1, accelerator.gradient_accumulation_steps) * ("epoch" not in prefix):
+            if self._last and number and int(number) == self._last_step * factor:
+                return last.with_name(
+                    prefix + str(step * factor).zfill(len(number) * (number[0] == "0"))
+                )
+        # The script's own `step_N` may count something else, and must not be overwritten.
+        return last.with_name(f"{'podrun_' * bool(self._last and prefix == 'step_')}step_{step}")
+
     def stop_if_asked(self) -> None:
-        """Saves beside the script's own checkpoints, named as in Transformers' examples."""
         script, accelerator = self._script, self._accelerator
 
         def save() -> str:
-            parent = Path(self._last).parent if self._last else Path(accelerator.project_dir or ".")
             with patches.as_member():
-                folder = accelerator.save_state(parent / f"step_{script.step}")
+                folder = accelerator.save_state(self._new_folder())
                 if accelerator.is_main_process:
                     print(f"podrun: to go on, give `load_state` {folder}", file=sys.stderr)
             return str(folder)

@@ -13,7 +13,7 @@ from podrun._patches import accelerate as patches
 from podrun._patches import wrap
 from podrun._patches.cpython import caller_outside
 from podrun._patches.torch import tree_leaves, tree_map_only
-from podrun._training import consistency, messages
+from podrun._training import consistency
 from podrun.accelerate._script import Script
 
 
@@ -38,12 +38,15 @@ def _after_step(script: Script, original: Callable[..., Any], *given: Any, **opt
 def _outside_evaluation(
     script: Script, original: Callable[..., Any], tensor: Any, *given: Any, **options: Any
 ) -> Any:
-    """In a training's turn, the script gets its own micro-batch's values, as on one process."""
+    """In a training's turn, each of the script's processes seems to have this micro-batch.
+
+    So a sum of gathered values, which gets the mean over the micro-batches, is that of all.
+    """
     if copies := _copies_of_whole(script, tensor):
         script.copies = copies
         with patches.one_process():
             return original(tensor, *given, **options)
-    script.copies = 1 if script.turn is not None and not script.evaluated else None
+    script.copies = None
     if script.turn is None or script.evaluated:
         return original(tensor, *given, **options)
     # A loss that is gathered for a log has a graph, and no axis but for its copies.
@@ -54,7 +57,7 @@ def _outside_evaluation(
             "what the layout puts beside its micro-batch; gather after `backward`, or for a "
             "loss over the whole batch see podrun.torch's `batch_loss`"
         )
-    messages.note("inside a training loop, a gather has only this instance's micro-batch")
+    script.copies = 1 if script.keeps_gathered else script.num_processes
     with patches.one_process():
         return original(tensor, *given, **options)
 
@@ -70,11 +73,13 @@ def _copies_of_whole(script: Script, tensors: Any) -> int | None:
         # Other values, such as a sum that only some turns add to, must still be combined.
         may_be_whole = is_of_training or script.has_whole_sums
         is_whole = may_be_whole and consistency.all_equal(script.job, comparison.digest(tensors))
-    sizes = script.request.sizes
-    return (sizes.processes if is_of_training and sizes else 1) if is_whole else None
+    return (script.num_processes if is_of_training else 1) if is_whole else None
 
 
 def _gathered(script: Script, original: Callable[..., Any], *given: Any) -> Any:
+    # `gather_for_metrics` calls `gather`.
+    if patches.is_one_process:
+        return original(*given)
     found, copies = _outside_evaluation(script, original, *given), script.copies or 1
     if copies == 1:
         return found

@@ -5,7 +5,14 @@ import re
 import traceback
 from types import CodeType, FrameType
 
-from podrun._exact.loop_code import divisions_in, has_length, loop_at, nodes_of, places_in
+from podrun._exact.loop_code import (
+    divisions_in,
+    has_length,
+    loop_at,
+    nodes_of,
+    places_in,
+    targets_of,
+)
 from podrun._patches.cpython import module_of
 from podrun.torch._reachable import is_of_program
 
@@ -60,8 +67,7 @@ def _keeps_own_results(statements: list[ast.stmt]) -> bool:
             case ast.Assign([target], value) if ast.unparse(target) in {*places_in(value)} - made:
                 pass
             case ast.Assign(value=source) | ast.For(iter=source):
-                targets = one.targets if isinstance(one, ast.Assign) else [one.target]
-                made.update(names := places_in(*targets, use=ast.Store))
+                made.update(names := places_in(*targets_of(one), use=ast.Store))
                 gathered = gathered | {*names} if is_gathered(source) else gathered - {*names}
                 continue
             case _:

@@ -20,9 +20,9 @@ from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._training.batch import MicroBatch
 from podrun.accelerate import _counters, _evaluation_code, _every_turn, _schedulers, _training_code
+from podrun.accelerate._carried import Carried
 from podrun.accelerate._checkpoints import Checkpoints
 from podrun.accelerate._script import Data, Script
-from podrun.accelerate._sums import OwnSums
 from podrun.accelerate._turns import EvaluationTurn, TrainingStep, all_turns, evaluation_turns
 from podrun.torch import _randomness
 from podrun.torch._loop_guard import reachable_from, variables_of
@@ -113,7 +113,7 @@ class PreparedLoader(loaders.StandIn):
             self._checkpoints.warn_unless_resumed()
         script.training.rule_out_resizes()
         found = self._reachable(cpython.loop_frame()).generators
-        sums = OwnSums(cpython.loop_frame(), self, sizes, accelerator.device)
+        carried = Carried(cpython.loop_frame(), self, sizes, accelerator.device)
         with script.training:
             for batch in source.read(epoch, self._first_step):
                 self._checkpoints.stop_if_asked()
@@ -126,28 +126,29 @@ class PreparedLoader(loaders.StandIn):
                 )
                 # Two turns show a script that takes every turn for a step, on any layout.
                 least = 1 + (sizes.accumulation > 1 and not data.is_trained)
-                turns = step.turns(least, sizes.turns, sums.body.is_counted)
+                turns = step.turns(least, sizes.turns, carried.body.is_counted)
                 counts, script.rates, script.has_whole_sums = None, None, False
-                script.training_code, script.joined = sums.code, {*sums.body.derived}
-                data.last_evaluated_alone_in = None
+                script.training_code, script.joined = carried.code, {*carried.body.derived}
+                script.keeps_gathered, data.last_evaluated_alone_in = (
+                    carried.body.keeps_gathered,
+                    None,
+                )
                 with step.running(script.note_lost_step):
                     for turn in turns:
                         script.turn, accelerator.sync_gradients = turn, turn.is_last
                         watch = _every_turn.averages_checked(model.model, script.step)
                         try:
                             is_watched = turn is turns[0] and not turn.is_last
-                            with watch if is_watched else nullcontext(), sums.following(turn):
+                            with watch if is_watched else nullcontext(), carried.following(turn):
                                 yield self._delivered(turn.micro_batch, own)
                         finally:
                             if script.turn is turn:
                                 script.turn, accelerator.sync_gradients = None, True
                         turn.check_done()
-                        sums.check(len(turns))
+                        carried.check_layout()
                         if not (data.is_loop_checked or turn.is_accumulating or len(turns) == 1):
                             data.is_loop_checked = counts is not None
-                            counts = _counters.check(
-                                cpython.loop_frame(), counts or {}, sums.body.tested
-                            )
+                            counts = _counters.check(cpython.loop_frame(), counts or {})
                 _check_stepped(script)
                 # The code below the loop may need all instances.
                 if _recovery.state.purpose == "save":

@@ -63,6 +63,8 @@ class Script:
         self.training_code: CodeType | None = None
         self.joined: set[str] = set()
         """The training loop's own sums, and the variables that are computed from them."""
+        self.keeps_gathered = False
+        """Whether that loop appends gathered samples to a list, which podrun joins."""
         self.copies: int | None = None
         """How often the last gather or reduction had this instance's value, if it had no other."""
         self.stop_if_asked: Callable[[], None] = lambda: None
@@ -93,6 +95,12 @@ class Script:
     @property
     def is_in_training_mode(self) -> bool:
         return any(model.training for model in self.accelerator._models)
+
+    @property
+    def num_processes(self) -> int:
+        """Rounded, since a script that never asks may have a batch that no whole number makes."""
+        sizes = self.request.sizes
+        return max(sizes.num_micro_batches // sizes.accumulation, 1) if sizes else 1
 
     def names_joined_sum(self, caller: FrameType) -> bool:
         names = {re.findall(r"\w+", one)[-1] for one in self.joined}

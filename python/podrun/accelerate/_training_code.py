@@ -1,182 +1,204 @@
-"""Finds what a training loop's body adds to in each of its turns."""
+"""Finds what a training loop carries from one turn to the next."""
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import TypeGuard
 
 from podrun._exact.loop_code import (
+    derived,
     divisions_in,
     has_length,
     loop_at,
     nodes_of,
     places_in,
+    targets_of,
     value_of,
 )
+from podrun.accelerate._statements import Update, is_fixed, is_made_anew, update_in
 from podrun.torch._loop_guard import variables_of
+
+_OF_RANK = re.compile(r"main_process|process_index|rank")
+_GATHER = re.compile(r"\.(gather|gather_for_metrics|reduce)\(")
 
 
 @dataclass
 class Body:
     sums: dict[str, ast.expr] = field(default_factory=dict)
-    """The targets of `+=` and `append` that podrun can join, by their text."""
+    """The sums, lists and meters that podrun can join, by their text."""
     counters: dict[str, ast.expr] = field(default_factory=dict)
-    """Those that get a constant."""
-    indices: list[str] = field(default_factory=list)
+    """The variables whose changes do not depend on the data."""
+    bars: list[ast.expr] = field(default_factory=list)
+    """The objects that get `update(1)`."""
+    index: str | None = None
     """The variable that `enumerate` sets."""
-    tested: set[str] = field(default_factory=set)
-    """The counters, and the index of `enumerate`, that an `if` in the loop looks at."""
     derived: set[str] = field(default_factory=set)
     """The sums, and the variables that the function computes from them."""
     is_counted: bool = False
     """Whether the loop would notice if a step had fewer turns than the script's accumulation."""
+    keeps_gathered: bool = False
+    """Whether it appends gathered samples to a list."""
     obstacle: str | None = None
-    """Why a step cannot have more turns than that, and what to do."""
+    """Why the loop can run only on the script's own number of processes, and what to do."""
 
-    def note_own(self, name: str) -> None:
+    def note_own(self, name: str, line: int) -> None:
         self.sums.pop(name, None)
-        self.is_counted = True
         self.obstacle = (
-            f"`{name}` collects from each turn in a way that podrun cannot join; add to a plain "
-            "variable, once in a turn and on all instances, and read it only below that line"
+            f"line {line} keeps in `{name}` what podrun cannot join; add to a plain variable or "
+            "append to a list, once in each turn and under no condition, read that only below "
+            "this line, and divide a list's sum by its own length"
         )
 
-    def note_bound(self, count: str) -> None:
-        self.is_counted = True
+    def note_count(self, count: str, line: int) -> None:
         self.obstacle = (
-            f"`{count}` counts the turns; loop over the loader itself, and count steps or leave "
-            "the loop only `if accelerator.sync_gradients`"
+            f"in line {line}, `{count}` counts the turns; count steps, and act on that count, only "
+            "`if accelerator.sync_gradients`"
         )
+
+
+class _Reader:
+    def __init__(self, frame: FrameType, loop: ast.For | ast.While, loader: object) -> None:
+        self.body, self._frame, self._loop, self._loader = Body(), frame, loop, loader
+        self._variables = variables_of(frame)
+        self._assignments = [one for one in ast.walk(loop) if isinstance(one, ast.Assign | ast.For)]
+        self.body.index = _index_of(loop, frame)
+        # A batch comes from the loop's header, or from `next` in the line that is running.
+        sources = [one for one in self._assignments if one is loop or one.lineno == frame.f_lineno]
+        batch = {it for one in sources for it in places_in(*targets_of(one))} - {self.body.index}
+        self._data = derived(derived({*filter(None, batch)}, self._assignments), self._assignments)
+        gathers = (it for it in self._assignments if it is not loop and _is_gather(it))
+        self._gathered = derived(
+            {it for one in gathers for it in places_in(*targets_of(one))}, self._assignments
+        )
+
+    def read(self, accumulation: int) -> Body:
+        body, loop = self.body, self._loop
+        statements = [*self._in_turn(loop.body, [])]
+        for at, (statement, tests) in enumerate(statements):
+            update = update_in(statement)
+            if update and not is_made_anew(update.target, loop, statement):
+                self._sort(update, tests, [_head(one) for one, _ in statements[:at]])
+        counts = {*body.counters, *filter(None, [body.index])}
+        body.is_counted = not counts.isdisjoint(places_in(*loop.body))
+        is_below_backward = False
+        for statement, _ in statements:
+            if isinstance(statement, ast.If):
+                self._check_test(statement, counts, accumulation, is_below_backward)
+            is_below_backward |= "backward(" in ast.unparse(_head(statement))
+        if isinstance(loop, ast.For) and re.search(r"range\(|islice\(", ast.unparse(loop.iter)):
+            body.note_count(ast.unparse(loop.iter), loop.lineno)
+        body.derived = derived({*body.sums}, nodes_of(self._frame.f_code))
+        return body
+
+    def _in_turn(
+        self, statements: list[ast.stmt], tests: list[ast.expr]
+    ) -> Iterator[tuple[ast.stmt, list[ast.expr]]]:
+        """Yields what any turn may run, with its conditions."""
+        for one in statements:
+            match one:
+                case ast.If(test) if "sync_gradients" in ast.unparse(test):
+                    if any(isinstance(it, ast.Continue) for it in ast.walk(one)):
+                        return
+                case ast.If(test) if self._is_setting(test):
+                    is_on = value_of(test, self._variables)
+                    yield from self._in_turn(one.body if is_on else one.orelse, tests)
+                case ast.If(test) | ast.For(iter=test) | ast.While(test):
+                    inner = [*self._in_turn(one.body + one.orelse, [*tests, test])]
+                    if isinstance(one, ast.If) and inner:
+                        yield one, tests
+                    yield from inner
+                case ast.With(body=inner_body) | ast.Try(body=inner_body):
+                    yield from self._in_turn(inner_body, tests)
+                case _:
+                    yield one, tests
+
+    def _is_setting(self, test: ast.expr) -> bool:
+        """Such as `args.with_tracking`."""
+        text = ast.unparse(test)
+        is_fixed_now = text not in places_in(self._loop, use=ast.Store) and not _OF_RANK.search(
+            text
+        )
+        return is_fixed_now and type(value_of(test, self._variables)) is bool
+
+    def _sort(self, update: Update, tests: list[ast.expr], above: list[ast.AST]) -> None:
+        body, (target, kind, terms) = self.body, update
+        name, line = ast.unparse(target), target.lineno
+        has_data = not self._data.isdisjoint(places_in(*terms, *tests))
+        is_constant = all(isinstance(one, ast.Constant) for one in terms)
+        is_joinable = is_fixed(target) and not tests and name not in places_in(*above, *terms)
+        if kind == "update":
+            if is_fixed(target) and terms and is_constant:
+                body.bars.append(target)
+            elif is_fixed(target) and has_data and not tests:
+                body.sums[name] = target
+        elif kind == "item":
+            keys = {*places_in(target)} & {*self._data, *body.counters, body.index}
+            if has_data and keys - {name} and not tests:
+                body.note_own(name, line)
+        elif kind == "list" and is_joinable and not self._is_divided_by_turns(name):
+            body.sums[name] = target
+            is_reduced = re.search(r"\b(mean|sum|item)\(", ast.unparse(terms[0]))
+            body.keeps_gathered |= self._is_gathered(terms) and not is_reduced
+        elif kind == "sum" and is_joinable and not is_constant:
+            body.sums[name] = target
+        elif is_fixed(target) and not has_data and kind != "list":
+            body.counters[name] = target
+        elif has_data or kind == "sum":
+            body.note_own(name, line)
+
+    def _is_gathered(self, terms: list[ast.expr]) -> bool:
+        return any(map(_is_gather, terms)) or not self._gathered.isdisjoint(places_in(*terms))
+
+    def _is_divided_by_turns(self, name: str) -> bool:
+        frame, index = self._frame, self.body.index
+        divisors = (by for one, by in divisions_in(frame.f_code) if name in places_in(one))
+        return any(has_length(by, frame, self._loader) or index in places_in(by) for by in divisors)
+
+    def _check_test(self, one: ast.If, counts: set[str], accumulation: int, is_below: bool) -> None:
+        """A count stays the same over the turns that a layout adds, so each would pass the test."""
+        remainders = [it for it in ast.walk(one.test) if _is_remainder(it)]
+        used = [name for name in places_in(one.test) if name in counts]
+        for remainder in remainders:
+            if value_of(remainder.right, self._variables) == 1:
+                used = [name for name in used if name not in places_in(remainder.left)]
+        # With accumulation, only the last turn has the step's last count.
+        has_first = any(ast.unparse(it.left) == self.body.index for it in remainders)
+        # Above the backward pass, a loop is left in a step's first turn, which does no harm.
+        is_harmless = not is_below and isinstance(one.body[-1], ast.Break | ast.Return)
+        if used and (accumulation == 1 or has_first) and not is_harmless:
+            self.body.note_count(used[0], one.lineno)
 
 
 def body_of(frame: FrameType, loader: object, accumulation: int) -> Body:
-    body, loop = Body(), loop_at(frame)
-    if loop is None:
-        return body
-    assigned, body.indices = places_in(loop, use=ast.Store), _indices(loop, frame)
-    statements = [*_in_each_turn(loop.body, variables_of(frame), assigned)]
-    for at, statement in enumerate(statements):
-        for part in _in_each_turn(statement.body, {}, []) if type(statement) is ast.For else ():
-            if (added := _added(part)) and not _is_new(added[0], loop, part):
-                body.note_own(ast.unparse(added[0]))
-        if not (added := _added(statement)) or _is_new(added[0], loop, statement):
-            continue
-        (target, term), name = added, ast.unparse(added[0])
-        is_list = isinstance(statement, ast.Expr)
-        if not _is_fixed(target):
-            body.note_own(name)
-        elif not is_list and isinstance(term, ast.Constant):
-            body.counters[name] = target
-        elif name in places_in(*statements[:at], term) or (
-            is_list and _is_divided_by_turns(name, frame, loader, body.indices)
-        ):
-            body.note_own(name)
-        else:
-            body.sums[name] = target
-    counts = {*body.counters, *body.indices}
-    tests = (one.test for one in ast.walk(loop) if isinstance(one, ast.If))
-    body.tested = counts.intersection(places_in(*tests))
-    body.is_counted |= not counts.isdisjoint(places_in(*loop.body))
-    if isinstance(loop, ast.For) and re.search(r"range\(|islice\(", ast.unparse(loop.iter)):
-        body.note_bound(ast.unparse(loop.iter))
-    elif accumulation == 1 and (count := _count_that_leaves(statements, counts)):
-        body.note_bound(count)
-    body.derived = _derived({*body.sums}, frame)
-    return body
-
-
-def _in_each_turn(
-    statements: list[ast.stmt], variables: Mapping[str, object], assigned: list[str]
-) -> Iterator[ast.stmt]:
-    """It enters an `if` on a setting, such as `args.with_tracking`."""
-    for one in statements:
-        if isinstance(one, ast.With | ast.Try):
-            yield from _in_each_turn(one.body, variables, assigned)
-        elif not isinstance(one, ast.If):
-            yield one
-        elif _is_for_last_turn(one) and any(type(it) is ast.Continue for it in ast.walk(one)):
-            return
-        elif _is_for_last_turn(one) or ast.unparse(one.test) in assigned:
-            yield one
-        elif value_of(one.test, variables) is True:
-            yield from _in_each_turn(one.body, variables, assigned)
-        else:
-            yield one
-
-
-def _is_for_last_turn(statement: ast.If) -> bool:
-    return bool(re.search(r"sync_gradients|%", ast.unparse(statement.test)))
-
-
-def _added(statement: ast.stmt) -> tuple[ast.expr, ast.expr] | None:
-    """Returns the target and the term of `a += b`, `a = a + b` or `a.append(b)`."""
-    match statement:
-        case ast.AugAssign(target, ast.Add(), term):
-            return target, term
-        case ast.Assign([target], ast.BinOp(left, ast.Add(), term)):
-            return (target, term) if ast.unparse(left) == ast.unparse(target) else None
-        case ast.Expr(ast.Call(ast.Attribute(target, "append" | "extend"), [term])):
-            return target, term
-    return None
-
-
-def _is_new(target: ast.expr, loop: ast.stmt, statement: ast.stmt) -> bool:
-    """Whether each turn makes it anew, as it does the `loss` in `loss += penalty`."""
-    nodes = [one for one in ast.walk(loop) if getattr(one, "lineno", 0) < statement.lineno]
-    sums = {id(added[0]) for one in nodes if isinstance(one, ast.stmt) and (added := _added(one))}
-    stores = (one for one in nodes if type(getattr(one, "ctx", None)) is ast.Store)
-    names = {ast.unparse(one) for one in stores if id(one) not in sums}
-    return any(re.match(rf"{re.escape(one)}($|[.\[])", ast.unparse(target)) for one in names)
-
-
-def _is_fixed(target: ast.expr) -> bool:
-    """Whether it is the same place in each turn."""
-    match target:
-        case ast.Attribute(holder) | ast.Subscript(holder, ast.Constant()):
-            return _is_fixed(holder)
-    return isinstance(target, ast.Name)
-
-
-def _indices(loop: ast.stmt, frame: FrameType) -> list[str]:
-    match loop:
-        case ast.For(ast.Tuple([ast.Name(name), _])) if _is_enumerated(loop.iter, frame):
-            return [name]
-    return []
-
-
-def _is_enumerated(items: ast.expr, frame: FrameType) -> bool:
-    """They may have a name, as after `bar = tqdm(enumerate(loader))`."""
-    assignments = (one for one in nodes_of(frame.f_code) if isinstance(one, ast.Assign))
-    sources = (one.value for one in assignments if ast.unparse(items) in places_in(*one.targets))
-    return "enumerate" in places_in(items, *sources)
-
-
-def _is_divided_by_turns(name: str, frame: FrameType, loader: object, indices: list[str]) -> bool:
-    divisors = (by for one, by in divisions_in(frame.f_code) if name in places_in(one))
-    return any(has_length(by, frame, loader) or {*indices} & {*places_in(by)} for by in divisors)
-
-
-def _count_that_leaves(statements: list[ast.stmt], counts: set[str]) -> str | None:
-    """Above the backward pass, a loop is left in a step's first turn, which does no harm."""
-    is_below = False
-    for one in statements:
-        if is_below and isinstance(one, ast.If) and "sync_gradients" not in ast.unparse(one):
-            has_exit = any(isinstance(it, ast.Break | ast.Return) for it in ast.walk(one))
-            if has_exit and (names := counts.intersection(places_in(one.test))):
-                return min(names)
-        is_below |= "backward(" in ast.unparse(one)
-    return None
+    loop = loop_at(frame)
+    return _Reader(frame, loop, loader).read(accumulation) if loop else Body()
 
 
 def assigned_by(frame: FrameType) -> set[str]:
     """Returns the variables that the loop in `frame` sets, and those that follow from them."""
-    return _derived({*places_in(*filter(None, [loop_at(frame)]), use=ast.Store)}, frame)
+    own = places_in(*filter(None, [loop_at(frame)]), use=ast.Store)
+    return derived({*own}, nodes_of(frame.f_code))
 
 
-def _derived(names: set[str], frame: FrameType) -> set[str]:
-    assignments = (one for one in nodes_of(frame.f_code) if isinstance(one, ast.Assign))
-    for one in sorted(assignments, key=lambda one: one.lineno):
-        if not names.isdisjoint(places_in(one.value)):
-            names.update(places_in(*one.targets, use=ast.Store))
-    return names
+def _head(statement: ast.stmt) -> ast.AST:
+    return statement.test if isinstance(statement, ast.If) else statement
+
+
+def _is_gather(tree: ast.AST) -> bool:
+    return bool(_GATHER.search(ast.unparse(tree)))
+
+
+def _is_remainder(one: ast.AST) -> TypeGuard[ast.BinOp]:
+    return isinstance(one, ast.BinOp) and isinstance(one.op, ast.Mod)
+
+
+def _index_of(loop: ast.stmt, frame: FrameType) -> str | None:
+    """The items may have a name, as after `bar = tqdm(enumerate(loader))`."""
+    match loop:
+        case ast.For(ast.Tuple([ast.Name(name), _]), items):
+            assignments = (one for one in nodes_of(frame.f_code) if isinstance(one, ast.Assign))
+            own = (it.value for it in assignments if ast.unparse(items) in places_in(*it.targets))
+            return name if "enumerate" in places_in(items, *own) else None
+    return None

@@ -28,16 +28,52 @@ OWN_LOOP = "the script's own loop runs the backward passes"
 @dataclass(eq=False)
 class TrainingTurn:
     micro_batch: MicroBatch
-    backward: Callable[[Tensor, Callable[[], None]], None]
-    """Gets the loss, and a function that makes its backward pass."""
+    backward: Callable[[Tensor, Callable[[], None]], float | None]
+    """Gets the loss, and a function that makes its backward pass. Returns `mean_loss`."""
     is_real: bool
-    position: int
-    """Which of the script's accumulation it stands for. Turns beyond that repeat a position."""
-    is_last: bool
+    positions: list[int]
+    """For each of the step's turns, which of the script's accumulation it stands for."""
+    number: int
     is_done: bool = False
     is_accumulating: bool = False
     """Whether the script uses `accumulate`, and so knows that not every turn is a step."""
     after_sum: list[Callable[[], None]] = field(default_factory=list)
+    loss: Tensor | None = None
+    mean_loss: float | None = None
+    """That of the step, after its last backward pass."""
+
+    def show_mean_loss(self) -> None:
+        """A log can show that on any layout. What has been detached before keeps its value."""
+        if self.loss is not None and self.mean_loss is not None:
+            self.loss.data = torch.full_like(self.loss, self.mean_loss)
+        self.loss = None
+
+    @property
+    def position(self) -> int:
+        return self.positions[self.number]
+
+    @property
+    def is_first(self) -> bool:
+        return not self.number
+
+    @property
+    def is_last(self) -> bool:
+        return self.number + 1 == len(self.positions)
+
+    @property
+    def advance(self) -> int:
+        """The positions since the turn before."""
+        return self.position - [-1, *self.positions][self.number]
+
+    @property
+    def is_repeat(self) -> bool:
+        return not self.advance
+
+    @property
+    def progress(self) -> int:
+        """The positions that end with it."""
+        before = max((one for one in self.positions if one < self.position), default=-1)
+        return 0 if self.position in self.positions[self.number + 1 :] else self.position - before
 
     @property
     def is_open(self) -> bool:
@@ -48,8 +84,8 @@ class TrainingTurn:
         if not self.is_done:
             raise podrun.Error(
                 "the loop asks for another batch, and has not called `accelerator.backward` on the "
-                "last one; in training, neither skip batches nor fetch them ahead, and for an "
-                "evaluation call `model.eval()` above the loop"
+                "last one; in training, fetch no batches ahead and skip them only by "
+                "`skip_first_batches`, and for an evaluation call `model.eval()` above the loop"
             )
 
 
@@ -80,15 +116,13 @@ class TrainingStep:
         count = max(*counts, least, (last + 1) * is_padded)
         dummies = [replace(filler, data=copied(filler.data)) for _ in range(count - len(own))]
         positions = [min(at, max(last - 1, 0)) for at in range(count - 1)] + [last]
-        return [
-            self._turn(one, at < len(own), positions[at], at + 1 == count)
-            for at, one in enumerate([*own, *dummies])
-        ]
+        micro_batches = enumerate([*own, *dummies])
+        return [self._turn(one, at < len(own), positions, at) for at, one in micro_batches]
 
     def _turn(
-        self, micro_batch: MicroBatch, is_real: bool, position: int, is_last: bool
+        self, micro_batch: MicroBatch, is_real: bool, positions: list[int], number: int
     ) -> TrainingTurn:
-        def backward(loss: Tensor, run: Callable[[], None]) -> None:
+        def backward(loss: Tensor, run: Callable[[], None]) -> float | None:
             if not self._is_open:
                 self._scope.enter_context(self._step.open(self._statistics))
                 self._is_open = True
@@ -99,15 +133,18 @@ class TrainingStep:
                     self._step.tell(self._generators.drawn())
             else:
                 self._statistics.restore()
-            if is_last:
-                self._is_open = False
-                with _recovery.once(OWN_LOOP):
-                    self._scope.close()
-                self._generators.check_alike(it for one in self._step.results for it in one.items())
-                self._model.reporter.step(self._step.sums["loss"] / self._step.sums["count"])
-                self._on_sum()
+            return self._close() if number + 1 == len(positions) else None
 
-        return TrainingTurn(micro_batch, backward, is_real, position, is_last)
+        return TrainingTurn(micro_batch, backward, is_real, positions, number)
+
+    def _close(self) -> float:
+        self._is_open = False
+        with _recovery.once(OWN_LOOP):
+            self._scope.close()
+        self._generators.check_alike(it for one in self._step.results for it in one.items())
+        self._model.reporter.step(loss := self._step.sums["loss"] / self._step.sums["count"])
+        self._on_sum()
+        return loss
 
     @contextmanager
     def running(self, on_lost: Callable[[], None]) -> Iterator[None]:

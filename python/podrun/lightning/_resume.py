@@ -35,8 +35,20 @@ class Resume:
         if is_same := saved.get("begun_epoch") == self._begun_epoch:
             self.script.restore(saved["script"])
             self._restore_sums(saved.get("sums", []))
+            self._continue_averaging()
         self.script.note_modes()
         return bool(is_same and saved["lacks_last_validation"])
+
+    def _continue_averaging(self) -> None:
+        """Its callback sets its schedule up as an epoch starts, which a resumed epoch does not."""
+        trainer = self._trainer
+        kind = package_of(trainer).callbacks.StochasticWeightAveraging
+        for one in (one for one in trainer.callbacks if isinstance(one, kind)):
+            if one.swa_start <= trainer.current_epoch <= one.swa_end:
+                rates = [(group, group["lr"]) for group in trainer.optimizers[0].param_groups]
+                kind.on_train_epoch_start(one, trainer, trainer.lightning_module)
+                for group, rate in rates:
+                    group["lr"] = rate
 
     def _restore_sums(self, sums: list[dict[str, Any]]) -> None:
         trainer = self._trainer

@@ -308,7 +308,9 @@ class Run(TrainerCallback):
         folder = self._folder(trial)
 
         def save() -> None:
-            with as_member(), weights.under_own_names(trainer.model):
+            # A barrier of PyTorch's would rule out a restart in place.
+            own_barrier = patch("torch.distributed.barrier", self._job.barrier)
+            with as_member(), own_barrier, weights.under_own_names(trainer.model):
                 if trainer.args.should_save:
                     # This file comes last, and so marks a whole checkpoint.
                     (folder / _STATE_FILE).unlink(missing_ok=True)

@@ -1,0 +1,59 @@
+"""Tells how a statement in a loop changes a variable from its old value."""
+
+import ast
+import re
+from typing import Literal, NamedTuple
+
+from podrun._exact.loop_code import places_in
+
+
+class Update(NamedTuple):
+    target: ast.expr
+    kind: Literal["sum", "list", "update", "item", "other"]
+    terms: list[ast.expr]
+
+
+def update_in(statement: ast.AST) -> Update | None:
+    match statement:
+        case ast.AugAssign(target, operation, term):
+            return Update(target, "sum" if isinstance(operation, ast.Add) else "other", [term])
+        case ast.Assign([target], ast.BinOp(left, ast.Add(), term)) if _is_same(left, target):
+            return Update(target, "sum", [term])
+        case ast.Assign([target], value):
+            parts = target.elts if isinstance(target, ast.Tuple) else [target]
+            if old := [one for one in parts if ast.unparse(one) in places_in(value)]:
+                return Update(old[0], "other", [value])
+            if isinstance(target, ast.Subscript):
+                return Update(target, "item", [value])
+        case ast.Expr(ast.Call(ast.Attribute(target, method), given, named)):
+            terms = [*given, *(one.value for one in named)]
+            if method in ("append", "extend") and len(terms) == 1:
+                return Update(target, "list", terms)
+            if method == "add_" and len(terms) == 1:
+                return Update(target, "sum", terms)
+            if method == "update":
+                return Update(target, "update", terms)
+            if re.fullmatch(r"(add|sub|mul|lerp|index_add|scatter_add)_", method):
+                return Update(target, "other", terms)
+    return None
+
+
+def is_made_anew(target: ast.expr, loop: ast.stmt, statement: ast.stmt) -> bool:
+    """Whether each turn assigns it above, as it does the `loss` in `loss += penalty`."""
+    above = [one for one in ast.walk(loop) if getattr(one, "lineno", 0) < statement.lineno]
+    carried = {id(update.target) for update in map(update_in, above) if update}
+    stores = (one for one in above if type(getattr(one, "ctx", None)) is ast.Store)
+    names = {ast.unparse(one) for one in stores if id(one) not in carried}
+    return any(re.match(rf"{re.escape(one)}($|[.\[])", ast.unparse(target)) for one in names)
+
+
+def is_fixed(target: ast.expr) -> bool:
+    """Whether it is the same place in each turn."""
+    match target:
+        case ast.Attribute(holder) | ast.Subscript(holder, ast.Constant()):
+            return is_fixed(holder)
+    return isinstance(target, ast.Name)
+
+
+def _is_same(first: ast.expr, second: ast.expr) -> bool:
+    return ast.unparse(first) == ast.unparse(second)
