@@ -38,6 +38,7 @@ REFUSALS = {
         "counter": "`steps` counts the turns",
         "bound": "`itertools.islice(loader, 10)` counts the turns",
         "sums_by_key": "keeps in `totals[key]` what podrun cannot join",
+        "call": "changes `num_steps` in every turn",
         "log": "`step` counts the turns",
         "average": "an average of the weights in every turn",
     },

@@ -373,6 +373,23 @@ def refused_bound():
             optimizer.step()
 
 
+def refused_call():
+    class Training:
+        num_steps = 0
+
+        def step(self, points, labels):
+            with accelerator.accumulate(model):
+                accelerator.backward(cross_entropy(model(points), labels))
+                optimizer.step()
+            self.num_steps += 1
+
+    accelerator, model, training = new(), net(), Training()
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
+    for batch in loader:
+        training.step(*batch)
+
+
 def refused_log():
     accelerator, model = new(), net()
     optimizer = torch.optim.SGD(model.parameters())

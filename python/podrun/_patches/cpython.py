@@ -122,6 +122,11 @@ def _index(counter: object) -> ctypes.c_ssize_t:
     return ctypes.c_ssize_t.from_address(id(counter) + _INDEX_OFFSET)
 
 
+def running(code: CodeType) -> FrameType:
+    """Returns a frame of `code` among the callers, or raises a `LookupError`."""
+    return {one.f_code: one for one, _ in traceback.walk_stack(sys._getframe(1))}[code]
+
+
 def get_variable(code: CodeType, name: str) -> Any:
     with _variables(code, name) as variables:
         return variables[name]
@@ -134,8 +139,8 @@ def set_variable(code: CodeType, name: str, value: object) -> None:
 
 @contextmanager
 def _variables(code: CodeType, name: str) -> Iterator[dict[str, Any]]:
-    """Gives those of the running call of `code` that `name` is among, or raises a `LookupError`."""
-    frame = {one.f_code: one for one, _ in traceback.walk_stack(sys._getframe(1))}[code]
+    """Gives those of the running call of `code` that `name` is among."""
+    frame = running(code)
     is_local = name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
     yield (variables := frame.f_locals if is_local else frame.f_globals)
     if is_local and sys.version_info < (3, 13):

@@ -5,6 +5,7 @@ the same values as the one before.
 """
 
 import ast
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +20,7 @@ from podrun import _native, _recovery
 from podrun._exact.sizes import Sizes
 from podrun._patches import cpython
 from podrun._training import messages
+from podrun.accelerate._called_code import carried_by_calls
 from podrun.accelerate._sums import NUMBERS, Place, Sum, place_of, sum_at
 from podrun.accelerate._training_code import body_of
 from podrun.accelerate._turns import OWN_LOOP, TrainingTurn
@@ -43,13 +45,43 @@ class Carried:
         self._indices = cpython.enumerations_around(sys._getframe(1)) if body.index else []
         if body.index and body.is_counted and not self._indices:
             body.note_count(body.index, frame.f_lineno)
+        self._num_steps = 0
         self._sums: list[Sum] = []
         self._counts: list[tuple[Place, Any]] = []
+
+    @property
+    def _is_own_layout(self) -> bool:
+        sizes = self._sizes
+        return podrun.init().num_instances * sizes.accumulation == sizes.num_micro_batches
+
+    @contextmanager
+    def calls_checked(self, turn: TrainingTurn) -> Iterator[None]:
+        """It is slow, so it looks in the first steps only. A last turn may change anything."""
+        self._num_steps += turn.is_first
+        if self._num_steps > 2 or turn.is_last or not turn.is_first or self._is_own_layout:
+            yield
+            return
+        joined = [one.get() for one in self._places(self.body.sums.values())]
+        before = self._of_calls(joined)
+        yield
+        known = re.findall(r"\w+", " ".join([*self.body.sums, *self.body.counters]))
+        for key, state in self._of_calls(joined).items():
+            if before.get(key, state) != state and key[1] not in known:
+                self.body.obstacle = (
+                    f"a function that it calls changes `{key[1]}` in every turn; do that only "
+                    "`if accelerator.sync_gradients`, or return the value and add it in the loop"
+                )
+
+    def _of_calls(self, joined: list[object]) -> dict[tuple[int, str], object]:
+        # Another function may have taken the loader's iterator over.
+        with suppress(LookupError):
+            return carried_by_calls(cpython.running(self.code), joined)
+        return {}
 
     def check_layout(self) -> None:
         """Call it after a turn, since a script may only have looked at a first batch."""
         sizes, instances = self._sizes, podrun.init().num_instances
-        if self.body.obstacle and instances * sizes.accumulation != sizes.num_micro_batches:
+        if self.body.obstacle and not self._is_own_layout:
             raise podrun.Error(
                 f"the loop at {self._site} would give another result on this number of instances "
                 f"than on {sizes.num_micro_batches / sizes.accumulation:g}: {self.body.obstacle}"

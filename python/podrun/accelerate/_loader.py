@@ -23,7 +23,13 @@ from podrun.accelerate import _counters, _evaluation_code, _every_turn, _schedul
 from podrun.accelerate._carried import Carried
 from podrun.accelerate._checkpoints import Checkpoints
 from podrun.accelerate._script import Data, Script
-from podrun.accelerate._turns import EvaluationTurn, TrainingStep, all_turns, evaluation_turns
+from podrun.accelerate._turns import (
+    EvaluationTurn,
+    TrainingStep,
+    TrainingTurn,
+    all_turns,
+    evaluation_turns,
+)
 from podrun.torch import _randomness
 from podrun.torch._loop_guard import reachable_from, variables_of
 from podrun.torch._reachable import Reachable
@@ -127,28 +133,12 @@ class PreparedLoader(loaders.StandIn):
                 # Two turns show a script that takes every turn for a step, on any layout.
                 least = 1 + (sizes.accumulation > 1 and not data.is_trained)
                 turns = step.turns(least, sizes.turns, carried.body.is_counted)
-                counts, script.rates, script.has_whole_sums = None, None, False
+                script.rates, script.has_whole_sums = None, False
                 script.training_code, script.joined = carried.code, {*carried.body.derived}
-                script.keeps_gathered, data.last_evaluated_alone_in = (
-                    carried.body.keeps_gathered,
-                    None,
-                )
+                script.keeps_gathered = carried.body.keeps_gathered
+                data.last_evaluated_alone_in = None
                 with step.running(script.note_lost_step):
-                    for turn in turns:
-                        script.turn, accelerator.sync_gradients = turn, turn.is_last
-                        watch = _every_turn.averages_checked(model.model, script.step)
-                        try:
-                            is_watched = turn is turns[0] and not turn.is_last
-                            with watch if is_watched else nullcontext(), carried.following(turn):
-                                yield self._delivered(turn.micro_batch, own)
-                        finally:
-                            if script.turn is turn:
-                                script.turn, accelerator.sync_gradients = None, True
-                        turn.check_done()
-                        carried.check_layout()
-                        if not (data.is_loop_checked or turn.is_accumulating or len(turns) == 1):
-                            data.is_loop_checked = counts is not None
-                            counts = _counters.check(cpython.loop_frame(), counts or {})
+                    yield from self._batches_of(turns, carried, own)
                 _check_stepped(script)
                 # The code below the loop may need all instances.
                 if _recovery.state.purpose == "save":
@@ -156,6 +146,29 @@ class PreparedLoader(loaders.StandIn):
             model.check_weights()
         # A save in an epoch's last step has counted that epoch, which a resume then skips.
         data.epoch = epoch + (not self._first_step or self._first_step != source.steps())
+
+    def _batches_of(
+        self, turns: list[TrainingTurn], carried: Carried, generators: UserGenerators
+    ) -> Iterator[Any]:
+        script, data, accelerator, counts = self._script, self._data, self._script.accelerator, None
+        for turn in turns:
+            script.turn, accelerator.sync_gradients = turn, turn.is_last
+            watch = _every_turn.averages_checked(script.model.model, script.step)
+            try:
+                with (
+                    watch if turn.is_first and not turn.is_last else nullcontext(),
+                    carried.calls_checked(turn),
+                    carried.following(turn),
+                ):
+                    yield self._delivered(turn.micro_batch, generators)
+            finally:
+                if script.turn is turn:
+                    script.turn, accelerator.sync_gradients = None, True
+            turn.check_done()
+            carried.check_layout()
+            if not (data.is_loop_checked or turn.is_accumulating or len(turns) == 1):
+                data.is_loop_checked = counts is not None
+                counts = _counters.check(cpython.loop_frame(), counts or {})
 
     def _count_step(self, next_epoch: int) -> None:
         script, data = self._script, self._data
