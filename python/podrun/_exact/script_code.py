@@ -39,7 +39,7 @@ def is_of_framework(defined: Any) -> bool:
     return package_name(defined) in FRAMEWORKS
 
 
-def held_objects(name: str, entries: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+def held_objects(name: str, entries: Mapping[Any, Any]) -> Iterator[tuple[str, object]]:
     """Yields the objects in attributes, and in small dictionaries there."""
     for key, held in entries.items():
         is_small = isinstance(held, dict) and len(held) <= MAX_FOLLOWED_LEN

@@ -36,7 +36,7 @@ def carried_by_calls(loop: FrameType, joined: Collection[object]) -> dict[tuple[
 
 def _objects(named: Mapping[str, Any]) -> Iterator[object]:
     """A loader reads ahead, so a data set changes in any turn."""
-    first = [one for _, one in held_objects("", named)]
+    first = [one for _, one in held_objects("", dict(enumerate(named.values())))]
     held = [inner for one in first for _, inner in held_objects("", vars(one))]
     models = (one for one in [*named.values(), *held] if isinstance(one, nn.Module))
     found = {id(one): one for one in (*first, *held, *(it for m in models for it in m.modules()))}

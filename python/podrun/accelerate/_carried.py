@@ -73,10 +73,12 @@ class Carried:
                 )
 
     def _of_calls(self, joined: list[object]) -> dict[tuple[int, str], object]:
-        # Another function may have taken the loader's iterator over.
-        with suppress(LookupError):
-            return carried_by_calls(cpython.running(self.code), joined)
-        return {}
+        try:
+            loop = cpython.running(self.code)
+        except LookupError:
+            # Another function has taken the loader's iterator over.
+            return {}
+        return carried_by_calls(loop, joined)
 
     def check_layout(self) -> None:
         """Call it after a turn, since a script may only have looked at a first batch."""

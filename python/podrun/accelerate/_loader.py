@@ -14,7 +14,7 @@ from torch import nn
 import podrun
 from podrun import _native, _recovery
 from podrun._exact import loader as loaders
-from podrun._exact.loop_code import divided_at, places_in
+from podrun._exact.loop_code import divided_at
 from podrun._patches import cpython
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
@@ -52,19 +52,17 @@ class PreparedLoader(loaders.StandIn):
         script, data, count = self._script, self._data, loaders.num_batches(self.original)
         if self._is_only_evaluated():
             return count if data.is_evaluated_alone else -(-count // script.job.num_instances)
-        if self._divides_evaluated_sum(sys._getframe(1)):
+        caller, sizes = sys._getframe(1), script.sizes(data)
+        is_of_loop = caller.f_code in (script.training_code, data.last_evaluated_alone_in)
+        total = divided_at(caller) if is_of_loop else None
+        skipped = self._first_step * sizes.accumulation
+        if total and script.is_joined(total, caller):
+            return max(sizes.turns(count) - skipped, 0)
+        # A script may evaluate on its training's loader.
+        if total and caller.f_code is data.last_evaluated_alone_in:
             return count
-        sizes = script.sizes(data)
-        return max(sizes.turns(count) - self._first_step * sizes.accumulation, 0)
-
-    def _divides_evaluated_sum(self, caller: FrameType) -> bool:
-        """A script may evaluate on its training's loader."""
-        if caller.f_code is not self._data.last_evaluated_alone_in:
-            return False
-        script = self._script
-        of_training = script.joined if caller.f_code is script.training_code else set()
-        total = divided_at(caller)
-        return total is not None and of_training.isdisjoint(places_in(total))
+        # With whole steps, a script can work out from a step's number where to resume.
+        return -(-count // sizes.num_micro_batches) * sizes.accumulation - skipped
 
     def _is_only_evaluated(self) -> bool:
         data, script = self._data, self._script
@@ -76,11 +74,11 @@ class PreparedLoader(loaders.StandIn):
 
     def without_first(self, count: int) -> Self:
         steps, rest = divmod(count, accumulation := self._script.sizes(self._data).accumulation)
-        if rest and count < len(self):
+        if rest:
             raise podrun.Error(
                 f"{count} batches end in the middle of a step; skip a multiple of {accumulation}"
             )
-        return replace(self, _first_step=self._first_step + steps + bool(rest))
+        return replace(self, _first_step=self._first_step + steps)
 
     def __iter__(self) -> Iterator[Any]:
         if self._script.lost_step:

@@ -1,5 +1,6 @@
 """What podrun knows of a script with an `Accelerator`: its loaders, its sizes, and where it is."""
 
+import ast
 import atexit
 import gc
 import re
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from podrun import _native
 from podrun._exact import loader as loaders
+from podrun._exact.loop_code import places_in
 from podrun._exact.model import ExactModel
 from podrun._exact.second_sums import words_of_statement
 from podrun._exact.sizes import Request, Sizes
@@ -101,6 +103,9 @@ class Script:
         """Rounded, since a script that never asks may have a batch that no whole number makes."""
         sizes = self.request.sizes
         return max(sizes.num_micro_batches // sizes.accumulation, 1) if sizes else 1
+
+    def is_joined(self, value: ast.expr, caller: FrameType) -> bool:
+        return caller.f_code is self.training_code and not self.joined.isdisjoint(places_in(value))
 
     def names_joined_sum(self, caller: FrameType) -> bool:
         names = {re.findall(r"\w+", one)[-1] for one in self.joined}

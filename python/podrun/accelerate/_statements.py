@@ -19,10 +19,14 @@ def update_in(statement: ast.AST) -> Update | None:
             return Update(target, "sum" if isinstance(operation, ast.Add) else "other", [term])
         case ast.Assign([target], ast.BinOp(left, ast.Add(), term)) if _is_same(left, target):
             return Update(target, "sum", [term])
+        case ast.Assign([target], ast.Call(ast.Attribute(old, "to"))) if _is_same(old, target):
+            return None
         case ast.Assign([target], value):
             parts = target.elts if isinstance(target, ast.Tuple) else [target]
-            if old := [one for one in parts if ast.unparse(one) in places_in(value)]:
-                return Update(old[0], "other", [value])
+            # A comprehension has variables of its own.
+            names = {*places_in(value)} - {*places_in(value, use=ast.Store)}
+            if read := [one for one in parts if ast.unparse(one) in names]:
+                return Update(read[0], "other", [value])
             if isinstance(target, ast.Subscript):
                 return Update(target, "item", [value])
         case ast.Expr(ast.Call(ast.Attribute(target, method), given, named)):

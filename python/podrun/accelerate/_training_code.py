@@ -82,11 +82,9 @@ class _Reader:
                 self._sort(update, tests, [_head(one) for one, _ in statements[:at]])
         counts = {*body.counters, *filter(None, [body.index])}
         body.is_counted = not counts.isdisjoint(places_in(*loop.body))
-        is_below_backward = False
         for statement, _ in statements:
             if isinstance(statement, ast.If):
-                self._check_test(statement, counts, accumulation, is_below_backward)
-            is_below_backward |= "backward(" in ast.unparse(_head(statement))
+                self._check_test(statement, counts, accumulation)
         if isinstance(loop, ast.For) and re.search(r"range\(|islice\(", ast.unparse(loop.iter)):
             body.note_count(ast.unparse(loop.iter), loop.lineno)
         body.derived = derived({*body.sums}, nodes_of(self._frame.f_code))
@@ -101,6 +99,9 @@ class _Reader:
                 case ast.If(test) if "sync_gradients" in ast.unparse(test):
                     if any(isinstance(it, ast.Continue) for it in ast.walk(one)):
                         return
+                # To skip a batch is an error of its own.
+                case ast.If(_, [*_, ast.Continue()]) if not self._is_below_backward(one):
+                    pass
                 case ast.If(test) if self._is_setting(test):
                     is_on = value_of(test, self._variables)
                     yield from self._in_turn(one.body if is_on else one.orelse, tests)
@@ -113,6 +114,12 @@ class _Reader:
                     yield from self._in_turn(inner_body, tests)
                 case _:
                     yield one, tests
+
+    def _is_below_backward(self, statement: ast.stmt) -> bool:
+        calls = (one for one in ast.walk(self._loop) if isinstance(one, ast.Call))
+        lines = (one.lineno for one in calls if ast.unparse(one.func).endswith("backward"))
+        # A function that the loop calls may make it.
+        return statement.lineno > min(lines, default=self._loop.body[0].lineno)
 
     def _is_setting(self, test: ast.expr) -> bool:
         """Such as `args.with_tracking`."""
@@ -156,7 +163,7 @@ class _Reader:
         divisors = (by for one, by in divisions_in(frame.f_code) if name in places_in(one))
         return any(has_length(by, frame, self._loader) or index in places_in(by) for by in divisors)
 
-    def _check_test(self, one: ast.If, counts: set[str], accumulation: int, is_below: bool) -> None:
+    def _check_test(self, one: ast.If, counts: set[str], accumulation: int) -> None:
         """A count stays the same over the turns that a layout adds, so each would pass the test."""
         remainders = [it for it in ast.walk(one.test) if _is_remainder(it)]
         used = [name for name in places_in(one.test) if name in counts]
@@ -166,7 +173,9 @@ class _Reader:
         # With accumulation, only the last turn has the step's last count.
         has_first = any(ast.unparse(it.left) == self.body.index for it in remainders)
         # Above the backward pass, a loop is left in a step's first turn, which does no harm.
-        is_harmless = not is_below and isinstance(one.body[-1], ast.Break | ast.Return)
+        is_harmless = isinstance(
+            one.body[-1], ast.Break | ast.Return
+        ) and not self._is_below_backward(one)
         if used and (accumulation == 1 or has_first) and not is_harmless:
             self.body.note_count(used[0], one.lineno)
 
