@@ -173,9 +173,8 @@ class _Reader:
         # With accumulation, only the last turn has the step's last count.
         has_first = any(ast.unparse(it.left) == self.body.index for it in remainders)
         # Above the backward pass, a loop is left in a step's first turn, which does no harm.
-        is_harmless = isinstance(
-            one.body[-1], ast.Break | ast.Return
-        ) and not self._is_below_backward(one)
+        is_exit = isinstance(one.body[-1], ast.Break | ast.Return)
+        is_harmless = is_exit and not self._is_below_backward(one)
         if used and (accumulation == 1 or has_first) and not is_harmless:
             self.body.note_count(used[0], one.lineno)
 
