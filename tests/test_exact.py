@@ -10,11 +10,11 @@ PROGRAMS = Path(__file__).parent / "programs"
 EXACT = "podrun run --no-tags --exact --global-batch-size 20"
 SCENARIOS = {
     "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables "
-    "stopped_by_one prompt_encoder",
+    "stopped_by_one prompt_encoder own_mean",
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
     "stream",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
-    "sums_beside_a_gather stream",
+    "sums_beside_a_gather short_last_step stream",
 }
 ALONE = {
     "trainer": "counting_collator",

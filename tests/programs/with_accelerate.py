@@ -247,6 +247,25 @@ def carried_values():
     return digest(model, logged, meter.total)
 
 
+def short_last_step():
+    accelerator, model = new(), net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
+    own, gathered, kept, batches = 0, 0, [], 0.0
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(model(points), labels))
+        optimizer.step()
+        size, all_labels = labels.size(0), accelerator.gather_for_metrics(labels)
+        own += size
+        gathered += len(all_labels)
+        kept.extend(all_labels)
+        batches += float(points.ndim)
+    own = accelerator.reduce(torch.tensor(own, device=accelerator.device), "sum").item()
+    counts = round(own, 3), gathered, len(kept), batches / len(loader)
+    assert counts == (46, 46, 46, 2), counts
+    return own
+
+
 def names_of_checkpoints():
     """A signal's save continues the script's names, and overwrites none of them."""
     accelerator = new(gradient_accumulation_steps=2)

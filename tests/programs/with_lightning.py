@@ -202,7 +202,7 @@ class Tables(Classifier):
         super().__init__()
         self.by_label, self.last_loss, self.recent = torch.zeros(3), np.zeros(3), deque(maxlen=4)
         self.counts, self.listed, self.few, self.best = {}, [0] * 100, [], []
-        self.hits = np.zeros(3)
+        self.hits, self.shortest, self.longest = np.zeros(3), 9, 0
         self.labels, self.latest = {at: [] for at in range(100)}, dict.fromkeys(range(100), 0.0)
 
     def training_step(self, batch, batch_idx):
@@ -210,6 +210,8 @@ class Tables(Classifier):
         self.by_label.index_add_(0, batch[1], torch.ones(len(batch[1])))
         self.last_loss[batch[1][0]] = loss.item()
         self.recent.append(len(batch[1]))
+        self.longest = max(self.longest, len(batch[1]))
+        self.shortest = min(len(batch[1]), self.shortest)
         np.add.at(self.hits, batch[1].numpy(force=True), 1)
         for label in batch[1].tolist():
             self.listed[label] += 1
@@ -246,6 +248,7 @@ def tables():
         == counts
     )
     assert ([*module.recent], module.few, sorted(module.best)) == ([4, 4, 4, 2], [0, 1], [4, 5])
+    assert (module.shortest, module.longest) == (2, 4)
     for loader, count in (trainer.train_dataloader, 46), (trainer.val_dataloaders, 17):
         assert sum(len(labels) for _, labels in loader) == count
     trainer.predict(module, loaders()[1])
@@ -521,6 +524,7 @@ def kept_by_the_first():
 
     own = {"callbacks": [Interrupting()], "max_epochs": 4, "num_sanity_val_steps": 0}
     (trainer := trainer_for("kept", **own)).fit(module := Counting(), *loaders())
+    assert trainer.fit_loop.epoch_loop._batches_that_stepped == trainer.global_step
     return trainer.strategy.broadcast(module.counts)
 
 

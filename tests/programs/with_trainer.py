@@ -1,6 +1,7 @@
 """Scripts for Transformers' Trainer. See `stock.py`."""
 
 import copy
+import math
 import os
 
 import deaths
@@ -285,6 +286,18 @@ def with_variables():
     unbroken = train(None)
     assert unbroken == train("output/variables/checkpoint-2")
     return unbroken
+
+
+def own_mean():
+    """Its loss is a mean, which DDP would average over the processes."""
+
+    class Own(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss
+
+    own = language("mean", gpt(0), Own, max_steps=1).train().training_loss
+    assert abs(own - math.log(64)) < 0.2, own
+    return own
 
 
 def refused_lost_weights():

@@ -82,7 +82,7 @@ class Collected:
                 updates = scopes[name].updates
                 # In training, the step refuses any other change of a buffer, such as a queue's.
                 if mode == "training":
-                    updates = Updates(updates.added - updates.others)
+                    updates = Updates(updates.added - updates.others - updates.extremes)
                 scopes[f"{name}'s buffers"] = Scope(owner._buffers, updates, True)
                 for path, one in owner._modules.items():
                     if is_of_script(type(one)):

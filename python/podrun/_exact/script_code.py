@@ -64,6 +64,8 @@ class Updates:
     appended: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
     """Those in which it replaces items."""
+    extremes: set[str] = field(default_factory=set)
+    """Those that keep a maximum or a minimum."""
     others: set[str] = field(default_factory=set)
     inside: set[str] = field(default_factory=set)
     """The attributes of the objects in them that it adds to, as in `self.totals.loss += x`."""

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from podrun.torch._reachable import parts_of
 
-How: TypeAlias = Literal["added", "appended", "written", "others"]
+How: TypeAlias = Literal["added", "appended", "written", "extremes", "others"]
 """The last is any other change that follows from the old value."""
 Statement: TypeAlias = list[dis.Instruction]
 Start: TypeAlias = tuple[int | None, int | None]
@@ -50,13 +50,21 @@ def uses_in(code: CodeType) -> tuple[set[str], set[str]]:
     changed, read, assigned = set[str](), set[str](), set[str]()
     for statement in (one for part in parts_of(code) for one in _statements(part)):
         targets = [*_targets(statement)]
-        starts = {start for start, one in targets if one.how != "others"}
+        starts = {start for start, one in targets if one.how not in ("others", "extremes")}
         sums = {name for _, one in targets if one.how == "added" for _, name in one.loads}
         changed.update(name for _, one in targets for _, name in one.loads)
         loaded = {one.argval for one in _loads(statement) if _start(one) not in starts}
         read |= loaded - sums - assigned
         assigned |= {one.argval for one in statement if one.opname in _LOADS} - sums
     return changed | assigned, read
+
+
+@functools.cache
+def read_names(code: CodeType) -> set[str]:
+    """From Python 3.13 on, one instruction may name two variables."""
+    loads = (one for one in dis.get_instructions(code) if "LOAD" in one.opname)
+    values = (one.argval for one in loads if one.opname not in ("LOAD_ATTR", "LOAD_CONST"))
+    return {name for one in values for name in (one if isinstance(one, tuple) else [one])}
 
 
 def _statements(code: CodeType) -> Iterator[Statement]:
@@ -97,7 +105,8 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
         start = _start(store)
         if store.opname in _LOADS:
             stored = _LOADS[store.opname], store.argval
-            yield from ((at, Target([one], "others")) for at, one in loads if one == stored)
+            how: How = "extremes" if _is_extreme(statement, stored) else "others"
+            yield from ((at, Target([one], how)) for at, one in loads if one == stored)
         elif store.opname in _BY_KEY:
             last = [one for at, one in loads if at == start][-1:]
             again = [at for at, one in loads if at != start and one in last]
@@ -110,9 +119,17 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
     names = [one.argval for one in statement if one.opname in ("LOAD_ATTR", "LOAD_METHOD")]
     if names[:2] == ["add", "at"]:
         found += [(at, "added") for at, (_, name) in loads if [name] == names[2:3]]
-    for start, how in found:
+    for start, kind in found:
         if reached := [one for at, one in loads if at == start]:
-            yield start, Target(reached, how)
+            yield start, Target(reached, kind)
+
+
+def _is_extreme(statement: Statement, stored: tuple[str, str]) -> bool:
+    """Whether it is `best = max(best, value)`, or that with `min`."""
+    loads = [(one.opname, one.argval) for one in _loads(statement)]
+    is_call = loads[:1] in ([("LOAD_GLOBAL", "max")], [("LOAD_GLOBAL", "min")])
+    has_arithmetic = any(one.opname == "BINARY_OP" and one.argrepr != "[]" for one in statement)
+    return is_call and loads.count(stored) == 1 and not has_arithmetic
 
 
 def _is_sum_from_zero(statement: Statement, start: Start) -> bool:

@@ -24,7 +24,7 @@ _MAX_DEPTH = 2
 _MAX_NUMEL = 4096
 VARIABLES = "variables"
 Kind: TypeAlias = Literal[
-    "extend", "join", "add", "count", "set", "write", "refill", "update", "draw"
+    "extend", "join", "add", "count", "set", "write", "refill", "max", "min", "update", "draw"
 ]
 
 
@@ -55,6 +55,8 @@ def apply(entries: Any, key: Any, kind: Kind, value: Any) -> None:
         places, items = value
         with torch.no_grad():
             entries[key][places] = items
+    elif kind in ("max", "min"):
+        entries[key] = (max if kind == "max" else min)(entries[key], value)
     elif kind == "refill":
         entries[key][:] = value
     else:
@@ -210,6 +212,9 @@ class Watch:
         if self._is_added(key) and isinstance(old, Number | Tensor | np.ndarray):
             self._entries[key] = old
             return "add", new - old
+        if self._is_top and key in self._updates.extremes and old is not None:
+            self._entries[key] = old
+            return "max" if new > old else "min", new
         is_first = old is None or self._name(key) in self._updates.others
         if not (self._shares_assignments and _is_plain(new, is_first)):
             return None

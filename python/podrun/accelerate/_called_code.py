@@ -30,7 +30,8 @@ def carried_by_calls(loop: FrameType, joined: Collection[object]) -> dict[tuple[
     return {
         (at, key.rpartition(".")[2]): _state(entries[key])
         for at, (entries, updates) in enumerate(scopes)
-        for key in (updates.added | updates.appended | updates.others) & entries.keys()
+        for key in (updates.added | updates.appended | updates.extremes | updates.others)
+        & entries.keys()
     }
 
 

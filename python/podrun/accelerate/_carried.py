@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from fractions import Fraction
 from types import FrameType
 from typing import Any
 from unittest.mock import patch
@@ -99,8 +100,9 @@ class Carried:
     def following(self, turn: TrainingTurn) -> Iterator[None]:
         if turn.is_first:
             sums = (
-                sum_at(one, self.code, self._device)
-                for one in self._places(self.body.sums.values())
+                sum_at(place, self.code, self._device, self._share(name))
+                for name, target in self.body.sums.items()
+                for place in self._places([target])
             )
             self._sums = [*filter(None, sums)]
         for index in self._indices:
@@ -126,6 +128,15 @@ class Carried:
             for bar in self._places(self.body.bars):
                 stack.enter_context(_updated(bar.get(), turn.progress))
             yield
+
+    def _share(self, name: str) -> Fraction | None:
+        body, sizes = self.body, self._sizes
+        if name not in body.of_samples:
+            return None
+        # For the sake of a list, a gather then returns its values only once.
+        if body.keeps_gathered and name in body.of_gathered:
+            return Fraction(1)
+        return Fraction(sizes.accumulation, sizes.num_micro_batches)
 
     def _places(self, targets: Iterable[ast.expr]) -> Iterator[Place]:
         """Leaves out those that have no value, as under a setting that is off."""

@@ -1,16 +1,16 @@
 """Finds a loop that counts on the number of its turns, which follows the layout."""
 
-import dis
-from types import CodeType, FrameType
+from types import FrameType
 
 import podrun
+from podrun._exact.statements import read_names
 from podrun.torch._loop_guard import variables_of
 
 
 def check(loop: FrameType, before: dict[str, int]) -> dict[str, int]:
     """Returns the loop's whole numbers. `before` are those of the step's turn before."""
     counts = {name: one for name, one in variables_of(loop).items() if type(one) is int}
-    for name in sorted(_read_names(loop.f_code) & counts.keys() & before.keys()):
+    for name in sorted(read_names(loop.f_code) & counts.keys() & before.keys()):
         if counts[name] == before[name] + 1:
             raise podrun.Error(
                 f"`{name}` counts the turns of the loop at {loop.f_code.co_filename}:"
@@ -19,10 +19,3 @@ def check(loop: FrameType, before: dict[str, int]) -> dict[str, int]:
                 "`if accelerator.sync_gradients`"
             )
     return counts
-
-
-def _read_names(code: CodeType) -> set[str]:
-    """From Python 3.13 on, one instruction may name two variables."""
-    loads = (one for one in dis.get_instructions(code) if "LOAD" in one.opname)
-    values = (one.argval for one in loads if one.opname not in ("LOAD_ATTR", "LOAD_CONST"))
-    return {name for one in values for name in (one if isinstance(one, tuple) else [one])}

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from podrun._exact.loop_code import places_in
@@ -40,6 +41,17 @@ def update_in(statement: ast.AST) -> Update | None:
             if re.fullmatch(r"(add|sub|mul|lerp|index_add|scatter_add)_", method):
                 return Update(target, "other", terms)
     return None
+
+
+def assignments_in(tree: ast.AST) -> Iterator[ast.Assign | ast.For]:
+    """It takes `a, b = c, d` as two."""
+    for one in ast.walk(tree):
+        match one:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                pairs = zip(targets, values, strict=True)
+                yield from (ast.Assign([to], value, lineno=one.lineno) for to, value in pairs)
+            case ast.Assign() | ast.For():
+                yield one
 
 
 def is_made_anew(target: ast.expr, loop: ast.stmt, statement: ast.stmt) -> bool:

@@ -11,6 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from fractions import Fraction
 from numbers import Number
 from types import CodeType
 from typing import Any, NamedTuple
@@ -60,20 +61,25 @@ def place_of(target: ast.expr, code: CodeType) -> Place:
     return Place(lambda: holder[key], functools.partial(operator.setitem, holder, key))
 
 
-def sum_at(place: Place, code: CodeType, device: torch.device) -> "Sum | None":
+def sum_at(
+    place: Place, code: CodeType, device: torch.device, share: Fraction | None
+) -> "Sum | None":
+    """A sum gets `share` of a step's terms, or else as much as the step's turns would add."""
     value = place.get()
     if is_metric := kinds.is_instance(value, "torchmetrics", "Metric"):
         MetricMerger({"": value}, []).keep_local()
     if isinstance(value, (*NUMBERS, list, deque)):
-        return (Sum if isinstance(value, NUMBERS) else _Items)(place, code, device)
+        return (Sum if isinstance(value, NUMBERS) else _Items)(place, code, device, share)
     has_state = hasattr(value, "__dict__")
     is_meter = has_state and meters.is_meter(value, updates_of(class_of(value)).added)
-    return _Meter(place, code, device) if is_metric or is_meter else None
+    return _Meter(place, code, device, share) if is_metric or is_meter else None
 
 
 class Sum:
-    def __init__(self, place: Place, code: CodeType, device: torch.device) -> None:
-        self._place, self._code, self._device = place, code, device
+    def __init__(
+        self, place: Place, code: CodeType, device: torch.device, share: Fraction | None
+    ) -> None:
+        self._place, self._code, self._device, self._share = place, code, device, share
         self._start(place.get())
 
     def _start(self, value: Any) -> None:
@@ -121,10 +127,11 @@ class Sum:
         return self._shown + term
 
     def _with_all(self, span: int) -> Any:
-        """Adds what `span` of the step's terms come to on average. A whole number may stay one."""
-        if len(terms := self._joined()) == span:
+        """A whole number stays one if it can."""
+        terms = self._joined()
+        if (share := self._share or Fraction(span, len(terms))) == 1:
             return functools.reduce(operator.add, terms, self._before)
-        total, count = functools.reduce(operator.add, terms) * span, len(terms)
+        total, count = functools.reduce(operator.add, terms) * share.numerator, share.denominator
         is_whole = isinstance(total, int) and not total % count
         return self._before + (total // count if is_whole else total / count)
 

@@ -17,10 +17,11 @@ from podrun._exact.loop_code import (
     targets_of,
     value_of,
 )
-from podrun.accelerate._statements import Update, is_fixed, is_made_anew, update_in
+from podrun.accelerate._statements import Update, assignments_in, is_fixed, is_made_anew, update_in
 from podrun.torch._loop_guard import variables_of
 
 _OF_RANK = re.compile(r"main_process|process_index|rank")
+_OF_SAMPLES = re.compile(r"\b(len|size|sum|numel)\(|\.shape\[|batch_size|'sum'")
 _GATHER = re.compile(r"\.(gather|gather_for_metrics|reduce)\(")
 
 
@@ -28,6 +29,10 @@ _GATHER = re.compile(r"\.(gather|gather_for_metrics|reduce)\(")
 class Body:
     sums: dict[str, ast.expr] = field(default_factory=dict)
     """The sums, lists and meters that podrun can join, by their text."""
+    of_samples: set[str] = field(default_factory=set)
+    """The sums that grow with a batch's size, so that a short step must add less to them."""
+    of_gathered: set[str] = field(default_factory=set)
+    """The sums of gathered values."""
     counters: dict[str, ast.expr] = field(default_factory=dict)
     """The variables whose changes do not depend on the data."""
     bars: list[ast.expr] = field(default_factory=list)
@@ -62,16 +67,12 @@ class _Reader:
     def __init__(self, frame: FrameType, loop: ast.For | ast.While, loader: object) -> None:
         self.body, self._frame, self._loop, self._loader = Body(), frame, loop, loader
         self._variables = variables_of(frame)
-        self._assignments = [one for one in ast.walk(loop) if isinstance(one, ast.Assign | ast.For)]
+        self._assignments = [*assignments_in(loop)]
         self.body.index = _index_of(loop, frame)
         # A batch comes from the loop's header, or from `next` in the line that is running.
         sources = [one for one in self._assignments if one is loop or one.lineno == frame.f_lineno]
         batch = {it for one in sources for it in places_in(*targets_of(one))} - {self.body.index}
         self._data = derived(derived({*filter(None, batch)}, self._assignments), self._assignments)
-        gathers = (it for it in self._assignments if it is not loop and _is_gather(it))
-        self._gathered = derived(
-            {it for one in gathers for it in places_in(*targets_of(one))}, self._assignments
-        )
 
     def read(self, accumulation: int) -> Body:
         body, loop = self.body, self._loop
@@ -80,6 +81,7 @@ class _Reader:
             update = update_in(statement)
             if update and not is_made_anew(update.target, loop, statement):
                 self._sort(update, tests, [_head(one) for one, _ in statements[:at]])
+        body.of_samples = {name for name in body.of_samples if not self._is_divided_by_turns(name)}
         counts = {*body.counters, *filter(None, [body.index])}
         body.is_counted = not counts.isdisjoint(places_in(*loop.body))
         for statement, _ in statements:
@@ -147,21 +149,33 @@ class _Reader:
         elif kind == "list" and is_joinable and not self._is_divided_by_turns(name):
             body.sums[name] = target
             is_reduced = re.search(r"\b(mean|sum|item)\(", ast.unparse(terms[0]))
-            body.keeps_gathered |= self._is_gathered(terms) and not is_reduced
+            body.keeps_gathered |= self._follows(terms, _GATHER) and not is_reduced
         elif kind == "sum" and is_joinable and not is_constant:
             body.sums[name] = target
+            body.of_samples |= {name} if self._follows(terms, _OF_SAMPLES) else set()
+            body.of_gathered |= {name} if self._follows(terms, _GATHER) else set()
         elif is_fixed(target) and not has_data and kind != "list":
             body.counters[name] = target
         elif has_data or kind == "sum":
             body.note_own(name, line)
 
-    def _is_gathered(self, terms: list[ast.expr]) -> bool:
-        return any(map(_is_gather, terms)) or not self._gathered.isdisjoint(places_in(*terms))
+    def _follows(self, terms: list[ast.expr], pattern: re.Pattern[str]) -> bool:
+        """Whether `pattern` is in them, or in an assignment in the loop that they depend on."""
+        own = (one for one in self._assignments if isinstance(one, ast.Assign))
+        sources = (one.targets for one in own if pattern.search(ast.unparse(one.value)))
+        names = derived({it for one in sources for it in places_in(*one)}, self._assignments)
+        texts = map(ast.unparse, terms)
+        return any(map(pattern.search, texts)) or not names.isdisjoint(places_in(*terms))
 
     def _is_divided_by_turns(self, name: str) -> bool:
-        frame, index = self._frame, self.body.index
+        frame, counts = self._frame, {*self.body.counters, self.body.index}
         divisors = (by for one, by in divisions_in(frame.f_code) if name in places_in(one))
-        return any(has_length(by, frame, self._loader) or index in places_in(by) for by in divisors)
+        return any(
+            has_length(by, frame, self._loader)
+            or "accumulation" in ast.unparse(by)
+            or not counts.isdisjoint(places_in(by))
+            for by in divisors
+        )
 
     def _check_test(self, one: ast.If, counts: set[str], accumulation: int) -> None:
         """A count stays the same over the turns that a layout adds, so each would pass the test."""
@@ -192,10 +206,6 @@ def assigned_by(frame: FrameType) -> set[str]:
 
 def _head(statement: ast.stmt) -> ast.AST:
     return statement.test if isinstance(statement, ast.If) else statement
-
-
-def _is_gather(tree: ast.AST) -> bool:
-    return bool(_GATHER.search(ast.unparse(tree)))
 
 
 def _is_remainder(one: ast.AST) -> TypeGuard[ast.BinOp]:

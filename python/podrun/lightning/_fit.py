@@ -188,6 +188,8 @@ class Fit:
         """Returns the batch that the hooks around the step get: its first micro-batch."""
         self._batch, model = step.batch, self._context.model()
         self._early_saves.clear()
+        # The loggers go by this count, in which a resume may have the last step twice.
+        self._trainer.fit_loop.epoch_loop._batches_that_stepped = self._trainer.global_step
         self._training.begin_step()
         if not self._is_watched:
             return step

@@ -5,6 +5,7 @@ accumulation, and `training_step` then runs once for each of this instance's mic
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,11 +19,13 @@ from podrun._exact import loader as loaders
 from podrun._exact import second_sums, training
 from podrun._exact.model import ExactStep, shard_to
 from podrun._exact.sizes import Request
+from podrun._exact.statements import read_names
 from podrun._patches import accelerate as accelerate_patches
 from podrun._patches import transformers as patches
 from podrun._patches import wrap
 from podrun._patches.accelerate import one_process
 from podrun._training.batch import Batch, MicroBatch
+from podrun.torch._reachable import parts_of
 from podrun.torch._sharding.tensor import with_whole_state
 from podrun.transformers import _evaluation
 from podrun.transformers._context import Context
@@ -185,12 +188,33 @@ class Adapter(Context):
         # An instance that has no micro-batch must be in the same mode as the others.
         model.train()
         getattr(trainer.optimizer, "train", lambda: None)()
-        step = self.model.run(batch, 1, trainer.accelerator.scaler, train, self.as_one_process)
+        divisor = self._divisor(num_items_in_batch)
+        step = self.model.run(
+            batch, divisor, trainer.accelerator.scaler, train, self.as_one_process
+        )
         state.num_input_tokens_seen += int(step.sums["tokens"])
         trainer.current_flos += step.sums["flos"]
         self.after_micro_batches()
-        self.model.reporter.step(step.sums["loss"])
-        return torch.tensor(step.sums["loss"], device=trainer.args.device)
+        self.model.reporter.step(loss := step.sums["loss"] / divisor)
+        return torch.tensor(loss, device=trainer.args.device)
+
+    def _divisor(self, num_items_in_batch: object) -> float:
+        """The trainer may count on `compute_loss` to divide. If that does not, DDP still would."""
+        trainer, count = self.trainer, int(self._num_micro_batches)
+        has_items = trainer.model_accepts_loss_kwargs and num_items_in_batch is not None
+        is_assumed = getattr(trainer, "loss_is_scaled_for_ga", None) is None and has_items
+        is_mean = is_assumed and _ignores_items(type(trainer).compute_loss)
+        return count / self.sizes().turns(count) if is_mean else 1
+
+
+@functools.cache
+def _ignores_items(compute_loss: Callable[..., Any]) -> bool:
+    function = inspect.unwrap(compute_loss)
+    signature = inspect.getfullargspec(function)
+    names = {"num_items_in_batch", signature.varargs, signature.varkw}
+    return names.isdisjoint(
+        name for part in parts_of(function.__code__) for name in read_names(part)
+    )
 
 
 def _only_for_micro_batches(original: Callable[[Any], Any], inputs: Any) -> Any:
