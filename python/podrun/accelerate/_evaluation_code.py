@@ -5,33 +5,23 @@ import re
 import traceback
 from types import CodeType, FrameType
 
-from podrun._exact.loop_code import (
-    divisions_in,
-    has_length,
-    loop_at,
-    nodes_of,
-    places_in,
-    targets_of,
-)
+from podrun._exact.loop_code import divisions_in, has_length, loop_at, nodes_of
 from podrun._patches.cpython import module_of
+from podrun.accelerate._statements import GATHER, are_gathered_samples, is_made_anew, update_in
 from podrun.torch._reachable import is_of_program
 
 _IS_FIRST = re.compile(r"^(?!.* or )(.* and )?[\w.]*(is_(local_)?main_process|process_index == 0)")
-_GATHER = re.compile(r"\.gather(_for_metrics)?\(")
-_REDUCTION = re.compile(r"\b(mean|sum|item|std)\(|\.(max|min)\(\)")
-_COLLECTING = ("add", "add_", "add_batch", "append", "extend", "update")
 
 
 def needs_all_batches(loop: FrameType, loader: object, is_of_training: bool) -> bool:
     """Whether an evaluation's result would follow the layout, if its batches were shared out."""
     if _shares_by_itself(loop.f_code):
         return False
-    nodes = [*ast.walk(statement)] if (statement := loop_at(loop)) else []
     if any(has_length(by, loop, loader) for _, by in divisions_in(loop.f_code)):
         return True
-    if not any(_GATHER.search(ast.unparse(one)) for one in nodes if isinstance(one, ast.Call)):
+    if not ((statement := loop_at(loop)) and GATHER.search(ast.unparse(statement))):
         return is_of_training
-    return _keeps_own_results([one for one in nodes if isinstance(one, ast.stmt)])
+    return any(_keeps_own_result(one, statement) for one in ast.walk(statement))
 
 
 def is_on_one_process(loop: FrameType) -> bool:
@@ -46,35 +36,15 @@ def is_on_one_process(loop: FrameType) -> bool:
     )
 
 
-def _keeps_own_results(statements: list[ast.stmt]) -> bool:
-    """Whether they collect anything but the samples that a gather returns."""
-    gathered, made = set[str](), set[str]()
-
-    def is_gathered(value: ast.AST) -> bool:
-        text = ast.unparse(value)
-        has_gather = _GATHER.search(text) or not gathered.isdisjoint(places_in(value))
-        return bool(has_gather) and not _REDUCTION.search(text)
-
-    for one in sorted(statements, key=lambda one: one.lineno):
-        match one:
-            case ast.Expr(ast.Call(ast.Attribute(target, name)) as value) if name in _COLLECTING:
-                if all(isinstance(it, ast.Constant) for it in [*value.args, *value.keywords]):
-                    continue
-            case ast.AugAssign(target, _, value):
-                pass
-            case ast.Assign([ast.Subscript(target)], value):
-                pass
-            case ast.Assign([target], value) if ast.unparse(target) in {*places_in(value)} - made:
-                pass
-            case ast.Assign(value=source) | ast.For(iter=source):
-                made.update(names := places_in(*targets_of(one), use=ast.Store))
-                gathered = gathered | {*names} if is_gathered(source) else gathered - {*names}
-                continue
-            case _:
-                continue
-        if ast.unparse(target) not in made and not is_gathered(value):
-            return True
-    return False
+def _keeps_own_result(statement: ast.AST, loop: ast.stmt) -> bool:
+    """Whether it collects anything but the samples that a gather returns."""
+    if not (isinstance(statement, ast.stmt) and (update := update_in(statement))):
+        return False
+    target, kind, terms = update
+    is_bar = kind == "update" and all(isinstance(one, ast.Constant) for one in terms)
+    return not (
+        is_bar or is_made_anew(target, loop, statement) or are_gathered_samples(terms, loop)
+    )
 
 
 def _shares_by_itself(code: CodeType) -> bool:

@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from podrun._exact.loop_code import places_in
+from podrun._exact.loop_code import derived, places_in
+
+GATHER = re.compile(r"\.(gather|gather_for_metrics|reduce)\(")
+_REDUCTION = re.compile(r"\b(mean|sum|item|std)\(|\.(max|min)\(\)")
 
 
 class Update(NamedTuple):
@@ -38,7 +41,7 @@ def update_in(statement: ast.AST) -> Update | None:
                 return Update(target, "sum", terms)
             if method == "update":
                 return Update(target, "update", terms)
-            if re.fullmatch(r"(add|sub|mul|lerp|index_add|scatter_add)_", method):
+            if re.fullmatch(r"add|add_batch|(add|sub|mul|lerp|index_add|scatter_add)_", method):
                 return Update(target, "other", terms)
     return None
 
@@ -52,6 +55,20 @@ def assignments_in(tree: ast.AST) -> Iterator[ast.Assign | ast.For]:
                 yield from (ast.Assign([to], value, lineno=one.lineno) for to, value in pairs)
             case ast.Assign() | ast.For():
                 yield one
+
+
+def follows(terms: list[ast.expr], pattern: re.Pattern[str], loop: ast.stmt) -> bool:
+    """Whether `pattern` is in them, or in an assignment in the loop that they depend on."""
+    assignments = [*assignments_in(loop)]
+    plain = (one for one in assignments if isinstance(one, ast.Assign))
+    sources = (one.targets for one in plain if pattern.search(ast.unparse(one.value)))
+    names = derived({it for one in sources for it in places_in(*one)}, assignments)
+    texts = map(ast.unparse, terms)
+    return any(map(pattern.search, texts)) or not names.isdisjoint(places_in(*terms))
+
+
+def are_gathered_samples(terms: list[ast.expr], loop: ast.stmt) -> bool:
+    return follows(terms, GATHER, loop) and not follows(terms, _REDUCTION, loop)
 
 
 def is_made_anew(target: ast.expr, loop: ast.stmt, statement: ast.stmt) -> bool:

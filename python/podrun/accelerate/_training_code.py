@@ -17,12 +17,20 @@ from podrun._exact.loop_code import (
     targets_of,
     value_of,
 )
-from podrun.accelerate._statements import Update, assignments_in, is_fixed, is_made_anew, update_in
+from podrun.accelerate._statements import (
+    GATHER,
+    Update,
+    are_gathered_samples,
+    assignments_in,
+    follows,
+    is_fixed,
+    is_made_anew,
+    update_in,
+)
 from podrun.torch._loop_guard import variables_of
 
 _OF_RANK = re.compile(r"main_process|process_index|rank")
 _OF_SAMPLES = re.compile(r"\b(len|size|sum|numel)\(|\.shape\[|batch_size|'sum'")
-_GATHER = re.compile(r"\.(gather|gather_for_metrics|reduce)\(")
 
 
 @dataclass
@@ -148,24 +156,15 @@ class _Reader:
                 body.note_own(name, line)
         elif kind == "list" and is_joinable and not self._is_divided_by_turns(name):
             body.sums[name] = target
-            is_reduced = re.search(r"\b(mean|sum|item)\(", ast.unparse(terms[0]))
-            body.keeps_gathered |= self._follows(terms, _GATHER) and not is_reduced
+            body.keeps_gathered |= are_gathered_samples(terms, self._loop)
         elif kind == "sum" and is_joinable and not is_constant:
             body.sums[name] = target
-            body.of_samples |= {name} if self._follows(terms, _OF_SAMPLES) else set()
-            body.of_gathered |= {name} if self._follows(terms, _GATHER) else set()
+            body.of_samples |= {name} if follows(terms, _OF_SAMPLES, self._loop) else set()
+            body.of_gathered |= {name} if follows(terms, GATHER, self._loop) else set()
         elif is_fixed(target) and not has_data and kind != "list":
             body.counters[name] = target
         elif has_data or kind == "sum":
             body.note_own(name, line)
-
-    def _follows(self, terms: list[ast.expr], pattern: re.Pattern[str]) -> bool:
-        """Whether `pattern` is in them, or in an assignment in the loop that they depend on."""
-        own = (one for one in self._assignments if isinstance(one, ast.Assign))
-        sources = (one.targets for one in own if pattern.search(ast.unparse(one.value)))
-        names = derived({it for one in sources for it in places_in(*one)}, self._assignments)
-        texts = map(ast.unparse, terms)
-        return any(map(pattern.search, texts)) or not names.isdisjoint(places_in(*terms))
 
     def _is_divided_by_turns(self, name: str) -> bool:
         frame, counts = self._frame, {*self.body.counters, self.body.index}
