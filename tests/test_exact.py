@@ -41,6 +41,7 @@ REFUSALS = {
         "call": "changes `num_steps` in every turn",
         "log": "`step` counts the turns",
         "average": "an average of the weights in every turn",
+        "distant_average": "an average of the weights in every turn",
     },
 }
 REFUSALS_ON_THREE = {

@@ -189,6 +189,13 @@ def test_callbacks_decide_alike_and_only_the_first_instance_writes(model, tmp_pa
         assert np.array_equal(loaded.get_weights()[0], model.get_weights()[0])
 
 
+def test_every_instance_knows_the_best_score_that_the_first_has_saved(model, tmp_path):
+    saver = keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", save_best_only=True)
+    history = model.fit(X, Y, 4, epochs=3, validation_split=0.25, callbacks=[saver]).history
+    assert saver.best == min(history["val_loss"])
+    assert len(os.listdir(tmp_path)) == (job.instance == 0)
+
+
 def test_one_instance_stops_all(model):
     def stop(step, logs):
         model.stop_training = job.instance == job.num_instances - 1

@@ -198,6 +198,9 @@ def test_a_trained_parameter_without_a_name_is_refused():
         train(nn.Linear(3, 1), lambda model, x: (model(x * hidden[0]).sum(), len(x)), hidden[:1])
 
 
+TEACHER = nn.Linear(2, 2).requires_grad_(False)
+
+
 def own_loop(body, model=None, steps=1, **options):
     """Runs `body(model, optimizer, inputs, step)` on each micro-batch, until it returns True."""
     model = model or nn.Linear(128, 128)
@@ -219,9 +222,11 @@ def own_loop(body, model=None, steps=1, **options):
         (lambda *_: True, "was left early"),
         (lambda *_: podrun.init().barrier(), "a collective call was made inside"),
         (lambda model, *_: model.register_buffer("mean", torch.ones(1)), "changes model.mean"),
+        (lambda model, *_: model.bias.data.mul_(0.9) is None, "changes model.bias, as often"),
+        (lambda *_: TEACHER.bias.data.mul_(0.9) is None, "frozen bias of a Linear outside"),
         (lambda model, _, x, step: step and model(x).sum().backward(), "pass overlap=False"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_what_would_make_an_own_loop_train_wrongly(body, message):
     with pytest.raises((ValueError, NotImplementedError), match=message):

@@ -348,9 +348,9 @@ def refused_counter():
             break
 
 
-def in_every_turn(work):
+def in_every_turn(work, rate=0.01):
     accelerator, model = new(), net()
-    optimizer, average = torch.optim.SGD(model.parameters(), 0.01), AveragedModel(model)
+    optimizer, average = torch.optim.SGD(model.parameters(), rate), AveragedModel(model)
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
     for points, labels in loader:
         with accelerator.accumulate(model):
@@ -362,6 +362,10 @@ def in_every_turn(work):
 
 def refused_average():
     in_every_turn(lambda model, _, average: average.update_parameters(model))
+
+
+def refused_distant_average():
+    in_every_turn(lambda model, _, average: average.update_parameters(model), rate=10)
 
 
 def rate_in_every_turn():

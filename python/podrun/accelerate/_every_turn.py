@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 import podrun
 
+# Fewer numbers may point in one direction by chance.
+_MIN_LEN = 6
 _FIX = "the turns follow the layout, so do that only `if accelerator.sync_gradients`"
 
 
@@ -30,19 +32,35 @@ def averages_checked(model: nn.Module, step: int) -> Iterator[None]:
     if not is_due or (weight := min(trained, key=Tensor.numel, default=None)) is None:
         yield
         return
-    before = _sums_of_copies(weight)
+    before = _alike(weight)
     yield
-    if len(after := _sums_of_copies(weight)) == len(before) and after != before:
+    after = _alike(weight)
+    gone = [one for total, one in before.items() if total not in after]
+    new = [one for total, one in after.items() if total not in before]
+    if any(_is_average(old, one, _flat(weight)) for old in gone for one in new):
         raise podrun.Error(f"the loop updates an average of the weights in every turn; {_FIX}")
 
 
 @torch.no_grad()
-def _sums_of_copies(weight: Tensor) -> list[float]:
-    """An average is close to the weight, unlike its gradient and the optimizer's moments."""
+def _is_average(old: Tensor, new: Tensor, weight: Tensor) -> bool:
+    """An average is close to the weight or moves straight towards it, unlike a gradient."""
+    if max((old - weight).norm(), (new - weight).norm()) < weight.norm() / 4:
+        return True
+    moved, distance = new - old, weight - old
+    return len(moved) >= _MIN_LEN and bool(torch.cosine_similarity(moved, distance, 0) > 0.9999)
+
+
+@torch.no_grad()
+def _alike(weight: Tensor) -> dict[float, Tensor]:
+    """Returns copies of all tensors of its shape, by their sums."""
     gc.collect()
-    tensors = (one for one in gc.get_objects() if type(one) in (Tensor, nn.Parameter))
+    tensors = [one for one in gc.get_objects() if type(one) in (Tensor, nn.Parameter)]
     dense = (one for one in tensors if one.layout == torch.strided and not one.is_nested)
     alike = (one for one in dense if one.shape == weight.shape and not one.is_meta)
-    copies = (one.to(weight.device, torch.float32) for one in alike if one.dtype == weight.dtype)
-    near = (one for one in copies if (one - weight).norm() < weight.norm() / 4)
-    return sorted(float(one.double().sum()) for one in near)
+    copies = (_flat(one) for one in alike if one.dtype == weight.dtype)
+    return {float(one.double().sum()): one for one in copies}
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """With another shape, the copy is not found by the next search."""
+    return tensor.detach().flatten().to("cpu", torch.float32, copy=True)

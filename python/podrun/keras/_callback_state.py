@@ -6,12 +6,13 @@ from typing import Any
 import keras
 
 from podrun._values import encoding, kinds
+from podrun.keras._callbacks import SAVERS
 
 _kinds = keras.callbacks
 _OF_KERAS = {
     _kinds.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
     _kinds.History: ("epoch", "history"),
-    _kinds.ModelCheckpoint: ("best",),
+    SAVERS: ("best",),
     _kinds.ReduceLROnPlateau: ("best", "cooldown_counter", "wait"),
     _kinds.SwapEMAWeights: ("_ema_weights_in_model",),
 }

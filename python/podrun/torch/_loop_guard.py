@@ -9,7 +9,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -22,8 +22,8 @@ from torch.optim.optimizer import (
 )
 
 from podrun._patches.torchmetrics import MetricMerger
-from podrun._training import messages
-from podrun.torch import _gradients
+from podrun._training import consistency, messages
+from podrun.torch import _gradients, _hidden_writes
 from podrun.torch._model import ModelInfo, statistics_of
 from podrun.torch._reachable import Reachable
 from podrun.torch._statistics import Statistics
@@ -36,6 +36,7 @@ class LoopGuard:
     def __init__(self) -> None:
         self._parameters: list[Tensor] = []
         self._is_open = self._is_left = False
+        self._num_steps = 0
         self._stepped: tuple[Tensor, weakref.ref[Tensor], int] | None = None
         """A parameter, and the gradient, with its version, on which an optimizer has stepped."""
         self._after_empty_step: list[tuple[int, int] | None] | None = None
@@ -58,14 +59,17 @@ class LoopGuard:
             parameter.grad = None
         self._is_open = self._is_left = True
         self._after_empty_step = None
+        self._num_steps += 1
+        is_due = consistency.is_due(self._num_steps)
         try:
-            yield
+            with _hidden_writes.refused(info) if is_due else nullcontext():
+                yield
+                _check_unchanged(info, before)
             self._is_left = False
         finally:
             self._is_open = False
             for parameter, gradient in earlier:
                 parameter.grad = gradient
-        _check_unchanged(info, before)
 
     def after_micro_batch(self) -> None:
         self._others.restore()
