@@ -87,9 +87,8 @@ class Checkpoints:
         prefix, number = re.findall(r"(?s)^(.*?)(\d*)$", last.name)[0]
         for factor in (1, accelerator.gradient_accumulation_steps) * ("epoch" not in prefix):
             if self._last and number and int(number) == self._last_step * factor:
-                return last.with_name(
-                    prefix + str(step * factor).zfill(len(number) * (number[0] == "0"))
-                )
+                width = len(number) if number.startswith("0") else 0
+                return last.with_name(prefix + str(step * factor).zfill(width))
         # The script's own `step_N` may count something else, and must not be overwritten.
         return last.with_name(f"{'podrun_' * bool(self._last and prefix == 'step_')}step_{step}")
 

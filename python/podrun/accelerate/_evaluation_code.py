@@ -19,7 +19,10 @@ def needs_all_batches(loop: FrameType, loader: object, is_of_training: bool) -> 
         return False
     if any(has_length(by, loop, loader) for _, by in divisions_in(loop.f_code)):
         return True
-    if not ((statement := loop_at(loop)) and GATHER.search(ast.unparse(statement))):
+    # A comprehension, or a call of `next`, may stand in another loop's body.
+    statement = loop_at(loop)
+    is_own = statement and loop.f_lineno < statement.body[0].lineno
+    if not (statement and is_own and GATHER.search(ast.unparse(statement))):
         return is_of_training
     return any(_keeps_own_result(one, statement) for one in ast.walk(statement))
 

@@ -134,10 +134,8 @@ class _Reader:
     def _is_setting(self, test: ast.expr) -> bool:
         """Such as `args.with_tracking`."""
         text = ast.unparse(test)
-        is_fixed_now = text not in places_in(self._loop, use=ast.Store) and not _OF_RANK.search(
-            text
-        )
-        return is_fixed_now and type(value_of(test, self._variables)) is bool
+        may_change = text in places_in(self._loop, use=ast.Store) or _OF_RANK.search(text)
+        return not may_change and type(value_of(test, self._variables)) is bool
 
     def _sort(self, update: Update, tests: list[ast.expr], above: list[ast.AST]) -> None:
         body, (target, kind, terms) = self.body, update
