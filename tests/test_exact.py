@@ -19,7 +19,7 @@ SCENARIOS = {
 ALONE = {
     "trainer": "counting_collator",
     "lightning": "from_an_epochs_last_step from_a_validation with_own_sampler averaged",
-    "accelerate": "skipped_epoch names_of_checkpoints",
+    "accelerate": "skipped_epoch resumed_by_hand names_of_checkpoints",
 }
 REFUSALS = {
     "trainer": {

@@ -145,6 +145,23 @@ def skipped_epoch():
     assert train(False) == train(True)
 
 
+def resumed_by_hand():
+    def train(epochs, saved=None):
+        accelerator, model = new(), net()
+        model.load_state_dict(saved or model.state_dict())
+        optimizer, loader = torch.optim.SGD(model.parameters(), 0.1), DataLoader(Points(), 4, True)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        for _epoch in range(*epochs):
+            for points, labels in loader:
+                accelerator.backward(cross_entropy(model(points), labels))
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    first = train((1, 2)).state_dict()
+    assert digest(train((1, 3))) == digest(train((2, 3), first)) != digest(train((1, 2), first))
+
+
 def mean_of_gathers(accelerator, model, loader):
     losses = []
     for points, labels in loader:
@@ -287,6 +304,13 @@ def sums_beside_a_gather():
         gathered.append(accelerator.gather_for_metrics(labels))
         count += len(labels)
     assert count == len(torch.cat(gathered)) == 17
+    metric, first = torchmetrics.SumMetric(), []
+    for _, labels in loader:
+        metric.update(accelerator.gather_for_metrics(torch.ones_like(labels)))
+    for _, labels in loader:
+        first.extend(accelerator.gather_for_metrics(labels))
+        break
+    assert (metric.compute(), len(first)) == (17, 3)
     if accelerator.is_main_process:
         assert sum([len(labels) for _, labels in loader]) == 17
     return digest(count)

@@ -7,7 +7,13 @@ from types import CodeType, FrameType
 
 from podrun._exact.loop_code import divisions_in, has_length, loop_at, nodes_of
 from podrun._patches.cpython import module_of
-from podrun.accelerate._statements import GATHER, are_gathered_samples, is_made_anew, update_in
+from podrun.accelerate._statements import (
+    GATHER,
+    are_gathered_samples,
+    is_bounded,
+    is_made_anew,
+    update_in,
+)
 from podrun.torch._reachable import is_of_program
 
 _IS_FIRST = re.compile(r"^(?!.* or )(.* and )?[\w.]*(is_(local_)?main_process|process_index == 0)")
@@ -24,7 +30,18 @@ def needs_all_batches(loop: FrameType, loader: object, is_of_training: bool) -> 
     is_own = statement and loop.f_lineno < statement.body[0].lineno
     if not (statement and is_own and GATHER.search(ast.unparse(statement))):
         return is_of_training
-    return any(_keeps_own_result(one, statement) for one in ast.walk(statement))
+    nodes = [*ast.walk(statement)]
+    is_cut_short = any(isinstance(one, ast.Break | ast.Return) for one in nodes)
+    is_cut_short |= is_bounded(statement)
+    return is_cut_short or any(_keeps_own_result(one, statement) for one in nodes)
+
+
+def updates_with_gathered(loop: FrameType) -> bool:
+    """Whether it gives gathered samples to a metric, which must then not gather them again."""
+    if not (statement := loop_at(loop)):
+        return False
+    updates = filter(None, map(update_in, ast.walk(statement)))
+    return any(it.kind == "update" and are_gathered_samples(it.terms, statement) for it in updates)
 
 
 def is_on_one_process(loop: FrameType) -> bool:

@@ -110,6 +110,9 @@ class PreparedLoader(loaders.StandIn):
 
     def _train(self) -> Iterator[Any]:
         script, data, accelerator = self._script, self._data, self._script.accelerator
+        # A script that resumes by its own means must go on with that epoch's order.
+        if not (script.step or data.epoch):
+            data.epoch = _training_code.epoch_around(cpython.loop_frame())
         sizes, model, epoch = script.sizes(data), script.model, data.epoch
         source = data.source(sizes.num_micro_batches, is_training=True)
         if not data.is_trained:
@@ -189,7 +192,7 @@ class PreparedLoader(loaders.StandIn):
         self._data.last_evaluated_alone_in = loop.f_code if is_alone else None
         if loop.f_code is script.training_code and not is_single:
             script.joined -= _training_code.assigned_by(loop)
-        if is_alone:
+        if is_alone or _evaluation_code.updates_with_gathered(loop):
             MetricMerger(reachable.metrics, reachable.modules.values()).keep_local()
         with script.training if script.step else nullcontext():
             for turn in self._own_turns() if is_single else self._common_turns(is_alone):

@@ -3,11 +3,12 @@
 import ast
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeGuard
 
 from podrun._exact.loop_code import derived, places_in
 
 GATHER = re.compile(r"\.(gather|gather_for_metrics|reduce)\(")
+_IN_PLACE = re.compile(r"add|add_batch|(add|sub|mul|div|lerp|put|index_\w+|scatter\w*)_")
 _REDUCTION = re.compile(r"\b(mean|sum|item|std)\(|\.(max|min)\(\)")
 
 
@@ -41,7 +42,7 @@ def update_in(statement: ast.AST) -> Update | None:
                 return Update(target, "sum", terms)
             if method == "update":
                 return Update(target, "update", terms)
-            if re.fullmatch(r"add|add_batch|(add|sub|mul|lerp|index_add|scatter_add)_", method):
+            if _IN_PLACE.fullmatch(method):
                 return Update(target, "other", terms)
     return None
 
@@ -78,6 +79,13 @@ def is_made_anew(target: ast.expr, loop: ast.stmt, statement: ast.stmt) -> bool:
     stores = (one for one in above if type(getattr(one, "ctx", None)) is ast.Store)
     names = {ast.unparse(one) for one in stores if id(one) not in carried}
     return any(re.match(rf"{re.escape(one)}($|[.\[])", ast.unparse(target)) for one in names)
+
+
+def is_bounded(loop: ast.AST) -> TypeGuard[ast.For]:
+    """Whether its header limits the number of its turns."""
+    return isinstance(loop, ast.For) and bool(
+        re.search(r"(range|islice)\(", ast.unparse(loop.iter))
+    )
 
 
 def is_fixed(target: ast.expr) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -17,17 +18,20 @@ from podrun._exact.loop_code import (
     targets_of,
     value_of,
 )
+from podrun._patches.cpython import module_of
 from podrun.accelerate._statements import (
     GATHER,
     Update,
     are_gathered_samples,
     assignments_in,
     follows,
+    is_bounded,
     is_fixed,
     is_made_anew,
     update_in,
 )
 from podrun.torch._loop_guard import variables_of
+from podrun.torch._reachable import is_of_program
 
 _OF_RANK = re.compile(r"main_process|process_index|rank")
 _OF_SAMPLES = re.compile(r"\b(len|size|sum|numel)\(|\.shape\[|batch_size|'sum'")
@@ -95,7 +99,7 @@ class _Reader:
         for statement, _ in statements:
             if isinstance(statement, ast.If):
                 self._check_test(statement, counts, accumulation)
-        if isinstance(loop, ast.For) and re.search(r"range\(|islice\(", ast.unparse(loop.iter)):
+        if is_bounded(loop):
             body.note_count(ast.unparse(loop.iter), loop.lineno)
         body.derived = derived({*body.sums}, nodes_of(self._frame.f_code))
         return body
@@ -193,6 +197,18 @@ class _Reader:
 def body_of(frame: FrameType, loader: object, accumulation: int) -> Body:
     loop = loop_at(frame)
     return _Reader(frame, loop, loader).read(accumulation) if loop else Body()
+
+
+def epoch_around(loop: FrameType) -> int:
+    """Returns the variable of the script's `for epoch in range(...)`, or 0 if it has none."""
+    for frame in (one for one, _ in traceback.walk_stack(loop) if is_of_program(module_of(one))):
+        for one in filter(is_bounded, nodes_of(frame.f_code)):
+            is_around = one.lineno < frame.f_lineno <= (one.end_lineno or 0)
+            is_of_epochs = "epoch" in f"{ast.unparse(one.target)} {ast.unparse(one.iter)}".lower()
+            if is_around and is_of_epochs and one is not loop_at(loop):
+                epoch = value_of(one.target, variables_of(frame))
+                return max(epoch, 0) if type(epoch) is int else 0
+    return 0
 
 
 def assigned_by(frame: FrameType) -> set[str]:
