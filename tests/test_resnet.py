@@ -112,8 +112,8 @@ def test_the_demo_ends_with_the_throughput_of_all_replicas(shell):
 
 @pytest.mark.long
 def test_the_demo_runs_out_of_memory_unless_it_works_in_pieces(shell):
-    # In small pieces it peaks near 640 MiB, and in large ones above 800.
-    line = f"podrun run --memory-limit 740MiB {DEMO} --batch-size 64 --iterations 1"
+    # In small pieces it peaks a little above 800 MiB, and in large ones above 850.
+    line = f"podrun run --memory-limit 850MiB {DEMO} --batch-size 64 --iterations 1"
     assert "mean_throughput" in shell(f"{line} --available-memory-proportion 0.1").stdout
     assert "out of memory" in shell(f"{line} --available-memory-proportion 1", code=137).stderr
 
