@@ -34,11 +34,11 @@ class FirstInstance:
 
     def follow(self, present: Mapping[str, Any]) -> None:
         """All instances call it, with their values."""
-        own = {key: summarize(one) for key, one in present.items()}
 
         def exchange() -> None:
             if _recovery.is_short() or (job := _native.members()).num_instances == 1:
                 return
+            own = {key: summarize(one) for key, one in present.items()}
             first, *others = job.all_gather_object(own)
             keys = [key for key in first if any(it.get(key) != first[key] for it in others)]
             sent = [key for key in keys * (job.instance == 0) if _is_small_data(present[key])]

@@ -3,10 +3,13 @@
 import ast
 import functools
 import linecache
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 
+from podrun._patches.cpython import module_of
 from podrun.torch._loop_guard import variables_of
+from podrun.torch._reachable import is_of_program
 
 
 @functools.cache
@@ -14,6 +17,11 @@ def nodes_of(code: CodeType) -> list[ast.AST]:
     lines = {line for *_, line in code.co_lines()}
     nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
     return [one for one in nodes if getattr(one, "lineno", 0) in lines]
+
+
+def frames_of_script(frame: FrameType) -> Iterator[FrameType]:
+    """Yields it and its callers, but for those in libraries."""
+    return (one for one, _ in traceback.walk_stack(frame) if is_of_program(module_of(one)))
 
 
 def loop_at(frame: FrameType) -> ast.For | ast.While | None:
@@ -33,8 +41,14 @@ def divisions_in(code: CodeType) -> Iterator[tuple[ast.expr, ast.expr]]:
 
 def divided_at(frame: FrameType) -> ast.expr | None:
     """Returns the dividend, if `frame` is working out a divisor."""
-    line, _, column, _ = [*frame.f_code.co_positions()][frame.f_lasti // 2]
-    for total, by in divisions_in(frame.f_code):
+    return _divided_at(frame.f_code, frame.f_lasti)
+
+
+@functools.cache
+def _divided_at(code: CodeType, offset: int) -> ast.expr | None:
+    """A script may ask for a loader's length in every turn."""
+    line, _, column, _ = [*code.co_positions()][offset // 2]
+    for total, by in divisions_in(code):
         starts = {(one.lineno, one.col_offset) for one in ast.walk(by) if type(one) is ast.Call}
         if (line, column) in starts:
             return total
@@ -48,10 +62,15 @@ def has_length(expression: ast.expr, frame: FrameType, loader: object) -> bool:
 
 
 def loops_over(frame: FrameType, loader: object) -> bool:
-    loops = (one for one in nodes_of(frame.f_code) if isinstance(one, ast.For))
-    parts = (one.generators for one in nodes_of(frame.f_code) if hasattr(one, "generators"))
-    sources = [one.iter for one in (*loops, *(one for part in parts for one in part))]
-    return any(_value(one, variables_of(frame)) is loader for one in places_in(*sources))
+    variables = variables_of(frame)
+    return any(_value(one, variables) is loader for one in _looped_over(frame.f_code))
+
+
+@functools.cache
+def _looped_over(code: CodeType) -> list[str]:
+    loops = (one for one in nodes_of(code) if isinstance(one, ast.For))
+    parts = (one.generators for one in nodes_of(code) if hasattr(one, "generators"))
+    return places_in(*(one.iter for one in (*loops, *(one for part in parts for one in part))))
 
 
 def value_of(expression: ast.expr, variables: Mapping[str, object]) -> object:

@@ -2,11 +2,9 @@
 
 import ast
 import re
-import traceback
 from types import CodeType, FrameType
 
-from podrun._exact.loop_code import divisions_in, has_length, loop_at, nodes_of
-from podrun._patches.cpython import module_of
+from podrun._exact.loop_code import divisions_in, frames_of_script, has_length, loop_at, nodes_of
 from podrun.accelerate._statements import (
     GATHER,
     are_gathered_samples,
@@ -14,7 +12,6 @@ from podrun.accelerate._statements import (
     is_made_anew,
     update_in,
 )
-from podrun.torch._reachable import is_of_program
 
 _IS_FIRST = re.compile(r"^(?!.* or )(.* and )?[\w.]*(is_(local_)?main_process|process_index == 0)")
 
@@ -46,10 +43,9 @@ def updates_with_gathered(loop: FrameType) -> bool:
 
 def is_on_one_process(loop: FrameType) -> bool:
     """Whether it runs under `if accelerator.is_main_process`, in its function or in a caller."""
-    frames = (one for one, _ in traceback.walk_stack(loop) if is_of_program(module_of(one)))
     return any(
         _IS_FIRST.search(ast.unparse(one.test))
-        for frame in frames
+        for frame in frames_of_script(loop)
         for one in nodes_of(frame.f_code)
         if isinstance(one, ast.If)
         and one.body[0].lineno <= frame.f_lineno <= (one.body[-1].end_lineno or 0)

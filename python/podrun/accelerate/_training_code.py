@@ -2,7 +2,6 @@
 
 import ast
 import re
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -11,6 +10,7 @@ from typing import TypeGuard
 from podrun._exact.loop_code import (
     derived,
     divisions_in,
+    frames_of_script,
     has_length,
     loop_at,
     nodes_of,
@@ -18,7 +18,6 @@ from podrun._exact.loop_code import (
     targets_of,
     value_of,
 )
-from podrun._patches.cpython import module_of
 from podrun.accelerate._statements import (
     GATHER,
     Update,
@@ -31,7 +30,6 @@ from podrun.accelerate._statements import (
     update_in,
 )
 from podrun.torch._loop_guard import variables_of
-from podrun.torch._reachable import is_of_program
 
 _OF_RANK = re.compile(r"main_process|process_index|rank")
 _OF_SAMPLES = re.compile(r"\b(len|size|sum|numel)\(|\.shape\[|batch_size|'sum'")
@@ -201,7 +199,7 @@ def body_of(frame: FrameType, loader: object, accumulation: int) -> Body:
 
 def epoch_around(loop: FrameType) -> int:
     """Returns the variable of the script's `for epoch in range(...)`, or 0 if it has none."""
-    for frame in (one for one, _ in traceback.walk_stack(loop) if is_of_program(module_of(one))):
+    for frame in frames_of_script(loop):
         for one in filter(is_bounded, nodes_of(frame.f_code)):
             is_around = one.lineno < frame.f_lineno <= (one.end_lineno or 0)
             is_of_epochs = "epoch" in f"{ast.unparse(one.target)} {ast.unparse(one.iter)}".lower()
