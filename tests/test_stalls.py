@@ -21,7 +21,8 @@ def test_plain_ddp_gets_its_stacks_grouped(shell, script):
     report = shell(f"{RUN} -n 3 --stall-timeout 5 python {program}", code=124).stderr
     assert report.endswith(
         f"no progress for 5s: instance 1 is asleep at {program}:4 in read_from_a_dead_mount; "
-        f"instances 0,2 are asleep at {program}:9 in <module>\n"
+        "instances 0,2 are waiting for instance 1 in PyTorch's backward "
+        f"at {program}:9 in <module>\n"
     )
     assert report.count("in _engine_run_backward") == 1
 

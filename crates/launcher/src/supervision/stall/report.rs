@@ -11,6 +11,8 @@ const MAX_GROUPS: usize = 8;
 const MAIN_FRAMES: usize = 20;
 const OTHER_FRAMES: usize = 4;
 const OTHER_THREADS: usize = 6;
+const TORCH_COLLECTIVES: &str = "torch/distributed/distributed_c10d.py:";
+const DDP: [&str; 2] = ["torch/nn/parallel/distributed.py:", "torch/distributed/utils.py:"];
 
 pub(crate) struct StallReport {
     pub summary: String,
@@ -23,6 +25,7 @@ struct SimilarInstances<'a> {
     /// Their host, if they share one and the job has several.
     host: Option<&'a str>,
     activity: String,
+    is_waiting: bool,
     sample: &'a Sample,
 }
 
@@ -30,14 +33,30 @@ pub(super) fn wait(sample: &Sample) -> Option<&(String, String)> {
     sample.status.as_ref()?.wait.as_ref()
 }
 
+/// Gloo and NCCL do not tell us of their waits, so those are known by the stack.
+fn call_of_pytorch(sample: &Sample, is_busy: bool) -> Option<&str> {
+    let frames = main_frames(sample);
+    let innermost = frames.last().filter(|_| sample.state != ProcessState::Stopped)?;
+    if innermost.starts_with(TORCH_COLLECTIVES) {
+        frames.iter().find(|frame| frame.starts_with(TORCH_COLLECTIVES))?.rsplit(' ').next()
+    } else if DDP.iter().any(|file| innermost.starts_with(file)) {
+        Some("DistributedDataParallel")
+    } else {
+        (innermost.ends_with(" in _engine_run_backward") && !is_busy).then_some("backward")
+    }
+}
+
+fn is_busy(before: Option<&Sample>, now: &Sample, time: Duration) -> bool {
+    now.cpu.saturating_sub(before.map_or(Duration::ZERO, |before| before.cpu)) > time / 10
+}
+
 /// Returns what an instance has been doing over the `time` since `before`.
 pub(crate) fn activity(before: Option<&Sample>, now: &Sample, time: Duration) -> String {
-    let cpu = now.cpu.saturating_sub(before.map_or(Duration::ZERO, |before| before.cpu));
     match (now.state, wait(now)) {
         (ProcessState::Stopped, _) => "stopped by a signal".into(),
         (_, Some((call, missing))) => format!("waiting for {} in {call}", named(missing)),
         (ProcessState::Blocked, _) => "blocked in the kernel, as on a dead disk or mount".into(),
-        _ if cpu > time / 10 => "busy".into(),
+        _ if is_busy(before, now, time) => "busy".into(),
         _ => "asleep".into(),
     }
 }
@@ -54,9 +73,19 @@ impl StallReport {
     /// `before` was sampled `time` earlier. The instances in `exited` have ended with code 0.
     pub fn new(before: &[Sample], now: &[Sample], time: Duration, exited: &[usize]) -> Self {
         let mut groups: Vec<SimilarInstances<'_>> = Vec::new();
+        let call = |one| call_of_pytorch(one, is_busy(Sample::find_in(one, before), one, time));
+        let is_waiting = |one| wait(one).is_some() || call(one).is_some();
+        let late: Vec<_> =
+            now.iter().filter(|one| !is_waiting(one)).map(|one| one.instance.0).collect();
+        let awaited = match *late {
+            [] => String::new(),
+            _ => format!(" for {}", ranges::named("instance", &late)),
+        };
         for sample in now {
-            let before = sample.find_in(before);
-            let activity = activity(before, sample, time);
+            let activity = match call(sample).filter(|_| wait(sample).is_none()) {
+                Some(call) => format!("waiting{awaited} in PyTorch's {call}"),
+                None => activity(sample.find_in(before), sample, time),
+            };
             let is_alike = |group: &&mut SimilarInstances<'_>| {
                 group.activity == activity && main_frames(group.sample) == main_frames(sample)
             };
@@ -69,13 +98,13 @@ impl StallReport {
                     instances: vec![sample.instance.0],
                     host: sample.host.as_deref(),
                     activity,
+                    is_waiting: is_waiting(sample),
                     sample,
                 }),
             }
         }
         let is_suspect = |group: &SimilarInstances<'_>| group.sample.state == ProcessState::Stopped;
-        groups
-            .sort_by_key(|one| (!is_suspect(one), wait(one.sample).is_some(), one.instances.len()));
+        groups.sort_by_key(|one| (!is_suspect(one), one.is_waiting, one.instances.len()));
 
         let mut details: Vec<_> =
             groups.iter().take(MAX_GROUPS).flat_map(SimilarInstances::lines).collect();

@@ -51,6 +51,26 @@ fn a_spinning_hang_gets_one_report_with_the_odd_one_first_and_then_ends() {
 }
 
 #[test]
+fn a_majority_that_is_late_for_a_call_of_pytorchs_is_named() {
+    let calling = |instance, name: &str| {
+        let mut sample = at(instance, 1);
+        let frame = format!("torch/distributed/distributed_c10d.py:7 in {name}");
+        sample.stacks.as_mut().unwrap()[0].frames.push(frame);
+        sample
+    };
+    assert_eq!(
+        findings(|_| vec![calling(0, "barrier"), at(1, 9), at(2, 9)])[1],
+        "no progress for 5m: instances 1-2 are asleep at /a.py:9 in f; \
+         instance 0 is waiting for instances 1-2 in PyTorch's barrier at /a.py:1 in f"
+    );
+    assert_eq!(
+        findings(|_| vec![calling(0, "barrier"), calling(1, "all_reduce")])[1],
+        "no progress for 5m: instance 0 is waiting in PyTorch's barrier at /a.py:1 in f; \
+         instance 1 is waiting in PyTorch's all_reduce at /a.py:1 in f"
+    );
+}
+
+#[test]
 fn changing_stacks_locals_io_or_memory_of_any_instance_are_progress() {
     let changes: [fn(&mut Sample, usize); 6] = [
         |sample, tick| *sample = at(1, tick / 5 % 2),
