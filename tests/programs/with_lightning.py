@@ -6,6 +6,7 @@ import importlib
 import os
 import random
 from collections import deque
+from pathlib import Path
 
 import deaths
 import numpy as np
@@ -526,6 +527,27 @@ def kept_by_the_first():
     (trainer := trainer_for("kept", **own)).fit(module := Counting(), *loaders())
     assert trainer.fit_loop.epoch_loop._batches_that_stepped == trainer.global_step
     return trainer.strategy.broadcast(module.counts)
+
+
+def in_log_folders():
+    """The first epoch is the best, and the resume comes after it."""
+
+    def train(version, epochs, checkpoint=None):
+        best = pl.callbacks.ModelCheckpoint(monitor="epoch", save_last=True)
+        logger = pl.loggers.CSVLogger(f"output/logs_{version}", version=version)
+        own = {"callbacks": [best], "logger": logger, "enable_checkpointing": True}
+        trainer = trainer_for("logs", max_epochs=epochs, **own)
+        trainer.fit(Classifier(), *loaders(), ckpt_path=checkpoint)
+        return best, Path(logger.log_dir, "metrics.csv").read_text()
+
+    for version in (None, "fixed"):
+        first, rows = train(version, 1)
+        second, all_rows = train(version, 2, first.last_model_path)
+        assert (second.dirpath == first.dirpath) == bool(version)
+        assert second.best_model_path == first.best_model_path
+    assert all_rows.startswith(rows)
+    assert all_rows.count("step") == rows.count("step")
+    assert len(all_rows) > len(rows)
 
 
 def from_an_epochs_last_step():

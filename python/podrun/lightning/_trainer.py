@@ -6,12 +6,13 @@ from types import FrameType
 from typing import Any
 
 import podrun
+from podrun import _native, _recovery
 from podrun._exact import loader as loaders
 from podrun._exact import second_sums, training
 from podrun._exact.sizes import Request, Sizes
 from podrun._patches import lightning as patches
 from podrun._patches import wrap
-from podrun.lightning import _evaluation, _strategy
+from podrun.lightning import _evaluation, _log_folders, _strategy
 from podrun.lightning._context import Context
 from podrun.lightning._fit import Fit
 from podrun.torch import _kernels
@@ -42,6 +43,10 @@ class Adapter:
         self.trainer, self.request = trainer, request
         self.fit: Fit | None = None
         self._context = Context(trainer, request)
+        _log_folders.keep_best(trainer)
+        # The script may use its logger before it calls `fit`.
+        if _native.saved_path(0) or _recovery.state.purpose == "join":
+            _log_folders.keep_rows(trainer)
         wrap(trainer, "_run", self._run)
         trainer._run = second_sums.refused(lambda: self._context.has_joined)(trainer._run)
         wrap(trainer.strategy, "setup_optimizers", self._set_up_optimizers)
@@ -67,6 +72,8 @@ class Adapter:
                 "with automatic_optimization off, the optimizer steps inside a micro-batch, which "
                 "podrun cannot make exact; turn it on, or use podrun.torch's Replicas"
             )
+        if ckpt_path:
+            _log_folders.keep_rows(self.trainer)
         with Fit(self._context) as fit:
             self.fit = fit
             try:
