@@ -14,11 +14,12 @@ SCENARIOS = {
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
     "stream",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
-    "sums_beside_a_gather short_last_step stream",
+    "sums_beside_a_gather short_last_step stream padded",
 }
 ALONE = {
     "trainer": "counting_collator",
-    "lightning": "from_an_epochs_last_step from_a_validation with_own_sampler averaged",
+    "lightning": "from_an_epochs_last_step from_a_validation with_own_sampler averaged "
+    "in_log_folders",
     "accelerate": "skipped_epoch resumed_by_hand names_of_checkpoints",
 }
 REFUSALS = {
@@ -39,6 +40,7 @@ REFUSALS = {
         "bound": "`itertools.islice(loader, 10)` counts the turns",
         "sums_by_key": "keeps in `totals[key]` what podrun cannot join",
         "call": "changes `num_steps` in every turn",
+        "without_source": "cannot read its source",
         "log": "`step` counts the turns",
         "average": "an average of the weights in every turn",
         "distant_average": "an average of the weights in every turn",

@@ -109,6 +109,19 @@ def test_a_lack_of_memory_names_the_level_that_fits(shell, script):
     assert "needs about" in shell(f"{run} --shard {level} python {program}").stderr
 
 
+@pytest.mark.long
+def test_an_evaluation_that_runs_out_of_memory_is_not_told_to_shard(shell, script):
+    program = script("""
+        import torch, podrun.torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(68)))
+        replicas = podrun.torch.Replicas(model)
+        for batch in podrun.torch.Loader(torch.ones(1), global_batch_size=1, micro_batch_size=1):
+            replicas.evaluate(lambda model, rows: (torch.ones(1 << 30).sum(), 1), batch)
+    """)
+    failed = shell(f"podrun run -n 1 --memory-limit 2GiB python {program}", code=137).stderr
+    assert failed.endswith("the model takes only 272 MiB, so take smaller micro-batches\n")
+
+
 @pytest.mark.parametrize(
     ("program", "message"),
     [

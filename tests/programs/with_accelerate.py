@@ -410,6 +410,22 @@ def left_in_a_step():
             break
 
 
+def padded():
+    accelerator, rows = new(), []
+    data = [torch.ones(1 + at // 2) for at in range(14)]
+    for batch in accelerator.prepare(DataLoader(data, 2)):
+        wide = accelerator.pad_across_processes(batch, dim=1)
+        rows += accelerator.gather_for_metrics(wide).tolist()
+    assert rows == [one.tolist() for one in data]
+
+
+def refused_without_source():
+    accelerator, model = new(), net()
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
+    exec("for points, _ in loader: accelerator.backward(model(points).sum())", locals())
+
+
 def refused_bound():
     accelerator, model = new(), net()
     optimizer = torch.optim.SGD(model.parameters())

@@ -25,8 +25,11 @@ def needs_all_batches(loop: FrameType, loader: object, is_of_training: bool) -> 
     # A comprehension, or a call of `next`, may stand in another loop's body.
     statement = loop_at(loop)
     is_own = statement and loop.f_lineno < statement.body[0].lineno
-    if not (statement and is_own and GATHER.search(ast.unparse(statement))):
+    if not (statement and is_own and GATHER.search(text := ast.unparse(statement))):
         return is_of_training
+    # The width of the padding follows the other instances' batches. A tokenizer drops it.
+    if "pad_across_processes(" in text and "decode(" not in text:
+        return True
     nodes = [*ast.walk(statement)]
     is_cut_short = any(isinstance(one, ast.Break | ast.Return) for one in nodes)
     is_cut_short |= is_bounded(statement)

@@ -1,6 +1,7 @@
 """Finds what a training loop carries from one turn to the next."""
 
 import ast
+import linecache
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -193,6 +194,8 @@ class _Reader:
 
 
 def body_of(frame: FrameType, loader: object, accumulation: int) -> Body:
+    if not linecache.getlines(frame.f_code.co_filename):
+        return Body(obstacle="podrun cannot read its source; put the script into a .py file")
     loop = loop_at(frame)
     return _Reader(frame, loop, loader).read(accumulation) if loop else Body()
 

@@ -43,7 +43,8 @@ class ModelSteps:
     ) -> None:
         self._job, self._device, self._accumulation = job, devices[0], accumulation
         self.level, self.are_dealt = level, level >= Level.GRADIENTS
-        Estimate(job, [*model.parameters()]).advise(level, devices[0])
+        # The program may only evaluate. A first step brings the advice for training.
+        Estimate(job, [*model.parameters()], is_training=False).advise(level, devices[0])
         self._model, self._has_begun = model, False
         if level:
             _recovery.state.is_sharded = True

@@ -25,14 +25,19 @@ class Estimate:
     """It takes the optimizer to be Adam, and knows nothing of activations."""
 
     def __init__(
-        self, job: podrun.Job, parameters: list[Tensor], count: int = 0, is_exact: bool = True
+        self,
+        job: podrun.Job,
+        parameters: list[Tensor],
+        count: int = 0,
+        is_exact: bool = True,
+        is_training: bool = True,
     ) -> None:
         """`count` is that of a step's micro-batches, by default one for each replica."""
-        self._job, self._parameters = job, parameters
+        self._job, self._parameters, self._is_training = job, parameters, is_training
         self._schedule = _native.Schedule(job, count or job.num_replicas, is_exact)
 
     def parts(self, level: Level, instances: int) -> dict[str, float]:
-        trained = [one for one in self._parameters if one.requires_grad]
+        trained = [one for one in self._parameters if one.requires_grad and self._is_training]
 
         def size(tensors: Iterable[Tensor], least: Level, least_width: int = 0) -> float:
             return sum(
@@ -108,7 +113,7 @@ class Estimate:
     def _advice(self, level: Level, room: float) -> str:
         own = self._job.num_instances
         now = self.total(level, own)
-        smaller = "take smaller micro-batches, or gradient checkpointing"
+        smaller = "take smaller micro-batches" + ", or gradient checkpointing" * self._is_training
         if now < room / 4:
             return f"the model takes only {_text(now)}, so {smaller}"
         options = [(one, own) for one in Level if one > level and own > 1]
