@@ -147,6 +147,37 @@ def test_counts_of_samples_add_up():
     assert (model.samples, model.positives) == (24, (ROWS > 0).sum())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_counts_for_each_code_add_up_with_their_sums_and_a_slow_average_does_not(dtype):
+    model = nn.Linear(3, 1)
+    model.register_buffer("counts", torch.zeros(3, dtype=dtype))
+    model.sums, model.average = torch.zeros(3, 3), torch.zeros(())
+
+    def loss(model, rows):
+        model.counts += rows.argmax(1).bincount(minlength=3)
+        model.sums.index_add_(0, rows.argmax(1), rows)
+        model.average = 0.9999 * model.average + 0.0001
+        return model(rows).sum(), len(rows)
+
+    train(model, loss)
+    assert model.counts.tolist() == ROWS.argmax(1).bincount().tolist()
+    torch.testing.assert_close(model.sums, torch.zeros(3, 3).index_add(0, ROWS.argmax(1), ROWS))
+    assert model.average.item() == pytest.approx(0.0002, rel=1e-3)
+
+
+def test_a_count_that_weighs_a_running_mean_is_averaged_with_it():
+    model = nn.Linear(3, 1)
+    model.count, model.mean = 0.0, torch.zeros(3)
+
+    def loss(model, rows):
+        model.count += len(rows)
+        model.mean += (rows - model.mean).sum(0) / model.count
+        return model(rows).sum(), len(rows)
+
+    train(model, loss)
+    torch.testing.assert_close(model.mean, ROWS.mean(0))
+
+
 def test_a_moving_average_in_a_numpy_array_is_that_of_the_whole_batch():
     def run(train):
         torch.manual_seed(0)

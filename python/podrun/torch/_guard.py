@@ -8,7 +8,7 @@ To learn what a change means, the micro-batch is run again with and without it: 
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from podrun._patches.torchmetrics import MetricMerger
 from podrun._training import consistency, messages
 from podrun._training.batch import MicroBatch
 from podrun._training.loss_sums import LossOutput
-from podrun.torch import _gradients, _updates
+from podrun.torch import _additions, _gradients, _updates
 from podrun.torch._input_copies import copied
 from podrun.torch._model import ModelInfo, statistics_of
 from podrun.torch._reachable import Reachable, scopes_of
@@ -53,6 +53,8 @@ class FunctionHistory:
     indexed: set[str] = field(default_factory=set)
     counts: set[str] = field(default_factory=set)
     """Counts of samples or tokens, whose changes are added up."""
+    sums: set[str] = field(default_factory=set)
+    """The same for a count in a tensor or a float, and for the sums beside it."""
 
 
 class StepChanges(NamedTuple):
@@ -234,7 +236,8 @@ class StateGuard:
     def _update(self, change: Change) -> Update:
         """Reuses the last update if equal, as for an average of the weights, so it is sent once."""
         update = Update.of(change, self._reachable, change.name in self._history.indexed)
-        if change.name in self._history.counts and _ambiguity(change) == "count":
+        is_count = change.name in self._history.counts and _ambiguity(change) == "count"
+        if is_count or change.name in self._history.sums:
             update = update._replace(is_count=True)
         latest = self._latest.get(change.name)
         self._latest[change.name] = latest if latest and latest.equals(update) else update
@@ -310,6 +313,8 @@ class StateGuard:
                     "result would follow the layout; keep it in a buffer of fixed shape, without "
                     f"a gradient, or {_FIX}"
                 )
+        self._find_sums(state, micro_batch)
+        state = [one for one in state if one.name not in self._history.sums]
         ambiguities = {one.name: ambiguity for one in state if (ambiguity := _ambiguity(one))}
         ambiguities = dict({*ambiguities.items()} - self._history.probed)
         if not ambiguities:
@@ -329,6 +334,32 @@ class StateGuard:
             )
         self._history.counts.update(one.name for one in growing)
         self._history.probed.update(ambiguities.items())
+
+    def _find_sums(self, state: list[Change], micro_batch: MicroBatch) -> None:
+        """A count and the sums beside it must keep their ratio, so all are added up or none."""
+        history = self._history
+        unknown = [one for one in state if (one.name, "sum") not in history.probed]
+        counts = [*filter(_additions.is_count, unknown)]
+        if not counts or all(_is_whole_number(one.new) for one in state):
+            return
+        history.probed.update((one.name, "sum") for one in counts)
+
+        def only_adds(change: Change) -> bool:
+            def changes_from(start: Any) -> dict[str, Any]:
+                # It may fail on a value that does not fit the other state, as a table's length.
+                with suppress(Exception), self.discarded() as undone:
+                    replace(change, new=start).redo()
+                    self._run(micro_batch)
+                    return {one.name: one.new for one in undone.changes()}
+                return {}
+
+            return _additions.only_adds(change, state, changes_from)
+
+        sums = [*filter(only_adds, state)]
+        # A single number that the loss reads may be a place in a queue.
+        single = [one for one in sums if torch.as_tensor(one.new).numel() == 1]
+        if {*counts} <= {*sums} and not self._read_later(single, micro_batch):
+            history.sums.update(one.name for one in sums)
 
     def _probe(
         self, state: list[Change], ambiguities: dict[str, str], micro_batch: MicroBatch

@@ -104,7 +104,7 @@ def _combined(old: Any, updates: list[Update]) -> Any:
     values = [update.value for update in updates]
     if any(update.is_count for update in updates):
         start = old.cpu() if isinstance(old, Tensor) else old
-        return start + sum(value - start for value in values)
+        return start + sum(_whole(start, update) - start for update in updates)
     if not all(map(is_real, values)) or len({*map(type, values)}) > 1:
         return values[-1]
     if isinstance(values[0], float):
@@ -114,6 +114,12 @@ def _combined(old: Any, updates: list[Update]) -> Any:
     if len({(one.shape, one.dtype) for one in values}) > 1:
         return values[-1]
     return _mean(values)
+
+
+def _whole(old: Any, update: Update) -> Any:
+    if update.indices is None:
+        return update.value
+    return old.flatten().index_put((update.indices,), update.value).view(old.shape)
 
 
 def _wide(tensor: Tensor) -> Tensor:
