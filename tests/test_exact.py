@@ -12,9 +12,9 @@ SCENARIOS = {
     "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables "
     "stopped_by_one prompt_encoder own_mean",
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
-    "stream",
+    "stream under_other_names",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
-    "sums_beside_a_gather short_last_step stream padded",
+    "sums_beside_a_gather short_last_step stream padded triggered",
 }
 ALONE = {
     "trainer": "counting_collator",
@@ -32,6 +32,7 @@ REFUSALS = {
         "strategy": "deepspeed_stage_2 exact",
         "average": "`self.num_trained` from its",
         "average_in_place": "`self.centre` from its",
+        "comparison": "`self.worst` from its",
         "combined": "share out a CombinedLoader",
     },
     "accelerate": {
@@ -41,6 +42,7 @@ REFUSALS = {
         "sums_by_key": "keeps in `totals[key]` what podrun cannot join",
         "call": "changes `num_steps` in every turn",
         "without_source": "cannot read its source",
+        "lowest": "sets `lowest` for some micro-batches only",
         "log": "`step` counts the turns",
         "average": "an average of the weights in every turn",
         "distant_average": "an average of the weights in every turn",

@@ -410,6 +410,34 @@ def left_in_a_step():
             break
 
 
+def triggered():
+    """Only the last sample sets the trigger. The list is named beside the gather that fills it."""
+    accelerator, model, seen = new(), net(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(range(60), 4))
+    for numbers in loader:
+        loss = sum(one.sum() for one in model.parameters()) * 0 + numbers[-1]
+        accelerator.backward(loss)
+        optimizer.step()
+        seen.extend(accelerator.gather_for_metrics(numbers).tolist())
+        if loss.item() == 39:
+            accelerator.set_trigger()
+        if accelerator.sync_gradients and accelerator.check_trigger():
+            break
+    assert seen == [*range(40)], seen
+
+
+def refused_lowest():
+    accelerator, model, lowest = new(), net(), 9
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
+    for points, labels in loader:
+        accelerator.backward(loss := cross_entropy(model(points), labels))
+        optimizer.step()
+        if points.min() < lowest:
+            lowest = loss.item()
+
+
 def padded():
     accelerator, rows = new(), []
     data = [torch.ones(1 + at // 2) for at in range(14)]

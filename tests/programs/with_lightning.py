@@ -5,8 +5,9 @@ import heapq
 import importlib
 import os
 import random
-from collections import deque
+from collections import Counter, deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import deaths
 import numpy as np
@@ -257,6 +258,84 @@ def tables():
     files = (torch.load(f"{folder}/{name}") for name in sorted(os.listdir(folder)))
     assert [at for file in files for batch in file for at in batch] == [*range(17)]
     return digest(found, module.last_loss.tolist(), module.labels, module.latest)
+
+
+class Mined(torch.utils.data.Dataset):
+    def __init__(self):
+        self.points, self.scales = Points(noise=0), np.ones(46, "f")
+
+    def __len__(self):
+        return 46
+
+    def __getitem__(self, at):
+        return self.points[at][0] * self.scales[at], self.points[at][1], at
+
+    def halve(self, places):
+        self.scales[places] = 0.5
+
+
+def add_up(totals, **terms):
+    for key, term in terms.items():
+        totals[key] = totals.get(key, 0) + term
+
+
+def under_other_names():
+    """It writes into its sampler, its data set and a helper, and adds to what it does not name."""
+
+    class Mining(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.earlier, self.totals, self.passed, self.train_count = None, {}, {}, 0
+            self.labels, self.bank = Counter(), SimpleNamespace(rows=torch.zeros(46))
+
+        def on_after_batch_transfer(self, batch, _):
+            return batch
+
+        def training_step(self, batch, batch_idx):
+            loss, places = super().training_step(batch[:2], batch_idx)["loss"], batch[2].cpu()
+            self.trainer.train_dataloader.sampler.weights[places] = loss.item() + 1
+            self.trainer.train_dataloader.dataset.halve(places.numpy())
+            self.bank.rows[places] = 1
+            self.totals["count"] = self.totals.get("count", 0) + len(places)
+            add_up(self.passed, count=len(places))
+            name = f"{self.trainer.state.stage.value}_count"
+            setattr(self, name, getattr(self, name) + len(places))
+            self.labels.update(batch[1].tolist())
+            return loss
+
+        def on_train_epoch_end(self):
+            self.earlier = self.totals
+
+    def train(name, checkpoint=None):
+        module, data = Mining(), Mined()
+        sampler = torch.utils.data.WeightedRandomSampler(torch.ones(46), 46)
+        saving = pl.callbacks.ModelCheckpoint(f"output/{name}", every_n_train_steps=4)
+        own = {"callbacks": [saving], "enable_checkpointing": True, "limit_val_batches": 0}
+        trainer_for(name, **own).fit(
+            module, DataLoader(data, 4, sampler=sampler), ckpt_path=checkpoint
+        )
+        counts = module.totals["count"], module.passed["count"], module.train_count
+        assert [*counts, module.labels.total()] == [92] * 4
+        assert torch.equal(module.bank.rows == 1, sampler.weights > 1)
+        assert (module.bank.rows.numpy() == (data.scales < 1)).all()
+        return digest(module, sampler.weights), saving.best_model_path
+
+    whole, checkpoint = train(f"mined_{os.environ.get('WORLD_SIZE')}")
+    assert train("mined_again", checkpoint)[0] == whole
+    return whole
+
+
+def refused_comparison():
+    class Worst(Classifier):
+        worst = 0.0
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)["loss"]
+            if loss.item() > self.worst:
+                self.worst = loss.item()
+            return loss
+
+    outcome(trainer_for("comparison"), Worst(), *loaders())
 
 
 NOISE = np.random.default_rng(0)

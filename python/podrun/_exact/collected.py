@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import torch
+from torch.utils.data import Dataset
 
 import podrun
 from podrun._exact import meters, watch
@@ -23,9 +24,10 @@ from podrun._exact.script_code import (
     is_of_script,
     looked_at,
     updates_of,
+    written_by,
 )
 from podrun._exact.variables import Variables
-from podrun._exact.watch import VARIABLES, Change, Scope, Watch
+from podrun._exact.watch import VARIABLES, Change, Scope
 from podrun._training import messages
 from podrun._values.encoding import NAMESPACES
 from podrun.torch._packing import packed, unpacked
@@ -41,6 +43,8 @@ class Collected:
         self._device, self._owners = device, owners
         self.has_joined = False
         """Whether micro-batches have added to anything."""
+        self.data: Mapping[str, object] = {}
+        """The training's data set, sampler and collator, into which a micro-batch may write."""
         self._submodules: dict[str, object] = {}
         self._rescaling: list[torch.nn.Module] = []
         """Dynamic RoPE keeps the scale of the longest sequence that its instance has seen."""
@@ -52,6 +56,7 @@ class Collected:
                 if one is not owner and (one is model or is_of_script(type(one))):
                     self._submodules[f"{name}'s model.{path}"] = one
         self._variables = Variables([*owners.values(), *self._submodules.values()])
+        self._called = frozenset(self._variables.called)
 
     def is_read_back(self, hooks: Iterable[str]) -> bool:
         """Whether those methods look at what they collect, as in `if len(self.samples) < 8`."""
@@ -65,10 +70,20 @@ class Collected:
         """Returns the scopes and the meters. Scripts often make a new meter for each epoch."""
         scopes, found = {}, {}
         helpers = {path: (one, set[str]()) for path, one in self._submodules.items()}
+        completed = self._variables.unnamed.completed
         for name, owner in self._owners.items():
-            scopes[name] = Scope(vars(owner), updates_of(class_of(owner)), True)
-        scopes[VARIABLES] = Scope(self._variables, self._variables.updates, True)
-        seen = {*map(id, self._owners.values())}
+            scopes[name] = Scope(
+                vars(owner), completed(updates_of(class_of(owner)), vars(owner)), True
+            )
+        scopes[VARIABLES] = Scope(
+            self._variables, completed(self._variables.updates, self._variables), True
+        )
+        written = {it for one in scopes.values() for it in one.updates.written_inside}
+        written |= {it for one in scopes.values() for it in one.updates.written}
+        inside = {it for one in scopes.values() for it in one.updates.inside}
+        data = {path: one for path, one in self.data.items() if hasattr(one, "__dict__")}
+        helpers |= {path: (one, inside) for path, one in data.items()}
+        seen = {*map(id, (*self._owners.values(), *data.values()))}
         for name, (entries, updates, _) in scopes.items():
             for path, one in held_objects(name, entries):
                 if id(one) not in seen and not isinstance(one, torch.nn.Module):
@@ -89,14 +104,19 @@ class Collected:
                         helpers[f"{name}'s model.{path}"] = one, scopes[name].updates.inside
         for path, (one, added) in helpers.items():
             own = updates_of(class_of(one))
-            scopes[path] = Scope(vars(one), replace(own, added=own.added | added), False)
+            # What a data set writes as it is read is a cache.
+            is_data = isinstance(one, Dataset)
+            tables = written | (written_by(class_of(one), self._called) if is_data else own.written)
+            scopes[path] = Scope(
+                vars(one), replace(own, added=own.added | added, tables=tables), False
+            )
         return scopes, found
 
     @contextmanager
     def isolated(self, changes: list[Change], seed: int, mode: Mode) -> Iterator[None]:
         """Wraps a micro-batch. It undoes that one's changes, and adds them to `changes`."""
         (scopes, found), calls = self._parts(mode), defaultdict[str, list[meters.Call]](list)
-        watches = [Watch((name,), scope, mode == "in order") for name, scope in scopes.items()]
+        watches = watch.watches_of(scopes, mode == "in order")
         generators = UserGenerators(known := _generators(scopes))
         with ExitStack() as stack:
             stack.enter_context(generators.preserved())

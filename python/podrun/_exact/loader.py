@@ -21,7 +21,7 @@ import podrun
 from podrun import _exchange, _native, _recovery
 from podrun._data.position import Position
 from podrun._exact.loop_code import loops_over
-from podrun._exact.script_code import depends_on_its_calls, is_of_script
+from podrun._exact.script_code import depends_on_its_calls, may_change
 from podrun._patches.cpython import module_of
 from podrun._training import messages
 from podrun._training.batch import Batch
@@ -117,7 +117,7 @@ class StockLoader(Loader):
     def drawn_order(self) -> dict[int, Any]:
         """By its epoch, what a sampler of the script's has given, which it would not give again."""
         samplers: Any = map(type, (self.original.sampler, self.original.batch_sampler))
-        passes = self._position.waiting[-1:] if any(map(is_of_script, samplers)) else []
+        passes = self._position.waiting[-1:] if any(map(may_change, samplers)) else []
         drawn = {one.epoch: one.source_pass.origin for one in passes if one.source_pass}
         return drawn or self._origins
 

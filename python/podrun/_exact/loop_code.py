@@ -55,6 +55,19 @@ def _divided_at(code: CodeType, offset: int) -> ast.expr | None:
     return None
 
 
+def arguments_at(frame: FrameType) -> list[ast.expr]:
+    """Returns those of the call that `frame` is making."""
+    return _arguments_at(frame.f_code, frame.f_lasti)
+
+
+@functools.cache
+def _arguments_at(code: CodeType, offset: int) -> list[ast.expr]:
+    _, line, _, column = [*code.co_positions()][offset // 2]
+    calls = (one for one in nodes_of(code) if isinstance(one, ast.Call))
+    own = [one for one in calls if (one.end_lineno, one.end_col_offset) == (line, column)]
+    return [it for one in own for it in (*one.args, *(named.value for named in one.keywords))]
+
+
 def has_length(expression: ast.expr, frame: FrameType, loader: object) -> bool:
     calls = (one for one in ast.walk(expression) if isinstance(one, ast.Call))
     measured = [it for one in calls if ast.unparse(one.func) == "len" for it in one.args]

@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 from podrun import _native, _recovery
 from podrun._audit import choice
 from podrun._exact.collected import Collected, Mode
+from podrun._exact.script_state import of_data
 from podrun._exact.watch import Change
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
@@ -63,6 +64,9 @@ class ExactModel:
         """Looks for TorchMetrics objects. That is slow, so call it only as a loop starts."""
         self._metrics = metrics_of(lambda: self._owners, self.model, self.device)
         self._metrics.keep_local()
+
+    def follow_data(self, loader: object) -> None:
+        self._collected.data = of_data(loader)
 
     def _merger(self) -> MetricMerger:
         if self._metrics is None:

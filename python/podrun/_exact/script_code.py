@@ -10,6 +10,8 @@ from numbers import Number
 from types import FunctionType
 from typing import Any
 
+from torch.utils.data import SubsetRandomSampler, WeightedRandomSampler
+
 from podrun._exact.statements import How, targets_in, uses_in
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES
 from podrun._values.encoding import NAMESPACES
@@ -29,6 +31,11 @@ def class_of(one: object) -> Any:
 def is_of_script(defined: Any) -> bool:
     """Takes a class or a function."""
     return is_of_program(str(defined.__module__))
+
+
+def may_change(kind: type) -> bool:
+    """Whether a script's training may change such a part of a loader."""
+    return is_of_script(kind) or issubclass(kind, WeightedRandomSampler | SubsetRandomSampler)
 
 
 def package_name(defined: Any) -> str:
@@ -66,18 +73,32 @@ class Updates:
     """Those in which it replaces items."""
     extremes: set[str] = field(default_factory=set)
     """Those that keep a maximum or a minimum."""
+    compared: set[str] = field(default_factory=set)
     others: set[str] = field(default_factory=set)
     inside: set[str] = field(default_factory=set)
     """The attributes of the objects in them that it adds to, as in `self.totals.loss += x`."""
+    written_inside: set[str] = field(default_factory=set)
+    """The same for those in which it replaces items, as in `self.sampler.weights[index] = x`."""
+    tables: set[str] = field(default_factory=set)
+    """In an object whose assignments are taken for a cache, those whose items are shared."""
     defaults: dict[str, Number] = field(default_factory=dict)
     """Of those added to, the ones that start as attributes of the class."""
+
+    @property
+    def names(self) -> set[str]:
+        return self.added | self.appended | self.written | self.extremes | self.others
 
     def add(self, name: str, inside: list[str], how: How, function: FunctionType) -> None:
         if how == "added":
             self.added.add(name)
             self.inside.update(inside)
-        elif not _OUTSIDE.fullmatch(function.__name__):
+        elif may_run_in_micro_batch(function):
             getattr(self, how).add(name)
+            self.written_inside.update(inside[-1:] if how == "written" else ())
+
+
+def may_run_in_micro_batch(function: FunctionType) -> bool:
+    return not _OUTSIDE.fullmatch(function.__name__)
 
 
 @functools.cache
@@ -90,6 +111,16 @@ def updates_of(kind: type) -> Updates:
     defaults = {name: inspect.getattr_static(kind, name, None) for name in updates.added}
     updates.defaults = {key: one for key, one in defaults.items() if isinstance(one, Number)}
     return updates
+
+
+@functools.cache
+def written_by(kind: type, names: frozenset[str]) -> set[str]:
+    """Returns the attributes in which the methods with those names replace items."""
+    called = (
+        one for one in methods([*filter(is_of_script, kind.__mro__)]) if one.__name__ in names
+    )
+    targets = (it for one in called for it in targets_in(inspect.unwrap(one).__code__))
+    return {one.attributes[0] for one in targets if one.how == "written" and one.attributes}
 
 
 def depends_on_its_calls(method: Any) -> bool:

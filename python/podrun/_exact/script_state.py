@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import prune
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 import podrun
 from podrun._exact.first_instance import FirstInstance
 from podrun._exact.loader import StockLoader, is_keyed
-from podrun._exact.script_code import held_objects, is_of_framework, is_of_script
+from podrun._exact.script_code import held_objects, is_of_framework, is_of_script, may_change
 from podrun._exact.variables import Variables
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
 from podrun._patches.torchmetrics import MetricMerger
@@ -229,7 +229,7 @@ def of_data(loader: Any, **more: object) -> dict[str, object]:
                 continue
             if kind is list and len(one) <= _MAX_WRAPPED:
                 below |= {f"{name}.{index}": item for index, item in enumerate(one)}
-            elif is_of_script(kind) and encoding.attributes_of(one):
+            elif may_change(kind) and encoding.attributes_of(one):
                 found.setdefault(id(one), (_DATA + name, one))
             held = encoding.attributes_of(one)
             below |= {f"{name}.{key}": held[key] for key in _WRAPPED if key in held}
@@ -254,13 +254,13 @@ def _settings(value: Any) -> dict[str, Any]:
 
 
 def _own_attributes(owner: object) -> Iterator[tuple[str, Any]]:
-    """Yields those that the framework's classes have not set, and a layer's, such as a rate."""
+    """Yields those that the framework's classes have not set, and a layer's or a sampler's."""
     if isinstance(owner, Variables):
         yield from owner.items()
         return
-    is_layer = isinstance(owner, nn.Module) and type(owner).__module__.startswith("torch.")
     kind: Any = type(owner)
-    of_framework = frozenset() if is_layer else _set_by_frameworks(kind)
+    is_part = isinstance(owner, nn.Module | Sampler) and kind.__module__.startswith("torch.")
+    of_framework = frozenset() if is_part else _set_by_frameworks(kind)
     for name, value in vars(owner).items():
         is_private = name.startswith("_") and is_of_framework(kind)
         if not (is_private or name in of_framework or name in BUILT_IN_ATTRIBUTES):

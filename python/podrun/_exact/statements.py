@@ -11,14 +11,15 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from podrun.torch._reachable import parts_of
 
-How: TypeAlias = Literal["added", "appended", "written", "extremes", "others"]
-"""The last is any other change that follows from the old value."""
+How: TypeAlias = Literal["added", "appended", "written", "extremes", "compared", "others"]
+"""`compared` is `if value > best: best = value`, and `others` all else that reads the old value."""
 Statement: TypeAlias = list[dis.Instruction]
 Start: TypeAlias = tuple[int | None, int | None]
 
 _LOADS = {f"STORE_{place}": f"LOAD_{place}" for place in ("ATTR", "GLOBAL", "DEREF")}
 _ENDS = ("STORE_", "POP_", "RETURN_", "RESUME", "JUMP_BACKWARD", "NOP")
 _OF_HEAPS = ("heappush", "heappop", "heappushpop", "heapreplace")
+_ORDERS = ("<", "<=", ">", ">=")
 _BY_KEY = ("STORE_SUBSCR", "STORE_SLICE")
 _METHODS: dict[How, str] = {
     "added": "add_ sub_ index_add_ scatter_add_",
@@ -41,7 +42,28 @@ class Target(NamedTuple):
 
 @functools.cache
 def targets_in(code: CodeType) -> list[Target]:
-    return [one for statement in _statements(code) for _, one in _targets(statement)]
+    found, compared = list[Target](), set[tuple[str, str]]()
+    for statement in _statements(code):
+        found += [one for _, one in _targets(statement)]
+        stored = {(_LOADS[one.opname], one.argval) for one in statement if one.opname in _LOADS}
+        found += [Target([one], "compared") for one in stored & compared]
+        if any(one.opname == "COMPARE_OP" and one.argval in _ORDERS for one in statement):
+            compared.update((one.opname, one.argval) for one in _loads(statement))
+    return found
+
+
+def by_setattr(code: CodeType) -> set[How]:
+    """Returns the ways in which it changes attributes by `setattr`."""
+    found, has_read = set[How](), False
+    for statement in _statements(code):
+        starts = {one.argval: _start(one) for one in statement if one.opname == "LOAD_GLOBAL"}
+        if "setattr" in starts and "getattr" in starts:
+            found.add("added" if _signs_at(statement, starts["getattr"]) == {"+"} else "others")
+        elif "setattr" in starts:
+            has_sign = any(one.opname == "BINARY_OP" for one in statement)
+            found.add("others" if has_read and has_sign else "written")
+        has_read |= "getattr" in starts
+    return found
 
 
 @functools.cache
@@ -110,6 +132,7 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
         elif store.opname in _BY_KEY:
             last = [one for at, one in loads if at == start][-1:]
             again = [at for at, one in loads if at != start and one in last]
+            again += [] if last else _again_of_local(statement, start)
             is_sum = len(again) == 1 and _is_sum_from_zero(statement, again[0])
             found.append((start, "added" if is_sum else "others" if again else "written"))
         elif _is_method(store) and store.argval in _HOW_OF_METHOD:
@@ -119,9 +142,22 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
     names = [one.argval for one in statement if one.opname in ("LOAD_ATTR", "LOAD_METHOD")]
     if names[:2] == ["add", "at"]:
         found += [(at, "added") for at, (_, name) in loads if [name] == names[2:3]]
+    keyed = {_start(one) for one in statement if one.opname in _BY_KEY}
     for start, kind in found:
-        if reached := [one for at, one in loads if at == start]:
+        if (reached := [one for at, one in loads if at == start]) or start in keyed:
             yield start, Target(reached, kind)
+
+
+def _again_of_local(statement: Statement, start: Start) -> list[Start]:
+    """Returns where else it reads the local variable that is at `start`."""
+    loads = [(_start(one), one.argval) for one in statement if one.opname.startswith("LOAD_FAST")]
+    names = [(at, one[0] if isinstance(one, tuple) else one) for at, one in loads]
+    own = [name for at, name in names if at == start]
+    return [at for at, name in names if at != start and name in own]
+
+
+def _signs_at(statement: Statement, start: Start) -> set[str]:
+    return {one.argrepr for one in statement if one.opname == "BINARY_OP" and _start(one) == start}
 
 
 def _is_extreme(statement: Statement, stored: tuple[str, str]) -> bool:
@@ -135,7 +171,7 @@ def _is_extreme(statement: Statement, stored: tuple[str, str]) -> bool:
 def _is_sum_from_zero(statement: Statement, start: Start) -> bool:
     """Whether `totals.get(key, 0) + value` starts there."""
     own = [one for one in statement if _start(one) == start]
-    signs = {one.argrepr for one in own if one.opname == "BINARY_OP"}
+    signs = _signs_at(statement, start)
     constants = (one for one in statement if one.opname in ("LOAD_CONST", "LOAD_SMALL_INT"))
     has_zero = any(one.argval == 0 for one in constants)
     return signs == {"+"} and has_zero and any(one.argval == "get" for one in own)

@@ -12,8 +12,15 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
-from podrun._exact.script_code import LIBRARIES, Updates, methods, package_name
+from podrun._exact.script_code import (
+    LIBRARIES,
+    Updates,
+    may_run_in_micro_batch,
+    methods,
+    package_name,
+)
 from podrun._exact.statements import targets_in
+from podrun._exact.unnamed import Unnamed
 from podrun._values import encoding
 from podrun.torch._reachable import MAX_FOLLOWED_LEN, is_of_program, names_in, parts_of
 
@@ -24,7 +31,9 @@ class Variables(MutableMapping[str, Any]):
     """Follows the methods of `owners`, the functions that they hold, and all that those name."""
 
     def __init__(self, owners: list[object]) -> None:
-        self.updates = Updates()
+        self.updates, self.unnamed = Updates(), Unnamed()
+        self.called: set[str] = set()
+        """The names of the methods that the code may call."""
         # A script's package may be installed like a library.
         self._packages = {package_name(type(one)) for one in owners} - LIBRARIES
         self._places: dict[str, tuple[Any, str]] = {}
@@ -86,6 +95,9 @@ class Variables(MutableMapping[str, Any]):
         if not self._is_own(module):
             return
         code, outer = function.__code__, function.__qualname__.rpartition(".<locals>")[0]
+        self.unnamed.read(function)
+        if may_run_in_micro_batch(function):
+            self.called.update(names_in(code, ("_ATTR", "_METHOD")))
         keys = {}
         for name in names_in(code):
             key = self._add(f"{module}.{name}", function.__globals__, name, depth)

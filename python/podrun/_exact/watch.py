@@ -1,9 +1,10 @@
 """Finds what a micro-batch has changed in a script's attributes or variables, and undoes that."""
 
 import copy
+import math
 import operator
-from collections import deque
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from itertools import compress, islice
 from numbers import Number
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -22,6 +23,8 @@ _MAX_LEN = 64
 _MAX_DEPTH = 2
 # Larger tensors that a micro-batch assigns are taken for its scratch space, but for the first.
 _MAX_NUMEL = 4096
+# A table is copied for each micro-batch.
+_MAX_TABLE = 1 << 22
 VARIABLES = "variables"
 Kind: TypeAlias = Literal[
     "extend", "join", "add", "count", "set", "write", "refill", "max", "min", "update", "draw"
@@ -82,6 +85,7 @@ class Watch:
     def __init__(self, path: tuple[Any, ...], scope: Scope, is_in_order: bool) -> None:
         self._path, self._is_in_order, self._is_top = path, is_in_order, len(path) == 1
         self._entries, self._updates, self._shares_assignments = scope
+        self._is_table = not self._is_top and path[1] in scope.updates.tables
         entries, self._size = scope.entries, len(scope.entries)
         self._large: tuple[dict[Any, Any], list[int]] | None = None
         """The items of a large dictionary, and their lengths."""
@@ -91,14 +95,14 @@ class Watch:
             held = dict(entries)
         else:
             held = self._held_of_large()
-        self._held, self._below = held, list[Watch]()
+        self._held, self.below = held, dict[tuple[Any, ...], Scope]()
         self._before: dict[Any, Any] = {}
         """For each container, what shows its changes."""
         self._copies: dict[Any, Any] = {}
         """The micro-batch changes these in place of the originals."""
         for key, one in held.items():
             if isinstance(one, dict) and len(path) <= _MAX_DEPTH:
-                self._below.append(Watch((*path, key), scope._replace(entries=one), is_in_order))
+                self.below[*path, key] = scope._replace(entries=one)
             elif isinstance(one, list | set | deque | Tensor | np.ndarray):
                 self._note(key, one)
         entries.update(self._copies)
@@ -129,10 +133,16 @@ class Watch:
         """Whether the code changes its items."""
         name, updates = self._name(key), self._updates
         is_written = name in updates.written or name in updates.others
-        return name in updates.added or (is_written and self._shares_assignments)
+        is_shared = name in updates.tables or (is_written and self._shares_assignments)
+        return is_shared or self._is_added(key) or name in updates.added
+
+    def _is_too_large(self, key: Any, array: Any) -> bool:
+        return self._name(key) in self._updates.tables and math.prod(array.shape) > _MAX_TABLE
 
     def _note(self, key: Any, one: Any) -> None:
-        if type(one) is list:
+        if isinstance(one, Tensor | np.ndarray) and self._is_too_large(key, one):
+            self._before |= {key: one._version} if isinstance(one, Tensor) else {}
+        elif type(one) is list:
             is_whole = len(one) <= _MAX_LEN or self._is_changed(key)
             self._before[key] = len(one), one[:] if is_whole else one[-1:]
         elif type(one) is set and self._shares_assignments:
@@ -169,8 +179,6 @@ class Watch:
                 yield from self._at(key, self._of_assigned(key, old, new))
             elif key in self._before:
                 yield from self._of_container(key, old, self._before[key])
-        for watch in self._below:
-            yield from watch.changes()
 
     def _at(self, key: Any, found: tuple[Kind, Any] | None) -> list[Change]:
         return [Change((*self._path, key), *found)] if found else []
@@ -180,14 +188,16 @@ class Watch:
 
     def _is_added(self, key: Any) -> bool:
         name = self._name(key)
-        return name in self._updates.added and name not in self._updates.others
+        is_added = name in self._updates.added and name not in self._updates.others
+        # A counter's `update` adds.
+        return is_added or (type(self._entries) is Counter and name not in self._updates.written)
 
-    def _check_independent(self, key: Any) -> None:
-        if self._name(key) in self._updates.others and not self._is_in_order:
+    def _check_independent(self, key: Any, is_compared: bool = False) -> None:
+        if (is_compared or self._name(key) in self._updates.others) and not self._is_in_order:
             raise podrun.Error(
                 f"each micro-batch computes `{self._shown(key)}` from its old value, which would "
-                "follow the layout; use `+=` for a sum, append to a list or a deque, or update it "
-                "between steps"
+                "follow the layout; use `+=` on that name for a sum, assign `max(old, new)`, "
+                "append to a list or a deque, or update it between steps"
             )
 
     def _of_new(self, key: Any, new: Any) -> tuple[Kind, Any] | None:
@@ -198,7 +208,8 @@ class Watch:
         if self._is_top:
             is_result = self._shares_assignments and _is_plain(new, is_first=True)
         else:
-            is_result = self._shares_assignments or is_added or is_list
+            is_item = self._is_table and _is_plain(new, is_first=False)
+            is_result = self._shares_assignments or is_added or is_list or is_item
         if not is_result:
             return None
         if not self._is_top and self._shares_assignments:
@@ -215,8 +226,10 @@ class Watch:
         if self._is_top and key in self._updates.extremes and old is not None:
             self._entries[key] = old
             return "max" if new > old else "min", new
+        if self._is_top and key in self._updates.compared and isinstance(new, float | Tensor):
+            self._check_independent(key, is_compared=self._shares_assignments)
         is_first = old is None or self._name(key) in self._updates.others
-        if not (self._shares_assignments and _is_plain(new, is_first)):
+        if not ((self._shares_assignments or self._is_table) and _is_plain(new, is_first)):
             return None
         self._entries[key] = old
         return "set", new
@@ -261,7 +274,7 @@ class Watch:
             new = now[length:]
             del now[length:]
             return self._at(key, ("extend", new) if new else None)
-        if not (self._shares_assignments or self._is_added(key)):
+        if not (self._shares_assignments or self._is_changed(key)):
             return []
         self._check_independent(key)
         new = now[:]
@@ -276,6 +289,19 @@ class Watch:
             for at, (old, one) in pairs
             if one is not old
         ]
+
+
+def watches_of(scopes: Mapping[str, Scope], is_in_order: bool) -> list[Watch]:
+    """A dictionary may have several names. It is watched under the one that the code changes."""
+    level, found = {(name,): one for name, one in scopes.items()}, dict[int, Watch]()
+    while level:
+        below: dict[Any, Scope] = {}
+        for path in sorted(level, key=lambda path: level[path].updates.names.isdisjoint(path[1:2])):
+            if id(level[path].entries) not in found:
+                found[id(level[path].entries)] = watch = Watch(path, level[path], is_in_order)
+                below |= watch.below
+        level = below
+    return [*found.values()]
 
 
 def _are_same(first: Any, second: Any) -> bool:

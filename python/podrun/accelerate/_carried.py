@@ -113,18 +113,11 @@ class Carried:
         else:
             counts = ((one, one.get()) for one in self._places(self.body.counters.values()))
             self._counts = [(at, copied(one)) for at, one in counts if isinstance(one, NUMBERS)]
-        # The sums must get each micro-batch's own loss.
-        waiting = len(self._sums) + 1
-
-        def count_down() -> None:
-            nonlocal waiting
-            if not (waiting := waiting - 1):
-                turn.show_mean_loss()
-
-        turn.after_sum.append(count_down)
+        turn.num_readers = len(self._sums) + self.body.sets_trigger + 1
+        turn.after_sum.append(turn.count_down)
         with ExitStack() as stack:
             for one in self._sums:
-                stack.enter_context(one.caught(turn, count_down))
+                stack.enter_context(one.caught(turn))
             for bar in self._places(self.body.bars):
                 stack.enter_context(_updated(bar.get(), turn.progress))
             yield

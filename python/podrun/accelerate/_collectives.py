@@ -9,6 +9,7 @@ from torch import Tensor
 
 import podrun
 from podrun._data import comparison
+from podrun._exact.loop_code import arguments_at
 from podrun._patches import accelerate as patches
 from podrun._patches import wrap
 from podrun._patches.cpython import caller_outside
@@ -23,16 +24,31 @@ def install(script: Script) -> None:
         "gather_for_metrics": _gather_for_metrics,
         "reduce": _reduce,
         "pad_across_processes": _outside_evaluation,
+        "set_trigger": _set_trigger,
+        "check_trigger": _check_trigger,
+        "unscale_gradients": _after_step,
+        "wait_for_everyone": _after_step,
     }
-    wrappers |= dict.fromkeys(
-        ("check_trigger", "unscale_gradients", "wait_for_everyone"), _after_step
-    )
     for name, wrapper in wrappers.items():
         wrap(script.accelerator, name, functools.partial(wrapper, script))
 
 
 def _after_step(script: Script, original: Callable[..., Any], *given: Any, **options: Any) -> Any:
     return False if script.is_in_step else original(*given, **options)
+
+
+def _set_trigger(script: Script, original: Callable[[], None]) -> None:
+    if not (script.sets_trigger and script.turn and not script.turn.is_real):
+        original()
+
+
+def _check_trigger(script: Script, _: object) -> bool:
+    if script.is_in_step:
+        return False
+    if script.turn and script.sets_trigger:
+        script.turn.count_down()
+    flag, script.accelerator.flag_tensor = script.accelerator.flag_tensor, None
+    return consistency.any_true(script.job, bool(flag))
 
 
 def _outside_evaluation(
@@ -65,7 +81,7 @@ def _outside_evaluation(
 def _copies_of_whole(script: Script, tensors: Any) -> int | None:
     """For a sum that podrun has joined, returns how many of the script's processes hold it."""
     caller = caller_outside("podrun.", "accelerate.")
-    is_named = script.names_joined_sum(caller) and not script.evaluated
+    is_named = script.is_joined(caller, *arguments_at(caller)) and not script.evaluated
     is_of_training = is_named or bool(script.joined and not (script.has_whole_sums or script.turn))
     if script.evaluated or script.turn:
         is_whole = is_named or script.has_whole_sums

@@ -56,7 +56,7 @@ class PreparedLoader(loaders.StandIn):
         is_of_loop = caller.f_code in (script.training_code, data.last_evaluated_alone_in)
         total = divided_at(caller) if is_of_loop else None
         skipped = self._first_step * sizes.accumulation
-        if total and script.is_joined(total, caller):
+        if total and script.is_joined(caller, total):
             return max(sizes.turns(count) - skipped, 0)
         # A script may evaluate on its training's loader.
         if total and caller.f_code is data.last_evaluated_alone_in:
@@ -137,6 +137,7 @@ class PreparedLoader(loaders.StandIn):
                 script.rates, script.has_whole_sums = None, False
                 script.training_code, script.joined = carried.code, {*carried.body.derived}
                 script.keeps_gathered = carried.body.keeps_gathered
+                script.sets_trigger = carried.body.sets_trigger
                 data.last_evaluated_alone_in = None
                 with step.running(script.note_lost_step):
                     yield from self._batches_of(turns, carried, own)

@@ -3,7 +3,6 @@
 import ast
 import atexit
 import gc
-import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -67,6 +66,8 @@ class Script:
         """The training loop's own sums, and the variables that are computed from them."""
         self.keeps_gathered = False
         """Whether that loop appends gathered samples to a list, which podrun joins."""
+        self.sets_trigger = False
+        """Whether that loop may call `set_trigger` in any turn."""
         self.copies: int | None = None
         """How often the last gather or reduction had this instance's value, if it had no other."""
         self.stop_if_asked: Callable[[], None] = lambda: None
@@ -104,13 +105,9 @@ class Script:
         sizes = self.request.sizes
         return max(sizes.num_micro_batches // sizes.accumulation, 1) if sizes else 1
 
-    def is_joined(self, value: ast.expr, caller: FrameType) -> bool:
-        return caller.f_code is self.training_code and not self.joined.isdisjoint(places_in(value))
-
-    def names_joined_sum(self, caller: FrameType) -> bool:
-        names = {re.findall(r"\w+", one)[-1] for one in self.joined}
+    def is_joined(self, caller: FrameType, *values: ast.expr) -> bool:
         is_there = caller.f_code is self.training_code
-        return is_there and not names.isdisjoint(words_of_statement(caller))
+        return is_there and not self.joined.isdisjoint(places_in(*values))
 
     def note_lost_step(self) -> None:
         """A generator cannot raise as it is closed, so the next loop does, or else the exit."""

@@ -87,7 +87,7 @@ class Sum:
         self._terms: dict[int, Any] = {}
 
     @contextmanager
-    def caught(self, turn: TrainingTurn, on_term: Callable[[], None]) -> Iterator[None]:
+    def caught(self, turn: TrainingTurn) -> Iterator[None]:
         def add(term: Any) -> Any:
             if turn.is_real:
                 self._terms[turn.micro_batch.index] = copied(term)
@@ -96,7 +96,7 @@ class Sum:
             if turn.is_open and turn.is_last:
                 turn.after_sum.append(lambda: self._place.set(self._with_all(turn.position + 1)))
             self._place.set(self._shown)
-            on_term()
+            turn.count_down()
             return self._shown
 
         if turn.is_repeat:

@@ -56,6 +56,7 @@ class Body:
     """Whether the loop would notice if a step had fewer turns than the script's accumulation."""
     keeps_gathered: bool = False
     """Whether it appends gathered samples to a list."""
+    sets_trigger: bool = False
     obstacle: str | None = None
     """Why the loop can run only on the script's own number of processes, and what to do."""
 
@@ -92,6 +93,9 @@ class _Reader:
             update = update_in(statement)
             if update and not is_made_anew(update.target, loop, statement):
                 self._sort(update, tests, [_head(one) for one, _ in statements[:at]])
+            elif isinstance(statement, ast.Assign) and self._is_below_backward(statement):
+                self._check_kept(statement, tests)
+            body.sets_trigger |= "set_trigger()" in ast.unparse(_head(statement))
         body.of_samples = {name for name in body.of_samples if not self._is_divided_by_turns(name)}
         counts = {*body.counters, *filter(None, [body.index])}
         body.is_counted = not counts.isdisjoint(places_in(*loop.body))
@@ -166,6 +170,17 @@ class _Reader:
             body.counters[name] = target
         elif has_data or kind == "sum":
             body.note_own(name, line)
+
+    def _check_kept(self, one: ast.Assign, tests: list[ast.expr]) -> None:
+        """Such as `if loss < best: best = loss`, or a flag. Only one instance would set it."""
+        tested, is_flag = places_in(*tests), isinstance(one.value, ast.Constant)
+        for target in one.targets if self._data.intersection(tested) else ():
+            name = ast.unparse(target)
+            if (is_flag or name in tested) and not is_made_anew(target, self._loop, one):
+                self.body.obstacle = (
+                    f"line {one.lineno} sets `{name}` for some micro-batches only; do that `if "
+                    "accelerator.sync_gradients`, or stop by `accelerator.set_trigger()`"
+                )
 
     def _is_divided_by_turns(self, name: str) -> bool:
         frame, counts = self._frame, {*self.body.counters, self.body.index}

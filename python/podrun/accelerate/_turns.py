@@ -41,12 +41,16 @@ class TrainingTurn:
     loss: Tensor | None = None
     mean_loss: float | None = None
     """That of the step, after its last backward pass."""
+    num_readers: int = 0
+    """The sums and such that have still to get the micro-batch's own loss."""
 
-    def show_mean_loss(self) -> None:
-        """A log can show that on any layout. What has been detached before keeps its value."""
-        if self.loss is not None and self.mean_loss is not None:
-            self.loss.data = torch.full_like(self.loss, self.mean_loss)
-        self.loss = None
+    def count_down(self) -> None:
+        """At last `loss` gets the mean, for a log. What has been detached keeps its value."""
+        self.num_readers -= 1
+        if not self.num_readers:
+            if self.loss is not None and self.mean_loss is not None:
+                self.loss.data = torch.full_like(self.loss, self.mean_loss)
+            self.loss = None
 
     @property
     def position(self) -> int:

@@ -170,6 +170,7 @@ class Fit:
             iter(fetcher)
             fetcher.fetched += done
         self._context.model().find_metrics()
+        self._context.model().follow_data(self.steps.original)
         self._is_watched = self._has_hooks()
         if lacks_last_validation:
             trainer.fit_loop._restarting, epochs = False, trainer.fit_loop.epoch_loop

@@ -131,6 +131,7 @@ class Adapter(Context):
         whole = loaders.StockLoader(loader, sizes.num_micro_batches, self.seed)
         self.run.steps = Steps(whole, self)
         self.model.find_metrics()
+        self.model.follow_data(loader)
         return self.run.steps
 
     def _batch_samples(

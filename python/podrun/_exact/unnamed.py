@@ -1,0 +1,59 @@
+"""Accounts for statements that do not name what they change.
+
+Those are `totals[key] += value` on an argument or a local variable, and calls of `setattr`. One of
+them must have made any change that no other statement explains.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Number
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from podrun._exact.script_code import Updates, may_run_in_micro_batch
+from podrun._exact.statements import How, by_setattr, targets_in
+from podrun.torch._reachable import MAX_FOLLOWED_LEN, names_in, parts_of
+
+_MAX_NUMEL = 4096
+_RESETS = re.compile("reset|clear")
+
+
+@dataclass
+class Unnamed:
+    of_items: set[How] = field(default_factory=set)
+    of_attributes: set[How] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)
+    """The attributes and variables that a statement sets by their name."""
+
+    def read(self, function: FunctionType) -> None:
+        if not may_run_in_micro_batch(function):
+            return
+        for code in parts_of(function.__code__):
+            self.of_items |= {one.how for one in targets_in(code) if not one.loads}
+            self.of_attributes |= by_setattr(code)
+        if not _RESETS.search(function.__name__):
+            stores = "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"
+            self.assigned.update(names_in(function.__code__, stores))
+
+    def completed(self, updates: Updates, entries: Mapping[str, Any]) -> Updates:
+        """If those statements are of several kinds, a change is one that podrun cannot join."""
+        if not (self.of_items | self.of_attributes) - {"written"}:
+            return updates
+        found = replace(updates, added={*updates.added}, others={*updates.others})
+        for key in entries.keys() - updates.names:
+            name, kinds = key.rpartition(".")[2], self._kinds_for(entries[key])
+            if kinds - {"written"} and name not in self.assigned and not name.startswith("_"):
+                (found.added if kinds == {"added"} else found.others).add(key)
+        return found
+
+    def _kinds_for(self, value: object) -> set[How]:
+        if isinstance(value, Tensor | np.ndarray):
+            is_small = np.prod(value.shape) <= _MAX_NUMEL
+            return self.of_attributes | (self.of_items if is_small and value.ndim else set())
+        if isinstance(value, dict | list):
+            return self.of_items if len(value) <= MAX_FOLLOWED_LEN else set()
+        return self.of_attributes if isinstance(value, Number) else set()
