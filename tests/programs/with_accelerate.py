@@ -244,7 +244,8 @@ def carried_values():
     metric, in_place = torchmetrics.SumMetric(), torch.zeros(())
     for points, labels in loader:
         with accelerator.accumulate(model):
-            loss = cross_entropy(model(points), labels) * factor
+            terms = {"entropy": cross_entropy(model(points), labels)}
+            loss = terms["entropy"] * factor
             accelerator.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
@@ -256,6 +257,7 @@ def carried_values():
         bar.update(1)
         if accelerator.sync_gradients:
             logged += [loss.item(), accelerator.reduce(loss, "mean").item()]
+            assert abs(terms["entropy"] * factor * 2 - loss) < 1e-6
         if bar.n == 2:
             break
     counts = factor, seen, meter.count, metric.compute()

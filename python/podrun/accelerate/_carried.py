@@ -22,6 +22,7 @@ from podrun._exact.sizes import Sizes
 from podrun._patches import cpython
 from podrun._training import messages
 from podrun.accelerate._called_code import carried_by_calls
+from podrun.accelerate._logged import Logged
 from podrun.accelerate._sums import NUMBERS, Place, Sum, place_of, sum_at
 from podrun.accelerate._training_code import body_of
 from podrun.accelerate._turns import OWN_LOOP, TrainingTurn
@@ -46,7 +47,7 @@ class Carried:
         self._indices = cpython.enumerations_around(sys._getframe(1)) if body.index else []
         if body.index and body.is_counted and not self._indices:
             body.note_count(body.index, frame.f_lineno)
-        self._num_steps = 0
+        self._num_steps, self._logged = 0, Logged(device)
         self._sums: list[Sum] = []
         self._counts: list[tuple[Place, Any]] = []
 
@@ -114,6 +115,9 @@ class Carried:
             counts = ((one, one.get()) for one in self._places(self.body.counters.values()))
             self._counts = [(at, copied(one)) for at, one in counts if isinstance(one, NUMBERS)]
         turn.num_readers = len(self._sums) + self.body.sets_trigger + 1
+        if self.body.logged:
+            self._logged = Logged(self._device) if turn.is_first else self._logged
+            turn.after_sum.append(lambda: self._logged.take(turn, self._logged_places()))
         turn.after_sum.append(turn.count_down)
         with ExitStack() as stack:
             for one in self._sums:
@@ -121,6 +125,9 @@ class Carried:
             for bar in self._places(self.body.bars):
                 stack.enter_context(_updated(bar.get(), turn.progress))
             yield
+
+    def _logged_places(self) -> dict[str, Place]:
+        return {name: it for name in self.body.logged for it in self._places([ast.Name(name)])}
 
     def _share(self, name: str) -> Fraction | None:
         body, sizes = self.body, self._sizes

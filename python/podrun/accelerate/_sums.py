@@ -75,6 +75,13 @@ def sum_at(
     return _Meter(place, code, device, share) if is_metric or is_meter else None
 
 
+def of_all_micro_batches(own: dict[int, Any], device: torch.device) -> list[Any]:
+    with _recovery.once(OWN_LOOP):
+        parts = _native.members().all_gather_object(packed(own))
+    found = {index: one for part in parts for index, one in part.items()}
+    return [unpacked(found[index], device) for index in sorted(found)]
+
+
 class Sum:
     def __init__(
         self, place: Place, code: CodeType, device: torch.device, share: Fraction | None
@@ -117,18 +124,12 @@ class Sum:
                 if self._place.get() is stand_in:
                     self._place.set(self._shown)
 
-    def _joined(self) -> list[Any]:
-        with _recovery.once(OWN_LOOP):
-            parts = _native.members().all_gather_object(packed(self._terms))
-        terms = {index: one for part in parts for index, one in part.items()}
-        return [unpacked(terms[index], self._device) for index in sorted(terms)]
-
     def _with(self, term: Any) -> Any:
         return self._shown + term
 
     def _with_all(self, span: int) -> Any:
         """A whole number stays one if it can."""
-        terms = self._joined()
+        terms = of_all_micro_batches(self._terms, self._device)
         if (share := self._share or Fraction(span, len(terms))) == 1:
             return functools.reduce(operator.add, terms, self._before)
         total, count = functools.reduce(operator.add, terms) * share.numerator, share.denominator
@@ -151,7 +152,9 @@ class _Items(Sum):
     def _with_all(self, span: int) -> Any:
         for _ in range(min(self._num_own, len(self._shown))):
             self._shown.pop()
-        return self._with([one for items in self._joined() for one in items])
+        return self._with(
+            [one for items in of_all_micro_batches(self._terms, self._device) for one in items]
+        )
 
 
 class _Meter(Sum):
@@ -172,7 +175,7 @@ class _Meter(Sum):
 
     def _with_all(self, span: int) -> Any:
         vars(self._shown).update(self._state)
-        for term in self._joined():
+        for term in of_all_micro_batches(self._terms, self._device):
             self._with(term)
         return self._shown
 

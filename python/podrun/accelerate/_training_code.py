@@ -48,6 +48,8 @@ class Body:
     """The variables whose changes do not depend on the data."""
     bars: list[ast.expr] = field(default_factory=list)
     """The objects that get `update(1)`."""
+    logged: list[str] = field(default_factory=list)
+    """The variables that come from the data above the backward pass, and are read in a last turn."""
     index: str | None = None
     """The variable that `enumerate` sets."""
     derived: set[str] = field(default_factory=set)
@@ -104,8 +106,18 @@ class _Reader:
                 self._check_test(statement, counts, accumulation)
         if is_bounded(loop):
             body.note_count(ast.unparse(loop.iter), loop.lineno)
+        body.logged = self._logged()
         body.derived = derived({*body.sums}, nodes_of(self._frame.f_code))
         return body
+
+    def _logged(self) -> list[str]:
+        tests = (one for one in ast.walk(self._loop) if isinstance(one, ast.If))
+        last = (one for one in tests if "sync_gradients" in ast.unparse(one.test))
+        read = places_in(*filter(self._is_below_backward, last), use=ast.Load)
+        above = (one for one in self._assignments if not self._is_below_backward(one))
+        own = {it for one in above for it in places_in(*targets_of(one), use=ast.Store)}
+        own -= {*self.body.sums, *self.body.counters}
+        return sorted(filter(str.isidentifier, own & self._data & {*read}))
 
     def _in_turn(
         self, statements: list[ast.stmt], tests: list[ast.expr]

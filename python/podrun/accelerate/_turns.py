@@ -38,6 +38,7 @@ class TrainingTurn:
     is_accumulating: bool = False
     """Whether the script uses `accumulate`, and so knows that not every turn is a step."""
     after_sum: list[Callable[[], None]] = field(default_factory=list)
+    before_log: list[Callable[[], None]] = field(default_factory=list)
     loss: Tensor | None = None
     mean_loss: float | None = None
     """That of the step, after its last backward pass."""
@@ -51,6 +52,8 @@ class TrainingTurn:
             if self.loss is not None and self.mean_loss is not None:
                 self.loss.data = torch.full_like(self.loss, self.mean_loss)
             self.loss = None
+            while self.before_log:
+                self.before_log.pop()()
 
     @property
     def position(self) -> int:
