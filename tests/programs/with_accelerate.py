@@ -270,7 +270,7 @@ def short_last_step():
     accelerator, model = new(), net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
-    own, gathered, kept, batches = 0, 0, [], 0.0
+    own, gathered, kept, batches, means = 0, 0, [], 0.0, 0.0
     for points, labels in loader:
         accelerator.backward(cross_entropy(model(points), labels))
         optimizer.step()
@@ -279,9 +279,11 @@ def short_last_step():
         gathered += len(all_labels)
         kept.extend(all_labels)
         batches += float(points.ndim)
+        ones = torch.ones(points.shape[0], 1)
+        means += ones.sum(1).mean().item()
     own = accelerator.reduce(torch.tensor(own, device=accelerator.device), "sum").item()
     counts = round(own, 3), gathered, len(kept), batches / len(loader)
-    assert counts == (46, 46, 46, 2), counts
+    assert (*counts, means) == (46, 46, 46, 2, 3), counts
     return own
 
 

@@ -10,6 +10,8 @@ from podrun._exact.loop_code import derived, places_in
 GATHER = re.compile(r"\.(gather|gather_for_metrics|reduce)\(")
 _IN_PLACE = re.compile(r"add|add_batch|(add|sub|mul|div|lerp|put|index_\w+|scatter\w*)_")
 _REDUCTION = re.compile(r"\b(mean|sum|item|std)\(|\.(max|min)\(\)")
+_PASSES_ON = re.compile(r"\b(float|int|tensor|as_tensor|gather|gather_for_metrics|reduce)$")
+_MODULES = ("torch", "np", "numpy")
 
 
 class Update(NamedTuple):
@@ -70,6 +72,59 @@ def follows(terms: list[ast.expr], pattern: re.Pattern[str], loop: ast.stmt) -> 
 
 def are_gathered_samples(terms: list[ast.expr], loop: ast.stmt) -> bool:
     return follows(terms, GATHER, loop) and not follows(terms, _REDUCTION, loop)
+
+
+def grows_with_batch(term: ast.expr, loop: ast.stmt) -> bool:
+    """Whether it is a count or a sum over the samples, and no mean."""
+    assignments = [one for one in assignments_in(loop) if isinstance(one, ast.Assign)]
+    assignments.sort(key=lambda one: one.lineno)
+
+    def grows(one: ast.expr) -> bool:
+        match one:
+            case ast.BinOp(left, ast.Div(), right):
+                return grows(left) and not grows(right)
+            case ast.BinOp(left, _, right):
+                return grows(left) or grows(right)
+            case ast.Subscript(
+                ast.Attribute(_, "shape") | ast.Call(ast.Attribute(_, "size")), axis
+            ) | ast.Call(ast.Attribute(_, "size"), [axis]):
+                return ast.unparse(axis) == "0"
+            case ast.Call(ast.Name("len" | "sum")):
+                return True
+            case ast.Call(ast.Attribute(holder, "sum"), given, named):
+                axes = given[ast.unparse(holder) in _MODULES :] + [it.value for it in named]
+                return not axes or ast.unparse(axes[0]) == "0"
+            case ast.Attribute(_, "shape") | ast.Call(
+                ast.Attribute(_, "size" | "numel" | "bincount" | "count_nonzero")
+            ):
+                return True
+            case ast.Call(function, [first, *_]) if _PASSES_ON.search(ast.unparse(function)):
+                return grows(first)
+            case ast.Call(_, _, named) if any(ast.unparse(it.value) == "'sum'" for it in named):
+                return True
+            case (
+                ast.Call(ast.Attribute(holder)) | ast.NamedExpr(_, holder) | ast.UnaryOp(_, holder)
+            ):
+                return grows(holder)
+            case ast.Name() | ast.Attribute() | ast.Subscript():
+                name, above = (
+                    ast.unparse(one),
+                    filter(lambda it: _is_above(it.value, one), assignments),
+                )
+                own = [it for it in above if name in map(_first_of, it.targets)]
+                return grows(own[-1].value) if own else name.endswith("batch_size")
+        return False
+
+    return grows(term)
+
+
+def _first_of(target: ast.expr) -> str:
+    """Such as the `size` of `size, width = inputs.shape`."""
+    return ast.unparse(target.elts[0] if isinstance(target, ast.Tuple) else target)
+
+
+def _is_above(first: ast.expr, second: ast.expr) -> bool:
+    return (first.end_lineno or 0, first.end_col_offset or 0) <= (second.lineno, second.col_offset)
 
 
 def is_made_anew(target: ast.expr, loop: ast.stmt, statement: ast.stmt) -> bool:

@@ -25,6 +25,7 @@ from podrun.accelerate._statements import (
     are_gathered_samples,
     assignments_in,
     follows,
+    grows_with_batch,
     is_bounded,
     is_fixed,
     is_made_anew,
@@ -33,7 +34,6 @@ from podrun.accelerate._statements import (
 from podrun.torch._loop_guard import variables_of
 
 _OF_RANK = re.compile(r"main_process|process_index|rank")
-_OF_SAMPLES = re.compile(r"\b(len|size|sum|numel)\(|\.shape\[|batch_size|'sum'")
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Body:
     bars: list[ast.expr] = field(default_factory=list)
     """The objects that get `update(1)`."""
     logged: list[str] = field(default_factory=list)
-    """The variables that come from the data above the backward pass, and are read in a last turn."""
+    """The variables that get data above the backward pass, and that a last turn reads."""
     index: str | None = None
     """The variable that `enumerate` sets."""
     derived: set[str] = field(default_factory=set)
@@ -176,7 +176,7 @@ class _Reader:
             body.keeps_gathered |= are_gathered_samples(terms, self._loop)
         elif kind == "sum" and is_joinable and not is_constant:
             body.sums[name] = target
-            body.of_samples |= {name} if follows(terms, _OF_SAMPLES, self._loop) else set()
+            body.of_samples |= {name} if grows_with_batch(terms[0], self._loop) else set()
             body.of_gathered |= {name} if follows(terms, GATHER, self._loop) else set()
         elif is_fixed(target) and not has_data and kind != "list":
             body.counters[name] = target
