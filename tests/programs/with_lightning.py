@@ -238,8 +238,22 @@ def tables():
         def write_on_epoch_end(self, trainer, module, predictions, batch_indices):
             torch.save(batch_indices[0], f"{folder}/{trainer.global_rank}.pt")
 
+    class Buffering(pl.Callback):
+        def on_predict_start(self, *_):
+            self.sizes, self.labels = [], []
+
+        def on_predict_batch_end(self, trainer, module, outputs, batch, *_):
+            self.sizes.append(len(batch[1]))
+            self.labels += batch[1].tolist()
+
+        def on_predict_end(self, trainer, module):
+            assert sum(self.sizes) == len(self.labels)
+            rank = trainer.global_rank
+            torch.save(self.labels, f"{folder}_{rank}.pt")
+
     os.makedirs(folder := f"output/tables_{os.environ.get('WORLD_SIZE')}", exist_ok=True)
-    own = {"max_epochs": 1, "num_sanity_val_steps": 0, "callbacks": [Writer("epoch")]}
+    buffering = Buffering()
+    own = {"max_epochs": 1, "num_sanity_val_steps": 0, "callbacks": [Writer("epoch"), buffering]}
     found = outcome(trainer := trainer_for("tables", **own), module := Tables(), *loaders(0))
     counts = torch.stack([label for _, label in Points(noise=0)]).bincount().tolist()
     assert (
@@ -257,6 +271,9 @@ def tables():
     trainer.strategy.barrier()
     files = (torch.load(f"{folder}/{name}") for name in sorted(os.listdir(folder)))
     assert [at for file in files for batch in file for at in batch] == [*range(17)]
+    files = map(torch.load, sorted(Path().glob(f"{folder}_*.pt")))
+    labels = [int(label) for _, label in Points(17)]
+    assert [one for file in files for one in file] == buffering.labels == labels
     return digest(found, module.last_loss.tolist(), module.labels, module.latest)
 
 

@@ -36,6 +36,8 @@ from podrun.torch._user_generators import UserGenerators
 
 Mode: TypeAlias = Literal["training", "evaluation", "in order"]
 """In the last, an evaluation shares the changes of each micro-batch before it begins the next."""
+Appended: TypeAlias = list[tuple[list[Any], int]]
+"""The lists to which one micro-batch has appended, and how many items."""
 
 
 class Collected:
@@ -143,10 +145,11 @@ class Collected:
         own += [Change((name,), "update", call) for name in calls for call in calls[name]]
         changes += [one._replace(value=packed(one.value)) for one in own]
 
-    def apply(self, changes: Iterable[Change]) -> None:
+    def apply(self, by_micro_batch: list[list[Change]]) -> list[Appended]:
         scopes, found = self._parts()
-        drawn = []
-        for (owner, *keys), kind, value in changes:
+        drawn, appended = [], [Appended() for _ in by_micro_batch]
+        numbered = ((at, one) for at, changes in enumerate(by_micro_batch) for one in changes)
+        for number, ((owner, *keys), kind, value) in numbered:
             value = unpacked(value, self._device)
             self.has_joined |= kind not in ("draw", "set")
             if kind == "draw":
@@ -156,8 +159,11 @@ class Collected:
             else:
                 entries = functools.reduce(operator.getitem, keys[:-1], scopes[owner].entries)
                 watch.apply(entries, keys[-1], kind, value)
+                if kind == "extend" and type(items := entries[keys[-1]]) is list:
+                    appended[number].append((items, len(value)))
         if drawn:
             UserGenerators(_generators(scopes)).check_alike(drawn)
+        return appended
 
 
 def _name(scope: str, key: str) -> str:

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 from podrun import _native, _recovery
 from podrun._audit import choice
-from podrun._exact.collected import Collected, Mode
+from podrun._exact.collected import Appended, Collected, Mode
 from podrun._exact.script_state import of_data
 from podrun._exact.watch import Change
 from podrun._patches import torch as patches
@@ -141,7 +141,7 @@ class ExactStep:
     def _finish(self) -> None:
         assert self._step.totals
         told, self.sums = self._step.told.values(), self._step.totals.sums
-        self._collected.apply(change for changes, _ in told for change in changes)
+        self._collected.apply([changes for changes, _ in told])
         self.results = [unpacked(result, self._device) for _, result in told if result]
 
     @contextmanager
@@ -184,7 +184,7 @@ class ExactEvaluation:
     def __init__(
         self, device: torch.device, metrics: MetricMerger, collected: Collected, mode: Mode
     ) -> None:
-        self.mode = mode
+        self.mode, self.appended = mode, list[Appended]()
         self._device, self._metrics, self._collected = device, metrics, collected
         self._found: dict[int, tuple[list[Change], Any]] = {}
         metrics.states = {}
@@ -210,7 +210,7 @@ class ExactEvaluation:
         self._metrics.merge(states for _, states in parts)
         by_index = {index: one for part, _ in parts for index, one in part.items()}
         found = [by_index[index] for index in sorted(by_index)]
-        self._collected.apply(change for changes, _ in found for change in changes)
+        self.appended += self._collected.apply([changes for changes, _ in found])
         return [unpacked(result, self._device) for _, result in found]
 
 

@@ -62,6 +62,7 @@ class Loop:
         self._is_predicting = hasattr(loop, "_predict_step")
         wrap(loop, "on_run_start", self._start)
         wrap(loop, "_predict_step" if self._is_predicting else "_evaluation_step", self._turn)
+        wrap(loop, "on_run_end", self._run_end_hooks)
         wrap(loop, "on_run_end" if self._is_predicting else "_store_dataloader_outputs", self._end)
 
     def _start(self, original: Callable[[], None]) -> None:
@@ -69,9 +70,13 @@ class Loop:
         self._context.model().find_metrics()
         self._evaluation, self._open = self._new_evaluation(), None
 
+    @property
+    def _stage(self) -> str:
+        is_test = self._loop.trainer.testing
+        return "predict" if self._is_predicting else "test" if is_test else "validation"
+
     def _new_evaluation(self) -> ExactEvaluation:
-        trainer = self._loop.trainer
-        name = "predict" if self._is_predicting else "test" if trainer.testing else "validation"
+        name = self._stage
         hooks = f"{name}_step", f"on_{name}_batch_start", f"on_{name}_batch_end"
         return self._context.model().evaluation(hooks)
 
@@ -137,7 +142,11 @@ class Loop:
     def _end(self, original: Callable[[], Any]) -> Any:
         """A limit on the batches may end the loop between two shares."""
         self._share()
-        with _writers.given_shares(self._loop.trainer.callbacks if self._is_predicting else ()):
+        return original()
+
+    def _run_end_hooks(self, original: Callable[[], Any]) -> Any:
+        appended = self._evaluation.appended if self._evaluation else []
+        with _writers.given_shares(self._loop.trainer, self._stage, appended):
             return original()
 
     def _share(self) -> None:
@@ -145,10 +154,12 @@ class Loop:
             return
         (batch, loader), self._open, loop = self._open, None, self._loop
         turns, self._turns, group = self._turns, {}, batch._group
+        appended = self._evaluation.appended
 
         def results() -> list[Any]:
             if group != batch._group:
                 self._evaluation, counted = self._new_evaluation(), loop.batch_progress
+                self._evaluation.appended = appended
                 with patch.object(loop, "batch_progress", copy.deepcopy(counted)):
                     for index in sorted(turns.keys() & batch._micro_batches.keys()):
                         turns[index](batch._micro_batches[index])
