@@ -303,7 +303,8 @@ def under_other_names():
         def __init__(self):
             super().__init__()
             self.earlier, self.totals, self.passed, self.train_count = None, {}, {}, 0
-            self.labels, self.bank = Counter(), SimpleNamespace(rows=torch.zeros(46))
+            self.last = {"size": 0}
+            self.labels, self.bank = Counter(), SimpleNamespace(rows=torch.zeros(46), totals={})
 
         def on_after_batch_transfer(self, batch, _):
             return batch
@@ -315,9 +316,11 @@ def under_other_names():
             self.bank.rows[places] = 1
             self.totals["count"] = self.totals.get("count", 0) + len(places)
             add_up(self.passed, count=len(places))
+            add_up(self.bank.totals, count=len(places))
             name = f"{self.trainer.state.stage.value}_count"
             setattr(self, name, getattr(self, name) + len(places))
             self.labels.update(batch[1].tolist())
+            self.last.update(size=len(places))
             return loss
 
         def on_train_epoch_end(self):
@@ -332,7 +335,8 @@ def under_other_names():
             module, DataLoader(data, 4, sampler=sampler), ckpt_path=checkpoint
         )
         counts = module.totals["count"], module.passed["count"], module.train_count
-        assert [*counts, module.labels.total()] == [92] * 4
+        assert [*counts, module.labels.total(), module.bank.totals["count"]] == [92] * 5
+        assert module.last == {"size": 2}
         assert torch.equal(module.bank.rows == 1, sampler.weights > 1)
         assert (module.bank.rows.numpy() == (data.scales < 1)).all()
         return digest(module, sampler.weights), saving.best_model_path

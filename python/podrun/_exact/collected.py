@@ -70,22 +70,18 @@ class Collected:
 
     def _parts(self, mode: Mode = "evaluation") -> tuple[dict[str, Scope], dict[str, Any]]:
         """Returns the scopes and the meters. Scripts often make a new meter for each epoch."""
-        scopes, found = {}, {}
-        helpers = {path: (one, set[str]()) for path, one in self._submodules.items()}
-        completed = self._variables.unnamed.completed
-        for name, owner in self._owners.items():
-            scopes[name] = Scope(
-                vars(owner), completed(updates_of(class_of(owner)), vars(owner)), True
-            )
+        scopes = {name: self._scope_of(one) for name, one in self._owners.items()}
+        variables, found = self._variables, {}
         scopes[VARIABLES] = Scope(
-            self._variables, completed(self._variables.updates, self._variables), True
+            variables, variables.unnamed.completed(variables.updates, variables), True
         )
-        written = {it for one in scopes.values() for it in one.updates.written_inside}
-        written |= {it for one in scopes.values() for it in one.updates.written}
-        inside = {it for one in scopes.values() for it in one.updates.inside}
-        data = {path: one for path, one in self.data.items() if hasattr(one, "__dict__")}
-        helpers |= {path: (one, inside) for path, one in data.items()}
-        seen = {*map(id, (*self._owners.values(), *data.values()))}
+        outer = [one.updates for one in scopes.values()]
+        written = {name for one in outer for name in one.written | one.written_inside}
+        helpers = {path: (one, set[str]()) for path, one in self._submodules.items()}
+        for path, one in self.data.items():
+            if hasattr(one, "__dict__"):
+                helpers[path] = one, {name for updates in outer for name in updates.inside}
+        seen = {*map(id, (*self._owners.values(), *self.data.values()))}
         for name, (entries, updates, _) in scopes.items():
             for path, one in held_objects(name, entries):
                 if id(one) not in seen and not isinstance(one, torch.nn.Module):
@@ -105,14 +101,18 @@ class Collected:
                     if is_of_script(type(one)):
                         helpers[f"{name}'s model.{path}"] = one, scopes[name].updates.inside
         for path, (one, added) in helpers.items():
-            own = updates_of(class_of(one))
+            entries, own, _ = self._scope_of(one)
             # What a data set writes as it is read is a cache.
             is_data = isinstance(one, Dataset)
             tables = written | (written_by(class_of(one), self._called) if is_data else own.written)
             scopes[path] = Scope(
-                vars(one), replace(own, added=own.added | added, tables=tables), False
+                entries, replace(own, added=own.added | added, tables=tables), False
             )
         return scopes, found
+
+    def _scope_of(self, one: object) -> Scope:
+        updates = self._variables.unnamed.completed(updates_of(class_of(one)), vars(one))
+        return Scope(vars(one), updates, True)
 
     @contextmanager
     def isolated(self, changes: list[Change], seed: int, mode: Mode) -> Iterator[None]:

@@ -4,9 +4,11 @@ Those are `totals[key] += value` on an argument or a local variable, and calls o
 them must have made any change that no other statement explains.
 """
 
+import dis
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from numbers import Number
 from types import FunctionType
 from typing import Any
@@ -27,7 +29,7 @@ class Unnamed:
     of_items: set[How] = field(default_factory=set)
     of_attributes: set[How] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
-    """The attributes and variables that a statement sets by their name."""
+    """The attributes and variables that a statement sets or updates by their name."""
 
     def read(self, function: FunctionType) -> None:
         if not may_run_in_micro_batch(function):
@@ -35,6 +37,8 @@ class Unnamed:
         for code in parts_of(function.__code__):
             self.of_items |= {one.how for one in targets_in(code) if not one.loads}
             self.of_attributes |= by_setattr(code)
+            pairs = pairwise(dis.get_instructions(code))
+            self.assigned |= {str(one.argval) for one, method in pairs if method.argval == "update"}
         if not _RESETS.search(function.__name__):
             stores = "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"
             self.assigned.update(names_in(function.__code__, stores))
