@@ -70,11 +70,10 @@ class Collected:
 
     def _parts(self, mode: Mode = "evaluation") -> tuple[dict[str, Scope], dict[str, Any]]:
         """Returns the scopes and the meters. Scripts often make a new meter for each epoch."""
-        scopes = {name: self._scope_of(one) for name, one in self._owners.items()}
-        variables, found = self._variables, {}
-        scopes[VARIABLES] = Scope(
-            variables, variables.unnamed.completed(variables.updates, variables), True
-        )
+        scopes, found = {}, {}
+        for name, owner in self._owners.items():
+            scopes[name] = self._scope(vars(owner), updates_of(class_of(owner)))
+        scopes[VARIABLES] = self._scope(self._variables, self._variables.updates)
         outer = [one.updates for one in scopes.values()]
         written = {name for one in outer for name in one.written | one.written_inside}
         helpers = {path: (one, set[str]()) for path, one in self._submodules.items()}
@@ -101,18 +100,17 @@ class Collected:
                     if is_of_script(type(one)):
                         helpers[f"{name}'s model.{path}"] = one, scopes[name].updates.inside
         for path, (one, added) in helpers.items():
-            entries, own, _ = self._scope_of(one)
+            own = updates_of(class_of(one))
             # What a data set writes as it is read is a cache.
             is_data = isinstance(one, Dataset)
             tables = written | (written_by(class_of(one), self._called) if is_data else own.written)
-            scopes[path] = Scope(
-                entries, replace(own, added=own.added | added, tables=tables), False
-            )
+            own = replace(own, added=own.added | added, tables=tables)
+            scopes[path] = self._scope(vars(one), own, False)
         return scopes, found
 
-    def _scope_of(self, one: object) -> Scope:
-        updates = self._variables.unnamed.completed(updates_of(class_of(one)), vars(one))
-        return Scope(vars(one), updates, True)
+    def _scope(self, entries: Any, updates: Updates, shares_assignments: bool = True) -> Scope:
+        updates = self._variables.unnamed.completed(updates, entries)
+        return Scope(entries, updates, shares_assignments)
 
     @contextmanager
     def isolated(self, changes: list[Change], seed: int, mode: Mode) -> Iterator[None]:

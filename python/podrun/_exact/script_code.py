@@ -86,7 +86,8 @@ class Updates:
 
     @property
     def names(self) -> set[str]:
-        return self.added | self.appended | self.written | self.extremes | self.others
+        ways = self.appended, self.written, self.tables, self.extremes, self.others
+        return self.added.union(*ways)
 
     def add(self, name: str, inside: list[str], how: How, function: FunctionType) -> None:
         if how == "added":
