@@ -629,6 +629,44 @@ def kept_by_the_first():
     return trainer.strategy.broadcast(module.counts)
 
 
+def with_new_loaders():
+    """Each epoch has the next chunk of the data, and draws a part of that."""
+
+    class Chunks(pl.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.chunk = 0
+
+        def train_dataloader(self):
+            self.chunk += 1
+            places = torch.randperm(50)[:44] + 10 * self.chunk
+            return DataLoader(torch.utils.data.Subset(Points(100), places.tolist()), 4)
+
+    class Saved(Chunks):
+        def state_dict(self):
+            return {"chunk": self.chunk}
+
+        def load_state_dict(self, state):
+            self.chunk = state["chunk"]
+
+    def train(kind, name, checkpoint=None):
+        saving = pl.callbacks.ModelCheckpoint(
+            f"output/{name}", every_n_train_steps=1, save_top_k=-1
+        )
+        own = {"callbacks": [saving], "enable_checkpointing": True, "limit_val_batches": 0}
+        trainer = trainer_for(name, max_epochs=3, reload_dataloaders_every_n_epochs=1, **own)
+        trainer.fit(module := Classifier(), kind(), ckpt_path=checkpoint)
+        return digest(module)
+
+    for kind, steps in (
+        (Chunks, ["0-step=1", "1-step=4", "1-step=6"]),
+        (Saved, ["0-step=1", "1-step=4"]),
+    ):
+        whole = train(kind, name := kind.__name__)
+        for step in steps:
+            assert train(kind, "chunks_again", f"output/{name}/epoch={step}.ckpt") == whole, step
+
+
 def in_log_folders():
     """The first epoch is the best, and the resume comes after it."""
 

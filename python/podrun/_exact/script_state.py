@@ -31,6 +31,7 @@ from podrun.torch._loop_guard import metrics_of
 # A longer container is likely a data set, and only some of its items are compared.
 _MAX_LEN = 4096
 _DATA = "data: "
+_FOR_LOADER = (_DATA, "model", "variables")
 _DEPTH = 4
 _MAX_WRAPPED = 64
 # The attributes in which libraries' data sets, samplers and collators hold further ones.
@@ -71,9 +72,16 @@ class ScriptState:
         present = self._present().items()
         self._first_instance.follow({key: it for key, it in present if not key.startswith(_DATA)})
 
-    def saved(self, metrics_to_reset: Iterable[object] = ()) -> dict[str, Any]:
-        """Returns only text and tensors, which `torch.load` takes with `weights_only`."""
+    def saved(
+        self, metrics_to_reset: Iterable[object] = (), is_for_loader: bool = False
+    ) -> dict[str, Any]:
+        """Returns only text and tensors, which `torch.load` takes with `weights_only`.
+
+        To make a loader again needs no callback's state, which may be as large as the model.
+        """
         present = self._present()
+        if is_for_loader:
+            present = {key: one for key, one in present.items() if key.startswith(_FOR_LOADER)}
         present |= self._first_instance.values(present)
         changed = {
             key: one for key, one in present.items() if _summary(one) != self._first.get(key)
@@ -89,7 +97,8 @@ class ScriptState:
         }
         now = self._flags() | self._modes
         flags = {key: one for key, one in now.items() if one != self._first_flags.get(key, one)}
-        parts: dict[str, Any] = {"values": values, "flags": flags, "pruned": dict(self._pruned())}
+        parts: dict[str, Any] = {"values": values, "flags": flags}
+        parts["pruned"] = {} if is_for_loader else dict(self._pruned())
         parts["unchanged"] = {
             key: [name for name, _ in self._first_settings[key].items() & _settings(one).items()]
             for key, one in values.items()

@@ -91,7 +91,12 @@ def _prepare_optimizer(
 
 
 def _backward(script: Script, original: Callable[..., None], loss: Tensor, **options: Any) -> None:
-    if script.turn is None or script.turn.is_done:
+    if script.turn and script.turn.is_done:
+        raise podrun.Error(
+            "`accelerator.backward` is called a second time for one batch; add the losses up, or "
+            "for models that step in turn, as in a GAN, give each a podrun.torch.Replicas"
+        )
+    if script.turn is None:
         raise podrun.Error(
             "`accelerator.backward` is called where podrun has no open micro-batch; call it "
             "once for each batch, in a loop straight over the prepared training loader, and "

@@ -24,6 +24,7 @@ from podrun._training import messages
 from podrun._training.batch import Batch, MicroBatch
 from podrun.lightning import _logs
 from podrun.lightning._context import Context
+from podrun.lightning._reloads import Reloads
 from podrun.lightning._resume import Resume
 
 _KEY = "podrun"
@@ -73,6 +74,7 @@ class Fit:
         self._saved: dict[str, Any] = {}
         """podrun's part of the checkpoint, until the training has started."""
         self._resume: Resume | None = None
+        self._reloads = Reloads(self._trainer)
         self._early_saves: dict[Any, int] = {}
         """The checkpoints since the last step, with the validation's batches before each."""
         self._saves_before_hook: list[Any] = []
@@ -85,6 +87,7 @@ class Fit:
         trainer, fit = self._trainer, self._trainer.fit_loop
         wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
             (fit, "run", self._run),
+            (fit, "setup_data", self._set_up_data),
             (fit, "on_run_start", self._begin),
             (fit.epoch_loop, "on_run_start", self._begin_epoch),
             (fit.epoch_loop.automatic_optimization, "_make_closure", self._closure),
@@ -118,8 +121,7 @@ class Fit:
         return count // self.accumulation
 
     def loader(self, loader: Any) -> Steps:
-        saved = self._trainer._checkpoint_connector._loaded_checkpoint.get(_KEY, {})
-        self._saved = self._saved or saved
+        saved = self._saved
         request, size = self._context.request, loaders.batch_size(loader)
         sizes = request.settle(size, self.accumulation, saved.get("global_batch_size"))
         seed = saved.get("seed") if self.steps is None else self.steps.loader.seed
@@ -139,6 +141,11 @@ class Fit:
             self._trainer.fit_loop.on_run_start()
             self._trainer.fit_loop.on_run_end()
 
+    def _set_up_data(self, original: Callable[[], None]) -> None:
+        loaded = self._trainer._checkpoint_connector._loaded_checkpoint.get(_KEY, {})
+        self._saved = self._saved or loaded
+        self._reloads.set_up(original, self._resume.script if self._resume else None, self._saved)
+
     def _begin(self, original: Callable[[], None]) -> None:
         self._resume = Resume(
             self._trainer,
@@ -147,7 +154,7 @@ class Fit:
         )
         self._saved = {}
         original()
-        self._resume.begin()
+        self._resume.begin(self._reloads)
         self._training.resume_at(self._trainer.global_step)
 
     def _begin_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
@@ -347,6 +354,7 @@ class Fit:
             checkpoint[_KEY] = {
                 "global_batch_size": self._sizes.global_batch,
                 "seed": self.steps.loader.seed,
+                "before_loader": self._reloads.before,
                 "metrics": dict(self._trainer._logger_connector._callback_metrics),
                 **(self._resume.state(checkpoint) if self._resume else {}),
             }

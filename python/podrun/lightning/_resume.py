@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 from torch.nn.utils import prune
 
 from podrun._exact.script_state import ScriptState, by_class, of_data
 from podrun._patches.lightning import package_of
 from podrun.lightning import _logs
+from podrun.lightning._reloads import Reloads
 
 
 class Resume:
@@ -19,12 +19,14 @@ class Resume:
         self.script = ScriptState(trainer.lightning_module, self._script_objects, loader)
         self._begun_epoch: int | None = None
 
-    def begin(self) -> None:
+    def begin(self, reloads: Reloads) -> None:
         """Call it after the hooks for the training's start."""
         self.script.begin()
-        self.script.restore(self._saved.get("script", {}))
-        if "script" in self._saved and self._redo_from_before_checkpoint():
+        if "script" in self._saved:
+            reloads.resume(self.script, self._saved["reloaded_in"])
             self.script.restore(self._saved["script"])
+            if self._tie_pruned_weights():
+                self.script.restore(self._saved["script"])
         # A plateau schedule may read one before the next validation.
         self._trainer._logger_connector._callback_metrics.update(self._saved.get("metrics", {}))
 
@@ -82,20 +84,14 @@ class Resume:
             counts["completed"] += 1
         return True
 
-    def _redo_from_before_checkpoint(self) -> bool:
-        """Returns whether it has replaced anything that the script's state must fill again."""
-        trainer, loop, epoch = self._trainer, self._trainer.fit_loop, self._saved["reloaded_in"]
-        # Lightning has made the loader for the present epoch, and would count on from there.
-        if reloads := trainer.reload_dataloaders_every_n_epochs:
-            loop._last_train_dl_reload_epoch = float("-inf")
-            with patch.multiple(loop.epoch_progress.current, processed=epoch, completed=epoch):
-                loop.setup_data()
+    def _tie_pruned_weights(self) -> bool:
+        trainer = self._trainer
         # The first pruning ties its copy of the initial weights to the trained ones.
         callbacks = trainer.callbacks if prune.is_pruned(trainer.lightning_module) else ()
         tied = [it for it in callbacks if vars(it).get("_use_lottery_ticket_hypothesis") is True]
         for callback in tied:
             callback.apply_lottery_ticket_hypothesis()
-        return bool(reloads or tied)
+        return bool(tied)
 
     def _script_objects(self) -> dict[str, object]:
         """One that has a state for Lightning takes care of itself."""
