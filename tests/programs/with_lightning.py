@@ -642,6 +642,11 @@ def with_new_loaders():
             places = torch.randperm(50)[:44] + 10 * self.chunk
             return DataLoader(torch.utils.data.Subset(Points(100), places.tolist()), 4)
 
+        def val_dataloader(self):
+            return DataLoader(
+                torch.utils.data.Subset(Points(), torch.randperm(46)[:17].tolist()), 3
+            )
+
     class Saved(Chunks):
         def state_dict(self):
             return {"chunk": self.chunk}
@@ -653,10 +658,10 @@ def with_new_loaders():
         saving = pl.callbacks.ModelCheckpoint(
             f"output/{name}", every_n_train_steps=1, save_top_k=-1
         )
-        own = {"callbacks": [saving], "enable_checkpointing": True, "limit_val_batches": 0}
+        own = {"callbacks": [saving], "enable_checkpointing": True}
         trainer = trainer_for(name, max_epochs=3, reload_dataloaders_every_n_epochs=1, **own)
         trainer.fit(module := Classifier(), kind(), ckpt_path=checkpoint)
-        return digest(module)
+        return digest(module, module.seen)
 
     for kind, steps in (
         (Chunks, ["0-step=1", "1-step=4", "1-step=6"]),

@@ -55,12 +55,19 @@ class ScriptState:
         self._first_ids = {key: id(value) for key, value in present.items() if value is not None}
         self._first_flags = self._flags()
         self._modes: dict[str, bool] = {}
+        self._before_hooks = self._first
         self._first_instance = FirstInstance(next(model.parameters()).device)
+
+    def note_numbers(self) -> None:
+        """Call it just before those hooks, if other code has run since it was made."""
+        self._before_hooks = self._numbers()
+
+    def _numbers(self) -> dict[str, str]:
+        return {key: _summary(one) for key, one in self._present().items() if kinds.is_scalar(one)}
 
     def begin(self) -> None:
         """Call it after those hooks. The numbers that they set, such as the time, are set anew."""
-        numbers = ((key, one) for key, one in self._present().items() if kinds.is_scalar(one))
-        self._first |= {key: _summary(one) for key, one in numbers}
+        self._first |= self._numbers().items() - self._before_hooks.items()
         self._first_flags = self._flags()
 
     def note_modes(self) -> None:

@@ -38,7 +38,7 @@ def require(trainer: Any) -> None:
     name = package_of(trainer).__name__.partition(".")[0]
     _versions.require_known(name)
     names, epochs = PrivateNames(name, "exact training"), trainer.fit_loop.epoch_loop
-    names.require(trainer, "_logger_connector", "_signal_connector", "_run")
+    names.require(trainer, "_logger_connector", "_signal_connector", "_run", "_run_sanity_check")
     names.require(trainer._logger_connector, "_callback_metrics", "_first_loop_iter")
     names.require(
         trainer.fit_loop, "_restarting", "_last_train_dl_reload_epoch", "_should_reload_train_dl"
@@ -46,6 +46,7 @@ def require(trainer: Any) -> None:
     names.require(epochs, "_results", "_num_ready_batches_reached")
     names.require(epochs.automatic_optimization, "_make_closure", "_training_step")
     names.require(epochs.val_loop, "_evaluation_step", "_store_dataloader_outputs", "_results")
+    names.require(epochs.val_loop, "_last_val_dl_reload_epoch", "_should_reload_val_dl")
     names.require(trainer.predict_loop, "_predict_step", "_get_batch_indices")
 
 

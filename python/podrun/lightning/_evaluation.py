@@ -60,10 +60,16 @@ class Loop:
         self._turns: dict[int, Callable[[MicroBatch], None]] = {}
         """What computes each of that batch's micro-batches so far."""
         self._is_predicting = hasattr(loop, "_predict_step")
+        wrap(loop, "reset", self._reset)
         wrap(loop, "on_run_start", self._start)
         wrap(loop, "_predict_step" if self._is_predicting else "_evaluation_step", self._turn)
         wrap(loop, "on_run_end", self._run_end_hooks)
         wrap(loop, "on_run_end" if self._is_predicting else "_store_dataloader_outputs", self._end)
+
+    def _reset(self, original: Callable[[], None]) -> None:
+        """After a resume, Lightning would count the last evaluation's batches as this one's."""
+        self._loop._restarting = False
+        original()
 
     def _start(self, original: Callable[[], None]) -> None:
         original()

@@ -16,6 +16,7 @@ from podrun import _phases, _recovery
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactStep, of_first
 from podrun._exact.script_code import is_of_framework
+from podrun._exact.script_state import ScriptState
 from podrun._exact.sizes import Sizes
 from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.lightning import Placeholder, package_of
@@ -25,7 +26,7 @@ from podrun._training.batch import Batch, MicroBatch
 from podrun.lightning import _logs
 from podrun.lightning._context import Context
 from podrun.lightning._reloads import Reloads
-from podrun.lightning._resume import Resume
+from podrun.lightning._resume import Resume, script_state
 
 _KEY = "podrun"
 _HOOKS = ("on_train_batch_start", "on_train_batch_end")
@@ -73,6 +74,7 @@ class Fit:
         self._is_watched = False
         self._saved: dict[str, Any] = {}
         """podrun's part of the checkpoint, until the training has started."""
+        self._script: ScriptState | None = None
         self._resume: Resume | None = None
         self._reloads = Reloads(self._trainer)
         self._early_saves: dict[Any, int] = {}
@@ -87,7 +89,11 @@ class Fit:
         trainer, fit = self._trainer, self._trainer.fit_loop
         wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
             (fit, "run", self._run),
-            (fit, "setup_data", self._set_up_data),
+            (trainer, "_run_sanity_check", self._check_sanity),
+            *(
+                (loop, "setup_data", functools.partial(self._set_up_data, name))
+                for name, loop in self._reloads.loops.items()
+            ),
             (fit, "on_run_start", self._begin),
             (fit.epoch_loop, "on_run_start", self._begin_epoch),
             (fit.epoch_loop.automatic_optimization, "_make_closure", self._closure),
@@ -141,19 +147,24 @@ class Fit:
             self._trainer.fit_loop.on_run_start()
             self._trainer.fit_loop.on_run_end()
 
-    def _set_up_data(self, original: Callable[[], None]) -> None:
+    def _set_up_data(self, name: str, original: Callable[[], None]) -> None:
         loaded = self._trainer._checkpoint_connector._loaded_checkpoint.get(_KEY, {})
         self._saved = self._saved or loaded
-        self._reloads.set_up(original, self._resume.script if self._resume else None, self._saved)
+        self._reloads.set_up(name, original, self._saved)
+
+    def _check_sanity(self, original: Callable[[], None]) -> None:
+        """A resume leaves it out, so what it changes belongs into the checkpoints."""
+        self._script = script_state(self._trainer, lambda: getattr(self.steps, "loader", None))
+        original()
+        if self._saved and self._trainer.enable_validation and self._trainer.num_sanity_val_steps:
+            self._reloads.make_first_for_validation()
 
     def _begin(self, original: Callable[[], None]) -> None:
-        self._resume = Resume(
-            self._trainer,
-            self._saved,
-            lambda: self.steps.loader if self.steps is not None else None,
-        )
-        self._saved = {}
+        assert self._script
+        self._resume = Resume(self._trainer, self._saved, self._script)
+        self._script.note_numbers()
         original()
+        self._saved, self._reloads.script = {}, self._script
         self._resume.begin(self._reloads)
         self._training.resume_at(self._trainer.global_step)
 
@@ -354,7 +365,7 @@ class Fit:
             checkpoint[_KEY] = {
                 "global_batch_size": self._sizes.global_batch,
                 "seed": self.steps.loader.seed,
-                "before_loader": self._reloads.before,
+                "loaders": self._reloads.made,
                 "metrics": dict(self._trainer._logger_connector._callback_metrics),
                 **(self._resume.state(checkpoint) if self._resume else {}),
             }

@@ -11,19 +11,32 @@ from podrun.lightning import _logs
 from podrun.lightning._reloads import Reloads
 
 
-class Resume:
-    """`saved` is podrun's part of the checkpoint. `loader` returns the training's present one."""
+def script_state(trainer: Any, loader: Callable[[], Any]) -> ScriptState:
+    """`loader` returns the training's present one."""
 
-    def __init__(self, trainer: Any, saved: dict[str, Any], loader: Callable[[], Any]) -> None:
-        self._trainer, self._saved, self._loader = trainer, saved, loader
-        self.script = ScriptState(trainer.lightning_module, self._script_objects, loader)
+    def objects() -> dict[str, object]:
+        """One that has a state for Lightning takes care of itself."""
+        package, module = package_of(trainer), trainer.datamodule
+        usual = package.Callback.state_dict
+        own = (one for one in trainer.callbacks if type(one).state_dict is usual)
+        is_usual = module and type(module).state_dict is package.LightningDataModule.state_dict
+        return by_class(own) | of_data(loader().original, module=is_usual and module)
+
+    return ScriptState(trainer.lightning_module, objects, loader)
+
+
+class Resume:
+    """`saved` is podrun's part of the checkpoint."""
+
+    def __init__(self, trainer: Any, saved: dict[str, Any], script: ScriptState) -> None:
+        self._trainer, self._saved, self.script = trainer, saved, script
         self._begun_epoch: int | None = None
 
     def begin(self, reloads: Reloads) -> None:
         """Call it after the hooks for the training's start."""
         self.script.begin()
         if "script" in self._saved:
-            reloads.resume(self.script, self._saved["reloaded_in"])
+            reloads.resume(self.script)
             self.script.restore(self._saved["script"])
             if self._tie_pruned_weights():
                 self.script.restore(self._saved["script"])
@@ -68,7 +81,6 @@ class Resume:
         return {
             "sums": [] if is_at_end else _logs.sums(results),
             "begun_epoch": self._begun_epoch,
-            "reloaded_in": self._trainer.fit_loop._last_train_dl_reload_epoch,
             "lacks_last_validation": self._complete_last_step(checkpoint),
             "script": self.script.saved(it for one in ended for it in _logs.metrics_in(one)),
         }
@@ -92,11 +104,3 @@ class Resume:
         for callback in tied:
             callback.apply_lottery_ticket_hypothesis()
         return bool(tied)
-
-    def _script_objects(self) -> dict[str, object]:
-        """One that has a state for Lightning takes care of itself."""
-        package, module = package_of(self._trainer), self._trainer.datamodule
-        usual = package.Callback.state_dict
-        own = (one for one in self._trainer.callbacks if type(one).state_dict is usual)
-        is_usual = module and type(module).state_dict is package.LightningDataModule.state_dict
-        return by_class(own) | of_data(self._loader().original, module=is_usual and module)
