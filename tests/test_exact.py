@@ -19,7 +19,7 @@ SCENARIOS = {
 ALONE = {
     "trainer": "counting_collator",
     "lightning": "from_an_epochs_last_step from_a_validation with_own_sampler averaged "
-    "in_log_folders with_new_loaders",
+    "in_log_folders with_new_loaders from_every_checkpoint",
     "accelerate": "skipped_epoch resumed_by_hand names_of_checkpoints",
 }
 REFUSALS = {

@@ -672,6 +672,31 @@ def with_new_loaders():
             assert train(kind, "chunks_again", f"output/{name}/epoch={step}.ckpt") == whole, step
 
 
+def from_every_checkpoint():
+    """No validation and no end of an epoch is left out, cut short or repeated."""
+
+    class Counting(Classifier):
+        def on_train_epoch_end(self):
+            self.seen.append([self.current_epoch, self.global_step])
+
+    def train(name, when, limits, checkpoint=None):
+        saving = pl.callbacks.ModelCheckpoint(f"output/{name}", save_top_k=-1, **when)
+        trainer = trainer_for(name, callbacks=[saving], enable_checkpointing=True, **limits)
+        trainer.fit(module := Counting(), *loaders(), ckpt_path=checkpoint)
+        return digest(module, module.seen)
+
+    by_steps = {"max_epochs": -1, "max_steps": 7}
+    cases = [
+        ({"every_n_train_steps": 1}, {"val_check_interval": 2, "check_val_every_n_epoch": None}),
+        ({"save_on_train_epoch_end": False}, by_steps),
+        ({"save_on_train_epoch_end": True}, by_steps),
+    ]
+    for number, case in enumerate(cases):
+        whole = train(f"every_{number}", *case)
+        assert len(paths := [*Path(f"output/every_{number}").glob("*.ckpt")]) > 1
+        assert [train("every_again", *case, path) for path in paths] == [whole] * len(paths)
+
+
 def in_log_folders():
     """The first epoch is the best, and the resume comes after it."""
 

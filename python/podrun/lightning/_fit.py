@@ -23,7 +23,7 @@ from podrun._patches.lightning import Placeholder, package_of
 from podrun._patches.torch import tree_leaves
 from podrun._training import messages
 from podrun._training.batch import Batch, MicroBatch
-from podrun.lightning import _logs
+from podrun.lightning import _logs, _progress
 from podrun.lightning._context import Context
 from podrun.lightning._reloads import Reloads
 from podrun.lightning._resume import Resume, script_state
@@ -74,6 +74,8 @@ class Fit:
         self._is_watched = False
         self._saved: dict[str, Any] = {}
         """podrun's part of the checkpoint, until the training has started."""
+        self._place: dict[str, bool] = {}
+        """Where in the loop that was saved, until the first epoch's steps start."""
         self._script: ScriptState | None = None
         self._resume: Resume | None = None
         self._reloads = Reloads(self._trainer)
@@ -141,11 +143,23 @@ class Fit:
         return self._context.request.sizes
 
     def _run(self, original: Callable[[], None]) -> None:
+        trainer, loop, is_open = self._trainer, self._trainer.fit_loop, False
+        if saved := self._saved if self._script else {}:
+            self._place = saved["place"]
+            is_open = _progress.settle(trainer, saved["place"])
+            # A user may resume a training that has stopped early, to train it further.
+            if self.checkpoint or saved["is_interrupted"]:
+                trainer.should_stop = saved["should_stop"]
         original()
-        # After a restart with no step left, the script must still get its hooks and its metrics.
-        if self.checkpoint and self._resume is None:
-            self._trainer.fit_loop.on_run_start()
-            self._trainer.fit_loop.on_run_end()
+        # With no step left, the script must still get its hooks, its state and its metrics.
+        if saved and self._resume is None:
+            loop.reset()
+            loop.on_run_start()
+            if is_open:
+                loop.on_advance_start()
+                loop.advance()
+                loop.on_advance_end()
+            loop.on_run_end()
 
     def _set_up_data(self, name: str, original: Callable[[], None]) -> None:
         loaded = self._trainer._checkpoint_connector._loaded_checkpoint.get(_KEY, {})
@@ -154,9 +168,12 @@ class Fit:
 
     def _check_sanity(self, original: Callable[[], None]) -> None:
         """A resume leaves it out, so what it changes belongs into the checkpoints."""
+        if self.steps is None:
+            return original()
         self._script = script_state(self._trainer, lambda: getattr(self.steps, "loader", None))
-        original()
-        if self._saved and self._trainer.enable_validation and self._trainer.num_sanity_val_steps:
+        if not self._saved:
+            original()
+        elif self._trainer.enable_validation and self._trainer.num_sanity_val_steps:
             self._reloads.make_first_for_validation()
 
     def _begin(self, original: Callable[[], None]) -> None:
@@ -178,7 +195,7 @@ class Fit:
                 "set that joins their samples, such as torch.utils.data.StackDataset"
             )
         assert self._resume
-        lacks_last_validation = self._resume.begin_epoch()
+        self._resume.begin_epoch()
         self.steps = trainer.fit_loop._combined_loader.flattened[0]
         assert self.steps is not None
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
@@ -190,10 +207,9 @@ class Fit:
         self._context.model().find_metrics()
         self._context.model().follow_data(self.steps.original)
         self._is_watched = self._has_hooks()
-        if lacks_last_validation:
-            trainer.fit_loop._restarting, epochs = False, trainer.fit_loop.epoch_loop
-            type(epochs).on_advance_end(epochs, fetcher)
-            epochs.on_iteration_done()
+        if place := self._place:
+            self._place = {}
+            _progress.go_on(trainer, fetcher, place["lacks_validation"])
 
     def _has_hooks(self) -> bool:
         """Whether the script's own code gets a step's batch and outputs."""
@@ -296,9 +312,6 @@ class Fit:
             self._stop_if_asked()
 
     def _after_epoch(self, original: Callable[[], None]) -> None:
-        if self._batch is not None:
-            # Lightning would leave out the plateau schedules in the epoch that it has resumed.
-            self._trainer.fit_loop._restarting = False
         original()
         assert self._resume
         self._resume.script.follow_first_instance()
@@ -366,8 +379,11 @@ class Fit:
                 "global_batch_size": self._sizes.global_batch,
                 "seed": self.steps.loader.seed,
                 "loaders": self._reloads.made,
+                "place": _progress.place_of(self._trainer),
+                "should_stop": bool(self._trainer.should_stop),
+                "is_interrupted": self._training.must_stop,
                 "metrics": dict(self._trainer._logger_connector._callback_metrics),
-                **(self._resume.state(checkpoint) if self._resume else {}),
+                **(self._resume.state() if self._resume else {}),
             }
             # One from before the optimizer's step must keep its weights.
             progress = self._trainer.fit_loop.epoch_loop.batch_progress.current

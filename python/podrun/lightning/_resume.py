@@ -43,16 +43,14 @@ class Resume:
         # A plateau schedule may read one before the next validation.
         self._trainer._logger_connector._callback_metrics.update(self._saved.get("metrics", {}))
 
-    def begin_epoch(self) -> bool:
-        """Returns whether the epoch's steps are done, and its last validation is not."""
+    def begin_epoch(self) -> None:
         self._begun_epoch, saved, self._saved = self._trainer.current_epoch, self._saved, {}
         # The hooks may just have begun this epoch for the second time.
-        if is_same := saved.get("begun_epoch") == self._begun_epoch:
+        if saved.get("begun_epoch") == self._begun_epoch:
             self.script.restore(saved["script"])
             self._restore_sums(saved.get("sums", []))
             self._continue_averaging()
         self.script.note_modes()
-        return bool(is_same and saved["lacks_last_validation"])
 
     def _continue_averaging(self) -> None:
         """Its callback sets its schedule up as an epoch starts, which a resumed epoch does not."""
@@ -72,7 +70,7 @@ class Resume:
             # Lightning resets them in what it takes for the epoch's first batch.
             trainer._logger_connector._first_loop_iter = False
 
-    def state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         loop = self._trainer.fit_loop
         results, epochs = loop.epoch_loop._results, loop.epoch_progress.current
         # Lightning resets the metrics after a save at a loop's end, and would not after a resume.
@@ -81,20 +79,8 @@ class Resume:
         return {
             "sums": [] if is_at_end else _logs.sums(results),
             "begun_epoch": self._begun_epoch,
-            "lacks_last_validation": self._complete_last_step(checkpoint),
             "script": self.script.saved(it for one in ended for it in _logs.metrics_in(one)),
         }
-
-    def _complete_last_step(self, checkpoint: dict[str, Any]) -> bool:
-        """Lightning would skip an epoch's end, after a save in the hooks of its last step."""
-        epochs = self._trainer.fit_loop.epoch_loop
-        now = epochs.batch_progress.current
-        if not (now.completed < now.processed and epochs._num_ready_batches_reached()):
-            return False
-        saved = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-        for counts in (saved["current"], saved["total"]):
-            counts["completed"] += 1
-        return True
 
     def _tie_pruned_weights(self) -> bool:
         trainer = self._trainer
