@@ -17,7 +17,7 @@ SCENARIOS = {
     "sums_beside_a_gather short_last_step stream padded triggered",
 }
 ALONE = {
-    "trainer": "counting_collator",
+    "trainer": "counting_collator with_drop_last",
     "lightning": "from_an_epochs_last_step from_a_validation with_own_sampler averaged "
     "in_log_folders with_new_loaders from_every_checkpoint",
     "accelerate": "skipped_epoch resumed_by_hand names_of_checkpoints",
@@ -172,6 +172,14 @@ def test_what_only_the_first_instance_has_changed_outlasts_it(results):
     found = results(f"DEATHS=step:5:0 {EXACT} -n 2 --restarts 1", "lightning", "kept_by_the_first")
     assert "restart 1 of 1" in found["stderr"]
     assert found["kept_by_the_first"] == [17] * 4
+
+
+@LONG
+def test_survivors_that_lack_the_first_instances_average_leave_the_last_checkpoint(results):
+    name = "averaged_by_the_first"
+    found = results(f"DEATHS=step:5:0 {EXACT} -n 2 --restarts 1", "lightning", name)
+    assert "each instance has its own Average.sums" in found["stderr"]
+    assert found[name] == results("FORM=named", "lightning", name)[name]
 
 
 @LONG

@@ -718,6 +718,24 @@ def in_log_folders():
     assert len(all_rows) > len(rows)
 
 
+def averaged_by_the_first():
+    class Average(pl.Callback):
+        def __init__(self):
+            self.sums = {}
+
+        def on_train_batch_end(self, trainer, module, *_):
+            for name, one in module.named_parameters() if trainer.is_global_zero else ():
+                self.sums[name] = self.sums.get(name, 0) + one.detach()
+
+    saving = pl.callbacks.ModelCheckpoint("output/by_the_first")
+    own = {
+        "callbacks": [Interrupting(), average := Average(), saving],
+        "enable_checkpointing": True,
+    }
+    (trainer := trainer_for("by_the_first", **own)).fit(Classifier(), *loaders())
+    return trainer.strategy.broadcast(digest(*average.sums.values()))
+
+
 def from_an_epochs_last_step():
     return resumable("last_step", "output/unbroken/epoch=1-step=6.ckpt")
 

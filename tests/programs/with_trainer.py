@@ -395,6 +395,17 @@ def resumable(name="resumable", checkpoint=None, seed=42, epochs=3, **more):
     return digest(trainer.model, lines, last["train_loss"])
 
 
+def with_drop_last():
+    """Its sampler lies inside a batch sampler, and must still learn the epoch."""
+
+    def train(checkpoint):
+        own = {"dataloader_drop_last": True, "save_strategy": "steps", "save_steps": 4}
+        (trainer := language("drop_last", **own)).train(checkpoint)
+        return digest(trainer.model)
+
+    assert train(None) == train("output/drop_last/checkpoint-4")
+
+
 def longer():
     return resumable(
         "longer", epochs=int(os.environ.get("EPOCHS", 6)), metric_for_best_model="loss"

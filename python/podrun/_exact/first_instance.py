@@ -62,6 +62,27 @@ class FirstInstance:
         return found
 
 
+def own_copy_of_weights(callbacks: Mapping[str, object], model: torch.nn.Module) -> str | None:
+    """Names one that differs between the instances, such as an average. A collective call."""
+    least = sum(one.numel() for one in model.parameters() if one.requires_grad) / 2
+    own = {}
+    for name, callback in callbacks.items():
+        for key, value in vars(callback).items():
+            held = tree_leaves(value)
+            held += [
+                it for one in held if isinstance(one, torch.nn.Module) for it in one.parameters()
+            ]
+            if sum(one.numel() for one in held if isinstance(one, torch.Tensor)) >= least:
+                own[f"{name}.{key}"] = [
+                    summarize(it) for it in held if isinstance(it, torch.Tensor)
+                ]
+    parts = _recovery.repeat(lambda: _native.members().all_gather_object(own))
+    names = {name for one in parts for name in one}
+    return min(
+        (it for it in names if any(one.get(it) != own.get(it) for one in parts)), default=None
+    )
+
+
 def _length(value: object) -> int:
     return len(value) if type(value) is list else 0
 

@@ -99,7 +99,7 @@ class StockLoader(Loader):
         self.original, self.count, self.seed = loader, count, seed
         options |= _order(loader, count)
         super().__init__(loader.dataset, seed=seed, collate_fn=_keyed(collate), **options)
-        self._has_listeners = False
+        self._has_listeners, self._batch_sampler = False, options.get("batch_sampler")
         sampler = options.get("sampler", options.get("batch_sampler"))
         found = (getattr(one, "generator", None) for one in (sampler, _inner(sampler)))
         seeds = {one: one.initial_seed() for one in found if type(one) is torch.Generator}
@@ -133,6 +133,9 @@ class StockLoader(Loader):
         for generator, seed in self._generators.items():
             generator.manual_seed(_native.seed(seed, "sampling", (epoch,)))
             _first_seeds[generator.initial_seed()] = seed
+        # The frameworks also tell the sampler inside a batch sampler.
+        if hasattr(inner := _inner(self._batch_sampler), "set_epoch"):
+            inner.set_epoch(epoch)
         self._position = Position()
         self._position.go_to((epoch, first_step))
         return iter(self)

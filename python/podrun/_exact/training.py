@@ -3,7 +3,7 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -13,7 +13,9 @@ import torch.distributed as dist
 import podrun
 import podrun.torch
 from podrun import _exchange, _native, _phases, _recovery
+from podrun._exact.first_instance import own_copy_of_weights
 from podrun._saving.signals import StopSignals
+from podrun._training import consistency
 from podrun.torch import _devices
 
 has_begun = False
@@ -57,6 +59,7 @@ class Training(_recovery.Saver):
         self._job, self._number = _native.members(), next(_numbers)
         self._signals, self._steps_made, self._stop_signal = StopSignals(podrun.init()), 0, 0
         self._depth = self._step = 0
+        self._own_copy: str | None = None
         self._save_before_step, self._has_stepped = save_before_step, False
         self.newest_checkpoint = _native.saved_path(self._number)
         """The one that this training saved last before a restart."""
@@ -87,6 +90,17 @@ class Training(_recovery.Saver):
     @property
     def must_stop(self) -> bool:
         return bool(self._stop_signal) or _recovery.state.purpose == "save"
+
+    def cannot_save(self) -> str | None:
+        return self._own_copy and f"each instance has its own {self._own_copy}; update it on all"
+
+    def compare(self, callbacks: Mapping[str, object], model: torch.nn.Module) -> None:
+        """Call it before `after_step`, with the script's own callbacks."""
+        # A replacement has made fewer steps than the others.
+        count = self._step + 1 if _recovery.state.number else self._steps_made + 1
+        is_due = consistency.is_due(count)
+        if is_due and callbacks and not _recovery.state.is_sharded:
+            self._own_copy = own_copy_of_weights(callbacks, model) or self._own_copy
 
     def on_regroup(self) -> None:
         self._has_stepped = False

@@ -16,7 +16,7 @@ from podrun import _phases, _recovery
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactStep, of_first
 from podrun._exact.script_code import is_of_framework
-from podrun._exact.script_state import ScriptState
+from podrun._exact.script_state import ScriptState, by_class
 from podrun._exact.sizes import Sizes
 from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.lightning import Placeholder, package_of
@@ -300,6 +300,7 @@ class Fit:
         trainer = self._trainer
         assert self._resume
         self._resume.script.note_modes()
+        self._training.compare(by_class(trainer.callbacks), trainer.lightning_module)
         wishes = [trainer.should_stop]
         (trainer.should_stop,) = self._training.after_step(trainer.global_step, wishes)
         validated = self._validated()

@@ -225,6 +225,8 @@ class Run(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
         """A callback that goes by the clock, or runs on one instance, must decide for all."""
+        own = (one for one in self._trainer.callback_handler.callbacks if one is not self)
+        self._training.compare(by_class(own), self._trainer.model)
         names = [f"should_{one}" for one in _WISHES]
         agreed = self._training.after_step(state.global_step, [vars(control)[one] for one in names])
         vars(control).update(zip(names, agreed, strict=True))
