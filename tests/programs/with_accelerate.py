@@ -442,6 +442,32 @@ def refused_lowest():
             lowest = loss.item()
 
 
+def with_own_sampler():
+    class Shuffling:
+        def __init__(self):
+            self.random = random.Random(0)
+
+        def __len__(self):
+            return 46
+
+        def __iter__(self):
+            return iter(self.random.sample(range(46), 46))
+
+    def orders(first_epoch):
+        accelerator, model, seen = new(), net(), []
+        optimizer = torch.optim.SGD(model.parameters())
+        loader = DataLoader(range(46), 4, sampler=Shuffling())
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        for _epoch in range(first_epoch, 3):
+            for numbers in loader:
+                accelerator.backward(sum(one.sum() for one in model.parameters()))
+                optimizer.step()
+                seen.extend(numbers.tolist())
+        return seen
+
+    return orders(0)[92:] == orders(2) != orders(0)[:46]
+
+
 def padded():
     accelerator, rows = new(), []
     data = [torch.ones(1 + at // 2) for at in range(14)]

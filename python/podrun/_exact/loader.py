@@ -21,10 +21,12 @@ import podrun
 from podrun import _exchange, _native, _recovery
 from podrun._data.position import Position
 from podrun._exact.loop_code import loops_over
-from podrun._exact.script_code import depends_on_its_calls, may_change
+from podrun._exact.script_code import depends_on_its_calls, is_of_script, may_change
 from podrun._patches.cpython import module_of
 from podrun._training import messages
 from podrun._training.batch import Batch
+from podrun._values.attributes import summarize
+from podrun._values.encoding import attributes_of
 from podrun.torch._loader import Loader
 from podrun.torch._reachable import is_of_program
 
@@ -71,6 +73,13 @@ def is_shuffled(loader: DataLoader[Any]) -> bool:
         return False
     sampler = loader.sampler if loader.batch_sampler is None else _inner(loader.batch_sampler)
     return not isinstance(sampler, SequentialSampler)
+
+
+def sampler_state(loader: DataLoader[Any]) -> list[str]:
+    """Summarizes the attributes of the script's own samplers."""
+    samplers = loader.sampler, loader.batch_sampler, _inner(loader.batch_sampler)
+    own = (one for one in samplers if is_of_script(type(one)))
+    return [summarize(value) for one in own for value in attributes_of(one).values()]
 
 
 def seed_of_script(number: int = 0) -> int:
@@ -127,6 +136,14 @@ class StockLoader(Loader):
     def key_by_number(self) -> None:
         """Keys random draws by a batch's number in the epoch, so that `count` does not matter."""
         self._source.numbered_steps = self.count
+
+    def draw_epochs_before(self, epoch: int) -> None:
+        """For a resume that has no saved state of a sampler which counts its passes, or draws."""
+        for earlier in range(epoch):
+            before = sampler_state(self.original)
+            self._source.read(earlier, 0)
+            if sampler_state(self.original) == before:
+                return
 
     def read(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
         # Otherwise an epoch's order would depend on where the run was resumed.

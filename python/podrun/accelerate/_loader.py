@@ -118,6 +118,9 @@ class PreparedLoader(loaders.StandIn):
         if not data.is_trained:
             _schedulers.watch_unprepared(script)
             self._checkpoints.warn_unless_resumed()
+            # A script may have restored its sampler itself.
+            if (state := data.first_sampler_state) and state == loaders.sampler_state(data.loader):
+                source.draw_epochs_before(epoch)
         script.training.rule_out_resizes()
         found = self._reachable(cpython.loop_frame()).generators
         carried = Carried(cpython.loop_frame(), self, sizes, accelerator.device)

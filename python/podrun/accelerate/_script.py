@@ -34,6 +34,7 @@ class Data:
 
     loader: DataLoader[Any]
     seed: int
+    first_sampler_state: list[str]
     epoch: int = 0
     is_trained: bool = False
     was_in_training_mode: bool = False
@@ -121,7 +122,8 @@ class Script:
 
     def add(self, loader: DataLoader[Any]) -> Data:
         _prepared.add(loader)
-        self.data.append(Data(loader, loaders.seed_of_script(len(self.data))))
+        seed = loaders.seed_of_script(len(self.data))
+        self.data.append(Data(loader, seed, loaders.sampler_state(loader)))
         return self.data[-1]
 
     def main_data(self) -> Data | None:
