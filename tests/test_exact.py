@@ -10,9 +10,9 @@ PROGRAMS = Path(__file__).parent / "programs"
 EXACT = "podrun run --no-tags --exact --global-batch-size 20"
 SCENARIOS = {
     "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables "
-    "stopped_by_one prompt_encoder own_mean",
+    "stopped_by_one prompt_encoder own_mean counted_predictions",
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
-    "stream under_other_names",
+    "stream under_other_names flushed",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
     "sums_beside_a_gather short_last_step stream padded triggered",
 }
@@ -33,6 +33,7 @@ REFUSALS = {
         "average": "`self.num_trained` from its",
         "average_in_place": "`self.centre` from its",
         "comparison": "`self.worst` from its",
+        "flush": "empties `self.seen` once that is long enough",
         "combined": "share out a CombinedLoader",
     },
     "accelerate": {

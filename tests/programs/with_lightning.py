@@ -346,6 +346,45 @@ def under_other_names():
     return whole
 
 
+def flushed():
+    """A writer saves its buffer once that is long enough, in files that it counts."""
+
+    class Writer(pl.callbacks.BasePredictionWriter):
+        def __init__(self):
+            super().__init__("batch")
+            self.buffer, self.count = [], 0
+
+        def flush(self, trainer):
+            torch.save(self.buffer, f"{folder}/{self.count}_{trainer.global_rank}.pt")
+            self.count += 1
+            self.buffer.clear()
+
+        def write_on_batch_end(self, trainer, module, prediction, indices, *_):
+            self.buffer += indices
+            if len(self.buffer) >= 9:
+                self.flush(trainer)
+
+        def on_predict_end(self, trainer, module):
+            self.flush(trainer)
+
+    os.makedirs(folder := f"output/flushed_{os.environ.get('WORLD_SIZE')}", exist_ok=True)
+    (trainer := trainer_for("flushed", callbacks=[Writer()])).predict(Classifier(), loaders()[1])
+    trainer.strategy.barrier()
+    files = map(torch.load, sorted(Path(folder).iterdir()))
+    assert [at for file in files for at in file] == [*range(17)]
+
+
+def refused_flush():
+    class Flushing(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.seen.append(batch_idx)
+            if len(self.seen) > 3:
+                self.seen = []
+            return super().training_step(batch, batch_idx)
+
+    outcome(trainer_for("flush"), Flushing(), *loaders())
+
+
 def refused_comparison():
     class Worst(Classifier):
         worst = 0.0

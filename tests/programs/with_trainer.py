@@ -395,6 +395,23 @@ def resumable(name="resumable", checkpoint=None, seed=42, epochs=3, **more):
     return digest(trainer.model, lines, last["train_loss"])
 
 
+def counted_predictions():
+    """Each batch of an evaluation sees the count of those before it."""
+
+    class Counting(Trainer):
+        count = 0
+
+        def prediction_step(self, *given, **options):
+            self.numbers.append(self.count)
+            self.count += 1
+            return super().prediction_step(*given, **options)
+
+    (trainer := language("counted", kind=Counting)).numbers = []
+    loss = trainer.evaluate()["eval_loss"]
+    assert trainer.numbers == [*range(6)]
+    return loss
+
+
 def with_drop_last():
     """Its sampler lies inside a batch sampler, and must still learn the epoch."""
 

@@ -74,6 +74,7 @@ class Updates:
     extremes: set[str] = field(default_factory=set)
     """Those that keep a maximum or a minimum."""
     compared: set[str] = field(default_factory=set)
+    measured: set[str] = field(default_factory=set)
     others: set[str] = field(default_factory=set)
     inside: set[str] = field(default_factory=set)
     """The attributes of the objects in them that it adds to, as in `self.totals.loss += x`."""

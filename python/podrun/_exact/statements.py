@@ -11,15 +11,19 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from podrun.torch._reachable import parts_of
 
-How: TypeAlias = Literal["added", "appended", "written", "extremes", "compared", "others"]
-"""`compared` is `if value > best: best = value`, and `others` all else that reads the old value."""
+How: TypeAlias = Literal[
+    "added", "appended", "written", "extremes", "compared", "measured", "others"
+]
+"""`compared` is `if value > best: best = value`, and `measured` is `if len(buffer) >= 8`.
+`others` is any other change that follows from the old value.
+"""
 Statement: TypeAlias = list[dis.Instruction]
 Start: TypeAlias = tuple[int | None, int | None]
 
 _LOADS = {f"STORE_{place}": f"LOAD_{place}" for place in ("ATTR", "GLOBAL", "DEREF")}
 _ENDS = ("STORE_", "POP_", "RETURN_", "RESUME", "JUMP_BACKWARD", "NOP")
 _OF_HEAPS = ("heappush", "heappop", "heappushpop", "heapreplace")
-_ORDERS = ("<", "<=", ">", ">=")
+_ORDERS = {"<", "<=", ">", ">="}
 _BY_KEY = ("STORE_SUBSCR", "STORE_SLICE")
 _METHODS: dict[How, str] = {
     "added": "add_ sub_ index_add_ scatter_add_",
@@ -47,8 +51,11 @@ def targets_in(code: CodeType) -> list[Target]:
         found += [one for _, one in _targets(statement)]
         stored = {(_LOADS[one.opname], one.argval) for one in statement if one.opname in _LOADS}
         found += [Target([one], "compared") for one in stored & compared]
-        if any(one.opname == "COMPARE_OP" and one.argval in _ORDERS for one in statement):
-            compared.update((one.opname, one.argval) for one in _loads(statement))
+        signs = {one.argval for one in statement if one.opname == "COMPARE_OP"}
+        loaded = [(one.opname, one.argval) for one in _loads(statement)]
+        compared.update(loaded if signs & _ORDERS else ())
+        if signs and ("LOAD_GLOBAL", "len") in loaded:
+            found += [Target([one], "measured") for one in loaded]
     return found
 
 

@@ -172,7 +172,9 @@ class Watch:
             yield from self._at(key, self._of_new(key, entries[key]))
         for key, old in self._held.items():
             new = entries.get(key, old)
-            if key in self._copies and new is self._copies[key]:
+            if self._is_flushed(key, new):
+                yield from self._at(key, ("refill" if new is old else "set", []))
+            elif key in self._copies and new is self._copies[key]:
                 entries[key] = old
                 yield from self._at(key, self._of_copy(key, old, new))
             elif new is not old:
@@ -233,6 +235,18 @@ class Watch:
             return None
         self._entries[key] = old
         return "set", new
+
+    def _is_flushed(self, key: Any, new: Any) -> bool:
+        """Whether it is a buffer that has been emptied because it was long enough."""
+        was_filled = type(self._held[key]) is list and self._before.get(key, [0])[0]
+        is_empty = type(new) is list and not new
+        is_flushed = was_filled and is_empty and self._name(key) in self._updates.measured
+        if is_flushed and not self._is_in_order:
+            raise podrun.Error(
+                f"a micro-batch empties `{self._shown(key)}` once that is long enough, and does "
+                "not see what the step's others append; do that between steps"
+            )
+        return bool(is_flushed)
 
     def _of_copy(self, key: Any, old: Any, new: Any) -> tuple[Kind, Any] | None:
         if isinstance(new, _Appends):

@@ -84,7 +84,9 @@ class Loop:
     def _new_evaluation(self) -> ExactEvaluation:
         name = self._stage
         hooks = f"{name}_step", f"on_{name}_batch_start", f"on_{name}_batch_end"
-        return self._context.model().evaluation(hooks)
+        return self._context.model().evaluation(
+            [*hooks, *["write_on_batch_end"] * self._is_predicting]
+        )
 
     def _turn(
         self, original: Callable[..., None], turn: _Turn, number: int, loader: int, iterator: None

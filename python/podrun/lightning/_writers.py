@@ -15,7 +15,7 @@ from unittest.mock import patch
 import podrun
 from podrun import _native, _recovery
 from podrun._exact.collected import Appended
-from podrun._exact.script_code import is_of_framework
+from podrun._exact.script_code import is_of_framework, is_of_script
 from podrun._training import consistency
 
 _WRITER = "write_on_epoch_end"
@@ -41,7 +41,7 @@ def given_shares(trainer: Any, stage: str, appended: Sequence[Appended]) -> Iter
 
 def _writes_by_rank(hook: Any, is_writer: bool) -> bool:
     """One that first tests its rank, gathers, or logs what it has, expects to have everything."""
-    used = [*dis.get_instructions(inspect.unwrap(hook))]
+    used = [*_instructions(hook)]
     names = {
         one.argval for one in used if isinstance(one.argval, str) and "CONST" not in one.opname
     }
@@ -60,6 +60,16 @@ def _writes_by_rank(hook: Any, is_writer: bool) -> bool:
             if "STORE_FAST" not in after and not beside & _MESSAGES:
                 return is_writer or any(map(_WRITES.search, names))
     return False
+
+
+def _instructions(hook: Any) -> Iterator[dis.Instruction]:
+    """Has those of the script's methods that it calls, at their places."""
+    kind = type(getattr(hook, "__self__", None))
+    for one in dis.get_instructions(inspect.unwrap(hook)):
+        yield one
+        called = getattr(kind, str(one.argval), None)
+        if inspect.isfunction(called) and is_of_script(called):
+            yield from dis.get_instructions(inspect.unwrap(called))
 
 
 def _line(one: dis.Instruction) -> int | None:
@@ -81,15 +91,16 @@ def _with_shares(appended: Sequence[Appended]) -> Iterator[None]:
         return sum(length for part in parts for one, length in part if one is items)
 
     for key, items in lists.items():
-        # An earlier hook may have emptied it.
-        if (start := len(items) - count(items, appended)) >= 0:
-            first = start + count(items, appended[: own.start])
-            items[:] = items[first if own.start else 0 : first + count(items, appended[own])]
-            lengths[key] = len(items)
+        # The script may have emptied it on the way, so its end is what counts.
+        first, end = (
+            max(len(items) - count(items, appended[at:]), 0) for at in (own.start, own.stop)
+        )
+        items[:] = items[first if own.start else 0 : end]
+        lengths[key] = len(items)
     yield
     # All instances must hold the same again, also one whose share was empty.
     for key, items in lists.items():
-        is_emptied = len(items) < lengths.get(key, 0)
+        is_emptied = len(items) < lengths[key]
         is_emptied = _recovery.repeat(functools.partial(_on_any_instance, is_emptied))
         items[:] = [] if is_emptied else wholes[key]
 

@@ -63,7 +63,7 @@ class _Results(loaders.StandIn):
         )
         is_usual = type(trainer).evaluation_loop is transformers.Trainer.evaluation_loop
         self._needs_inputs = "inputs" in trainer.args.include_for_metrics or not is_usual
-        self._evaluation = context.model.evaluation()
+        self._evaluation = context.model.evaluation(("prediction_step", "compute_loss"))
         self._batch: Batch | None = None
         self._results = deque[Any]()
         self.end_of_dataloader, self.remainder = False, -1
@@ -104,13 +104,18 @@ class _Results(loaders.StandIn):
                 logits = self._preprocess(logits, labels)
             return loss, logits, labels
 
-        def results(batch: Batch) -> list[Any]:
+        def results(batch: Batch, indices: range) -> list[Any]:
             for micro_batch in batch._micro_batches.values():
-                self._evaluation.compute(micro_batch, predict)
+                if micro_batch.index in indices:
+                    self._evaluation.compute(micro_batch, predict)
             return self._evaluation.share(batch)
 
         if batch := self._batch:
-            self._batch = None
-            self._results = deque(_recovery.on_batch(batch, functools.partial(results, batch)))
+            self._batch, count = None, self._loader.count
+            size = 1 if self._evaluation.mode == "in order" else count
+            for indices in (range(first, first + size) for first in range(0, count, size)):
+                self._results += _recovery.on_batch(
+                    batch, functools.partial(results, batch, indices)
+                )
             self._context.after_micro_batches()
         return self._results.popleft()
