@@ -137,7 +137,8 @@ class Watch:
         return is_shared or self._is_added(key) or name in updates.added
 
     def _is_too_large(self, key: Any, array: Any) -> bool:
-        return self._name(key) in self._updates.tables and math.prod(array.shape) > _MAX_TABLE
+        is_table = self._name(key) in self._updates.tables and not self._is_added(key)
+        return is_table and math.prod(array.shape) > _MAX_TABLE
 
     def _note(self, key: Any, one: Any) -> None:
         if isinstance(one, Tensor | np.ndarray) and self._is_too_large(key, one):
