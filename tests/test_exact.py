@@ -12,7 +12,7 @@ SCENARIOS = {
     "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables "
     "stopped_by_one prompt_encoder own_mean counted_predictions",
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
-    "stream under_other_names flushed",
+    "stream under_other_names flushed in_pandas searched",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
     "sums_beside_a_gather short_last_step stream padded triggered",
 }

@@ -374,6 +374,40 @@ def flushed():
     assert [at for file in files for at in file] == [*range(17)]
 
 
+def in_pandas():
+    import pandas
+
+    class Keeping(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.rows, self.sizes = pandas.DataFrame(), pandas.DataFrame({"size": []}, dtype="int8")
+
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            rows = pandas.DataFrame({"output": self.net(batch[0])[:, 0].numpy(force=True)})
+            self.rows = pandas.concat([self.rows, rows])
+            self.sizes.loc[len(self.sizes)] = [len(rows)]
+
+    def train(name, checkpoint=None):
+        saving = pl.callbacks.ModelCheckpoint(f"output/{name}", every_n_train_steps=4)
+        own = {"callbacks": [saving], "enable_checkpointing": True, "num_sanity_val_steps": 0}
+        trainer_for(name, **own).fit(module := Keeping(), *loaders(), ckpt_path=checkpoint)
+        assert len(module.rows) == module.sizes["size"].sum() == 2 * 17
+        return module.rows, saving.best_model_path
+
+    whole, checkpoint = train(f"pandas_{os.environ.get('WORLD_SIZE')}")
+    assert train("pandas_again", checkpoint)[0].equals(whole)
+    return digest(whole["output"].tolist())
+
+
+def searched():
+    (module := Classifier()).lr = 0.1
+    trainer = trainer_for("search")
+    found = pl.tuner.Tuner(trainer).lr_find(module, *loaders(), num_training=4, update_attr=False)
+    assert len(found.results["loss"]) == 4
+    return digest(found.results["loss"], outcome(trainer, module, *loaders()))
+
+
 def refused_flush():
     class Flushing(Classifier):
         def training_step(self, batch, batch_idx):

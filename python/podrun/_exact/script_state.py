@@ -17,6 +17,7 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 import podrun
+from podrun._exact import pandas_values
 from podrun._exact.first_instance import FirstInstance
 from podrun._exact.loader import StockLoader, is_keyed
 from podrun._exact.script_code import held_objects, is_of_framework, is_of_script, may_change
@@ -94,6 +95,7 @@ class ScriptState:
             key: one for key, one in present.items() if _summary(one) != self._first.get(key)
         }
         kept = {key: one for key, one in changed.items() if not self._is_cache(key, one)}
+        kept = {key: pandas_values.to_plain(one) for key, one in kept.items()}
         kept = {key: one for key, one in kept.items() if _fingerprint(one)}
         # A flag may say that a file or a client has been opened, which a new process must do again.
         opened = {key.rpartition(":")[0] for key in changed.keys() - kept.keys()}
@@ -145,7 +147,8 @@ class ScriptState:
                 entries = _entries(owners[owner])
                 if entries is self._variables and not self._variables.knows(name):
                     continue
-                entries[name] = decoder.decode(nodes[key], entries.get(name), key)
+                old = None if pandas_values.is_pandas(entries.get(name)) else entries.get(name)
+                entries[name] = pandas_values.from_plain(decoder.decode(nodes[key], old, key))
                 given = self._first_settings.get(key, {})
                 for setting in given.keys() & unchanged.get(key, ()):
                     _fields(entries[name])[setting] = given[setting]
@@ -309,6 +312,8 @@ def _is_saved_elsewhere(value: Any, of_model: set[int]) -> bool:
 
 
 def _summary(value: Any) -> str:
+    if pandas_values.is_pandas(value):
+        return pandas_values.summary(value)
     is_long = isinstance(value, attributes.CONTAINERS) and len(value) > _MAX_LEN
     return (None if is_long else _fingerprint(value)) or attributes.summarize(value)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import podrun
+from podrun._exact.pandas_values import is_pandas
 from podrun._exact.script_code import Updates
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
 from podrun._training import messages
@@ -105,6 +106,8 @@ class Watch:
                 self.below[*path, key] = scope._replace(entries=one)
             elif isinstance(one, list | set | deque | Tensor | np.ndarray):
                 self._note(key, one)
+            elif self._is_top and self._is_changed(key) and is_pandas(one):
+                self._copies[key] = one.copy()
         entries.update(self._copies)
 
     def _held_of_large(self) -> dict[Any, Any]:
@@ -195,8 +198,8 @@ class Watch:
         # A counter's `update` adds.
         return is_added or (type(self._entries) is Counter and name not in self._updates.written)
 
-    def _check_independent(self, key: Any, is_compared: bool = False) -> None:
-        if (is_compared or self._name(key) in self._updates.others) and not self._is_in_order:
+    def _check_independent(self, key: Any, follows_old: bool = False) -> None:
+        if (follows_old or self._name(key) in self._updates.others) and not self._is_in_order:
             raise podrun.Error(
                 f"each micro-batch computes `{self._shown(key)}` from its old value, which would "
                 "follow the layout; use `+=` on that name for a sum, assign `max(old, new)`, "
@@ -230,7 +233,7 @@ class Watch:
             self._entries[key] = old
             return "max" if new > old else "min", new
         if self._is_top and key in self._updates.compared and isinstance(new, float | Tensor):
-            self._check_independent(key, is_compared=self._shares_assignments)
+            self._check_independent(key, follows_old=self._shares_assignments)
         is_first = old is None or self._name(key) in self._updates.others
         if not ((self._shares_assignments or self._is_table) and _is_plain(new, is_first)):
             return None
@@ -252,6 +255,11 @@ class Watch:
     def _of_copy(self, key: Any, old: Any, new: Any) -> tuple[Kind, Any] | None:
         if isinstance(new, _Appends):
             return self._of_deque(key, old, new)
+        if is_pandas(new):
+            if new.equals(old):
+                return None
+            self._check_independent(key, follows_old=True)
+            return "set", new
         # A NaN that was there before is no change.
         differs = (new != old) & ((new == new) | (old == old))
         if not differs.any():
@@ -325,6 +333,8 @@ def _are_same(first: Any, second: Any) -> bool:
 
 def _is_plain(value: object, is_first: bool) -> bool:
     """A tensor with a graph is scratch space at any size, and a key may be an `id`."""
+    if is_pandas(value):
+        return True
     if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
         return False
     leaves = [one for one in tree_leaves(value) if one is not None]

@@ -169,7 +169,8 @@ class _Reader:
                 body.sums[name] = target
         elif kind == "item":
             keys = {*places_in(target)} & {*self._data, *body.counters, body.index}
-            if has_data and keys - {name} and not tests:
+            is_new_row = "len" in places_in(target)
+            if has_data and (is_new_row or keys - {name}) and not tests:
                 body.note_own(name, line)
         elif kind == "list" and is_joinable and not self._is_divided_by_turns(name):
             body.sums[name] = target

@@ -166,18 +166,22 @@ class Fit:
         self._saved = self._saved or loaded
         self._reloads.set_up(name, original, self._saved)
 
+    def _new_script_state(self) -> ScriptState:
+        return script_state(self._trainer, lambda: getattr(self.steps, "loader", None))
+
     def _check_sanity(self, original: Callable[[], None]) -> None:
         """A resume leaves it out, so what it changes belongs into the checkpoints."""
         if self.steps is None:
             return original()
-        self._script = script_state(self._trainer, lambda: getattr(self.steps, "loader", None))
+        self._script = self._new_script_state()
         if not self._saved:
             original()
         elif self._trainer.enable_validation and self._trainer.num_sanity_val_steps:
             self._reloads.make_first_for_validation()
 
     def _begin(self, original: Callable[[], None]) -> None:
-        assert self._script
+        # The `Tuner` trains before the sanity check.
+        self._script = self._script or self._new_script_state()
         self._resume = Resume(self._trainer, self._saved, self._script)
         self._script.note_numbers()
         original()

@@ -32,8 +32,9 @@ def given_shares(trainer: Any, stage: str, appended: Sequence[Appended]) -> Iter
     with ExitStack() as stack:
         for owner in (trainer.lightning_module, *trainer.callbacks):
             for name in names:
-                hook = getattr(owner, name, None)
-                if hook and not is_of_framework(hook) and _writes_by_rank(hook, name == _WRITER):
+                hook: Any = getattr(owner, name, None)
+                is_own = hasattr(hook, "__code__") and not is_of_framework(hook)
+                if is_own and _writes_by_rank(hook, name == _WRITER):
                     hook = functools.partial(_write, hook) if name == _WRITER else hook
                     stack.enter_context(patch.object(owner, name, _with_shares(appended)(hook)))
         yield
@@ -46,7 +47,7 @@ def _writes_by_rank(hook: Any, is_writer: bool) -> bool:
         one.argval for one in used if isinstance(one.argval, str) and "CONST" not in one.opname
     }
     logs_own = names & _LOGS and not any(map(_READS.search, names))
-    is_of_first = "rank_zero_only" in inspect.getclosurevars(hook).globals
+    is_of_first = "rank_zero_only" in hook.__code__.co_names
     if is_of_first or logs_own or "all_gather" in names:
         return False
     for at, one in enumerate(used):
