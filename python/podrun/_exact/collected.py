@@ -76,10 +76,11 @@ class Collected:
         scopes[VARIABLES] = self._scope(self._variables, self._variables.updates)
         outer = [one.updates for one in scopes.values()]
         written = {name for one in outer for name in one.written | one.written_inside}
+        inside = {name for one in outer for name in one.inside}
         helpers = {path: (one, set[str]()) for path, one in self._submodules.items()}
         for path, one in self.data.items():
             if hasattr(one, "__dict__"):
-                helpers[path] = one, {name for updates in outer for name in updates.inside}
+                helpers[path] = one, inside
         seen = {*map(id, (*self._owners.values(), *self.data.values()))}
         for name, (entries, updates, _) in scopes.items():
             for path, one in held_objects(name, entries):

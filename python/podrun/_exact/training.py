@@ -99,7 +99,8 @@ class Training(_recovery.Saver):
         # A replacement has made fewer steps than the others.
         count = self._step + 1 if _recovery.state.number else self._steps_made + 1
         is_due = consistency.is_due(count)
-        if is_due and callbacks and not _recovery.state.is_sharded:
+        may_have_survivors = podrun.init().num_instances > 1 and not _recovery.state.is_sharded
+        if is_due and callbacks and may_have_survivors:
             self._own_copy = own_copy_of_weights(callbacks, model) or self._own_copy
 
     def on_regroup(self) -> None:

@@ -107,10 +107,8 @@ def grows_with_batch(term: ast.expr, loop: ast.stmt) -> bool:
             ):
                 return grows(holder)
             case ast.Name() | ast.Attribute() | ast.Subscript():
-                name, above = (
-                    ast.unparse(one),
-                    filter(lambda it: _is_above(it.value, one), assignments),
-                )
+                name = ast.unparse(one)
+                above = (it for it in assignments if _is_above(it.value, one))
                 own = [it for it in above if name in map(_first_of, it.targets)]
                 return grows(own[-1].value) if own else name.endswith("batch_size")
         return False

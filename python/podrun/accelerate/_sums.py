@@ -124,12 +124,15 @@ class Sum:
                 if self._place.get() is stand_in:
                     self._place.set(self._shown)
 
+    def _joined(self) -> list[Any]:
+        return of_all_micro_batches(self._terms, self._device)
+
     def _with(self, term: Any) -> Any:
         return self._shown + term
 
     def _with_all(self, span: int) -> Any:
         """A whole number stays one if it can."""
-        terms = of_all_micro_batches(self._terms, self._device)
+        terms = self._joined()
         if (share := self._share or Fraction(span, len(terms))) == 1:
             return functools.reduce(operator.add, terms, self._before)
         total, count = functools.reduce(operator.add, terms) * share.numerator, share.denominator
@@ -152,9 +155,7 @@ class _Items(Sum):
     def _with_all(self, span: int) -> Any:
         for _ in range(min(self._num_own, len(self._shown))):
             self._shown.pop()
-        return self._with(
-            [one for items in of_all_micro_batches(self._terms, self._device) for one in items]
-        )
+        return self._with([one for items in self._joined() for one in items])
 
 
 class _Meter(Sum):
@@ -175,7 +176,7 @@ class _Meter(Sum):
 
     def _with_all(self, span: int) -> Any:
         vars(self._shown).update(self._state)
-        for term in of_all_micro_batches(self._terms, self._device):
+        for term in self._joined():
             self._with(term)
         return self._shown
 

@@ -11,11 +11,14 @@ def place_of(trainer: Any) -> dict[str, bool]:
     """Returns what the counts do not tell."""
     epochs = trainer.fit_loop.epoch_loop
     batches = epochs.batch_progress.current
-    is_at_limit = 0 <= trainer.max_steps <= trainer.global_step
     return {
         "lacks_validation": batches.completed < batches.processed,
-        "is_cut_short": is_at_limit and not epochs._num_ready_batches_reached(),
+        "is_cut_short": _is_at_limit(trainer) and not epochs._num_ready_batches_reached(),
     }
+
+
+def _is_at_limit(trainer: Any) -> bool:
+    return bool(0 <= trainer.max_steps <= trainer.global_step)
 
 
 def settle(trainer: Any, place: dict[str, bool]) -> bool:
@@ -23,7 +26,7 @@ def settle(trainer: Any, place: dict[str, bool]) -> bool:
     loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
     now = loop.epoch_progress.current
     # With a higher `max_steps`, the epoch that the limit has ended goes on.
-    is_reopened = place["is_cut_short"] and not 0 <= trainer.max_steps <= trainer.global_step
+    is_reopened = place["is_cut_short"] and not _is_at_limit(trainer)
     is_open = bool(now.started > now.processed or is_reopened)
     for counts in (now, loop.epoch_progress.total):
         counts.ready = counts.started
