@@ -3,6 +3,7 @@
 import argparse
 import heapq
 import importlib
+import io
 import os
 import random
 from collections import Counter, deque
@@ -381,23 +382,26 @@ def in_pandas():
         def __init__(self):
             super().__init__()
             self.rows, self.sizes = pandas.DataFrame(), pandas.DataFrame({"size": []}, dtype="int8")
+            self.text, self.errors = io.StringIO(), []
 
         def validation_step(self, batch, batch_idx):
             super().validation_step(batch, batch_idx)
             rows = pandas.DataFrame({"output": self.net(batch[0])[:, 0].numpy(force=True)})
-            self.rows = pandas.concat([self.rows, rows])
+            self.rows = pandas.concat([self.rows, rows.assign(day=pandas.Timestamp(2020, 1, 2))])
             self.sizes.loc[len(self.sizes)] = [len(rows)]
+            print(batch_idx, file=self.text)
+            self.errors.append(ValueError(batch_idx))
 
     def train(name, checkpoint=None):
         saving = pl.callbacks.ModelCheckpoint(f"output/{name}", every_n_train_steps=4)
         own = {"callbacks": [saving], "enable_checkpointing": True, "num_sanity_val_steps": 0}
         trainer_for(name, **own).fit(module := Keeping(), *loaders(), ckpt_path=checkpoint)
         assert len(module.rows) == module.sizes["size"].sum() == 2 * 17
-        return module.rows, saving.best_model_path
+        return module.rows, saving.best_model_path, module.text.getvalue()
 
-    whole, checkpoint = train(f"pandas_{os.environ.get('WORLD_SIZE')}")
+    whole, checkpoint, text = train(f"pandas_{os.environ.get('WORLD_SIZE')}")
     assert train("pandas_again", checkpoint)[0].equals(whole)
-    return digest(whole["output"].tolist())
+    return digest(whole["output"].tolist(), text)
 
 
 def searched():

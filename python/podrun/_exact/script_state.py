@@ -17,14 +17,13 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 import podrun
-from podrun._exact import pandas_values
 from podrun._exact.first_instance import FirstInstance
 from podrun._exact.loader import StockLoader, is_keyed
 from podrun._exact.script_code import held_objects, is_of_framework, is_of_script, may_change
 from podrun._exact.variables import Variables
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
 from podrun._patches.torchmetrics import MetricMerger
-from podrun._training import generators
+from podrun._training import generators, messages
 from podrun._values import attributes, encoding, kinds
 from podrun._values.decoding import Decoder
 from podrun.torch._loop_guard import metrics_of
@@ -57,6 +56,7 @@ class ScriptState:
         self._first_flags = self._flags()
         self._modes: dict[str, bool] = {}
         self._before_hooks = self._first
+        self._after_hooks: dict[str, str] = {}
         self._first_instance = FirstInstance(next(model.parameters()).device)
 
     def note_numbers(self) -> None:
@@ -69,6 +69,7 @@ class ScriptState:
     def begin(self) -> None:
         """Call it after those hooks. The numbers that they set, such as the time, are set anew."""
         self._first |= self._numbers().items() - self._before_hooks.items()
+        self._after_hooks = {key: attributes.summarize(it) for key, it in self._present().items()}
         self._first_flags = self._flags()
 
     def note_modes(self) -> None:
@@ -95,8 +96,7 @@ class ScriptState:
             key: one for key, one in present.items() if _summary(one) != self._first.get(key)
         }
         kept = {key: one for key, one in changed.items() if not self._is_cache(key, one)}
-        kept = {key: pandas_values.to_plain(one) for key, one in kept.items()}
-        kept = {key: one for key, one in kept.items() if _fingerprint(one)}
+        unsavable = {key: kept.pop(key) for key in [*kept] if not _fingerprint(kept[key])}
         # A flag may say that a file or a client has been opened, which a new process must do again.
         opened = {key.rpartition(":")[0] for key in changed.keys() - kept.keys()}
         values = {
@@ -107,6 +107,7 @@ class ScriptState:
         now = self._flags() | self._modes
         flags = {key: one for key, one in now.items() if one != self._first_flags.get(key, one)}
         parts: dict[str, Any] = {"values": values, "flags": flags}
+        parts["lost"] = [key for key, one in unsavable.items() if self._is_lost(key, one)]
         parts["pruned"] = {} if is_for_loader else dict(self._pruned())
         parts["unchanged"] = {
             key: [name for name, _ in self._first_settings[key].items() & _settings(one).items()]
@@ -147,8 +148,7 @@ class ScriptState:
                 entries = _entries(owners[owner])
                 if entries is self._variables and not self._variables.knows(name):
                     continue
-                old = None if pandas_values.is_pandas(entries.get(name)) else entries.get(name)
-                entries[name] = pandas_values.from_plain(decoder.decode(nodes[key], old, key))
+                entries[name] = decoder.decode(nodes[key], entries.get(name), key)
                 given = self._first_settings.get(key, {})
                 for setting in given.keys() & unchanged.get(key, ()):
                     _fields(entries[name])[setting] = given[setting]
@@ -158,6 +158,12 @@ class ScriptState:
                     f"the checkpoint has the state of {owner.removesuffix('[None]')}, which this "
                     "run has not made yet; make it as the training starts"
                 )
+        for key in decoder.tree["lost"]:
+            messages.warn_now(
+                f"the saved run had changed {key.removeprefix('variables:').replace(':', '.')}, "
+                "which a checkpoint cannot hold, so that starts anew; keep numbers, text, arrays, "
+                "tensors or dataclasses in it"
+            )
         parameters = self._parameters()
         for key, flag in decoder.decode(decoder.tree["flags"]).items():
             owner, _, name = key.rpartition(":")
@@ -177,6 +183,12 @@ class ScriptState:
         if id(value) != self._first_ids.get(key) or not isinstance(value, attributes.CONTAINERS):
             return False
         return len(value) > _MAX_LEN or any(map(kinds.is_array, tree_leaves(value)))
+
+    def _is_lost(self, key: str, unsavable: Any) -> bool:
+        """A resumed script opens its files and makes its hooks again, but not its results."""
+        is_data = isinstance(unsavable, (*attributes.CONTAINERS, np.ndarray))
+        is_data = is_data or kinds.is_table(unsavable)
+        return is_data and attributes.summarize(unsavable) != self._after_hooks.get(key)
 
     def _pruned(self) -> Iterator[tuple[str, list[Any]]]:
         """Lightning saves only the product of such a weight and its mask."""
@@ -312,9 +324,8 @@ def _is_saved_elsewhere(value: Any, of_model: set[int]) -> bool:
 
 
 def _summary(value: Any) -> str:
-    if pandas_values.is_pandas(value):
-        return pandas_values.summary(value)
-    is_long = isinstance(value, attributes.CONTAINERS) and len(value) > _MAX_LEN
+    has_length = isinstance(value, attributes.CONTAINERS) or kinds.is_table(value)
+    is_long = has_length and len(value) > _MAX_LEN
     return (None if is_long else _fingerprint(value)) or attributes.summarize(value)
 
 

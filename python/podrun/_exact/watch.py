@@ -1,6 +1,7 @@
 """Finds what a micro-batch has changed in a script's attributes or variables, and undoes that."""
 
 import copy
+import io
 import math
 import operator
 from collections import Counter, deque
@@ -14,10 +15,10 @@ import torch
 from torch import Tensor
 
 import podrun
-from podrun._exact.pandas_values import is_pandas
 from podrun._exact.script_code import Updates
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
 from podrun._training import messages
+from podrun._values import kinds
 
 # In a larger dictionary or list, only new items are noticed, unless the code changes others.
 _MAX_LEN = 64
@@ -49,7 +50,7 @@ class Scope(NamedTuple):
 def apply(entries: Any, key: Any, kind: Kind, value: Any) -> None:
     is_there = isinstance(entries, list) or key in entries
     if kind == "extend" and is_there:
-        entries[key].extend(value)
+        (entries[key].write if isinstance(value, str) else entries[key].extend)(value)
     elif kind == "join":
         entries[key] |= value
     elif kind == "count":
@@ -106,7 +107,9 @@ class Watch:
                 self.below[*path, key] = scope._replace(entries=one)
             elif isinstance(one, list | set | deque | Tensor | np.ndarray):
                 self._note(key, one)
-            elif self._is_top and self._is_changed(key) and is_pandas(one):
+            elif type(one) is io.StringIO and not one.closed:
+                self._before[key] = one.tell()
+            elif self._is_top and self._is_changed(key) and kinds.is_table(one):
                 self._copies[key] = one.copy()
         entries.update(self._copies)
 
@@ -255,7 +258,7 @@ class Watch:
     def _of_copy(self, key: Any, old: Any, new: Any) -> tuple[Kind, Any] | None:
         if isinstance(new, _Appends):
             return self._of_deque(key, old, new)
-        if is_pandas(new):
+        if kinds.is_table(new):
             if new.equals(old):
                 return None
             self._check_independent(key, follows_old=True)
@@ -281,6 +284,8 @@ class Watch:
     def _of_container(self, key: Any, now: Any, before: Any) -> list[Change]:
         if isinstance(now, list):
             return self._of_list(key, now, *before)
+        if isinstance(now, io.StringIO):
+            return self._at(key, _taken_text(now, before))
         if isinstance(now, set):
             now -= (members := now - before)
             return self._at(key, ("join", members) if members else None)
@@ -327,13 +332,22 @@ def watches_of(scopes: Mapping[str, Scope], is_in_order: bool) -> list[Watch]:
     return [*found.values()]
 
 
+def _taken_text(buffer: io.StringIO, start: int) -> tuple[Kind, Any] | None:
+    if buffer.closed or buffer.tell() <= start:
+        return None
+    buffer.seek(start)
+    text = buffer.read()
+    buffer.truncate(buffer.seek(start))
+    return "extend", text
+
+
 def _are_same(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _is_plain(value: object, is_first: bool) -> bool:
     """A tensor with a graph is scratch space at any size, and a key may be an `id`."""
-    if is_pandas(value):
+    if kinds.is_table(value):
         return True
     if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
         return False

@@ -77,6 +77,8 @@ def summarize(value: Any, depth: int = _DEPTH) -> str:
         is_plain = not kinds.is_tensor(value) or encoding.is_savable(value)
         is_plain = is_plain and not sharded.own_slice(value)
         return f"{list(value.shape)} {checksums.sampled(value) if is_plain else ''}"
+    if kinds.is_table(value):
+        return f"{list(value.shape)} {checksums.of_table(value)}"
     if kinds.is_generator(value):
         return str(encoding.fingerprint(value))
     if isinstance(value, CONTAINERS):

@@ -56,6 +56,14 @@ def of_rows(array: Any) -> int:
     return whole(array if is_small else array[:: len(array) // _SAMPLED_ROWS | 1])
 
 
+def of_table(table: Any) -> int:
+    """Reads all of its numbers, and the text in some of its rows."""
+    columns = [table] if table.ndim == 1 else [column for _, column in table.items()]
+    arrays = [one.to_numpy() for one in columns if getattr(one.dtype, "kind", "") in "biuf"]
+    rows = table.iloc[:: len(table) // _SAMPLED_ROWS | 1]
+    return zlib.crc32(repr([[*map(of_rows, arrays)], rows.to_numpy().tolist()]).encode())
+
+
 def _elements(tensor: Any) -> Any:
     tensor = tensor.detach()
     if tensor.is_sparse:

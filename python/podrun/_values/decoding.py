@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from podrun import _native
-from podrun._values import encoding, kinds, sharded
+from podrun._values import encoding, kinds, sharded, tables
 
 _CHUNK_BYTES = 2**24
 _PLAIN: dict[str, Callable[[Any], Any]] = {
@@ -172,6 +172,9 @@ class Decoder:
         content = self.decode(node, None, path)
         is_same = OmegaConf.is_config(present) and OmegaConf.to_container(present) == content
         return present if is_same else OmegaConf.create(content, flags={"allow_objects": True})
+
+    def _table(self, content: list[Any], present: Any, path: str) -> Any:
+        return tables.built(self.decode(content[0], None, path), content[1])
 
     def _stateful(self, content: list[Any], present: Any, path: str) -> Any:
         if not kinds.is_stateful(present):

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from podrun._bytes import as_bytes
-from podrun._values import checksums, kinds, sharded
+from podrun._values import checksums, kinds, sharded, tables
 
 
 class Stored(NamedTuple):
@@ -147,6 +147,8 @@ class _Encoder:
         if kinds.is_instance(value, "omegaconf", "Container"):
             config = sys.modules["omegaconf"].OmegaConf.to_container(value)
             return {"$omegaconf": self.encode(config, path)}
+        if kinds.is_table(value):
+            return {"$table": [self.encode(tables.parts_of(value), path), value.ndim == 1]}
         if is_record(value):
             return {"$record": [class_name(type(value)), self._pairs(fields(value), path)]}
         if isinstance(value, Mapping):
@@ -316,6 +318,9 @@ def _leaf(value: Any, path: str) -> Any:
     for name, kind in TEXTS.items():
         if isinstance(value, kind):
             return {f"${name}": str(value)}
+    # It passes for a date, but has no text of one.
+    if kinds.is_instance(value, "pandas.api.typing", "NaTType"):
+        return None
     if isinstance(value, date):
         return {"$datetime" if isinstance(value, datetime) else "$date": value.isoformat()}
     if isinstance(value, timedelta):

@@ -19,6 +19,10 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value) or is_instance(value, "jax", "Array")
 
 
+def is_table(value: object) -> bool:
+    return is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series")
+
+
 def is_typed_key(value: Any) -> bool:
     return is_instance(value, "jax", "Array") and str(value.dtype).startswith("key<")
 
