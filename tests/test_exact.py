@@ -12,9 +12,9 @@ SCENARIOS = {
     "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables "
     "stopped_by_one prompt_encoder own_mean counted_predictions",
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
-    "stream under_other_names flushed in_pandas searched",
+    "stream under_other_names flushed in_pandas searched carrying",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
-    "sums_beside_a_gather short_last_step stream padded triggered",
+    "sums_beside_a_gather short_last_step stream padded triggered values_of_steps",
 }
 ALONE = {
     "trainer": "counting_collator with_drop_last",
@@ -34,6 +34,8 @@ REFUSALS = {
         "average_in_place": "`self.centre` from its",
         "comparison": "`self.worst` from its",
         "flush": "empties `self.seen` once that is long enough",
+        "freezing": "freezes or unfreezes a parameter",
+        "hidden_state": "`self.state` from its",
         "combined": "share out a CombinedLoader",
     },
     "accelerate": {
@@ -41,6 +43,9 @@ REFUSALS = {
         "counter": "`steps` counts the turns",
         "bound": "`itertools.islice(loader, 10)` counts the turns",
         "sums_by_key": "keeps in `totals[key]` what podrun cannot join",
+        "previous": "keeps data in `previous` for a later micro-batch",
+        "bank": "keeps data in `bank` for a later micro-batch",
+        "rate_beside_loss": "keeps a gradient, a rate or a weight in `rows`",
         "call": "changes `num_steps` in every turn",
         "without_source": "cannot read its source",
         "lowest": "sets `lowest` for some micro-batches only",

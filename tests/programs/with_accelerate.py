@@ -266,6 +266,69 @@ def carried_values():
     return digest(model, logged, meter.total)
 
 
+def prepared():
+    accelerator, model = new(), net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return accelerator, *accelerator.prepare(model, optimizer, DataLoader(Points(), 4))
+
+
+def norm_of(model):
+    return sum(one.grad.norm().item() for one in model.parameters() if one.grad is not None)
+
+
+def values_of_steps():
+    """Only a step's last turn has the gradients and the new rate. A sum may rise by 1 by chance."""
+    accelerator, model, optimizer, loader = prepared()
+    scheduler = accelerator.prepare(LambdaLR(optimizer.optimizer, lambda step: 1 / (1 + step)))
+    norms, rates, found, first = [], 0.0, 0, None
+    for points, labels in loader:
+        if first is None:
+            first = points
+        accelerator.backward(cross_entropy(model(points), labels))
+        norm = norm_of(model)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        norms.append(norm)
+        rates += scheduler.get_last_lr()[0]
+        found += int(labels.min() >= 0)
+    assert (len(norms), len({*norms}), found, min(norms) > 0) == (12, 3, 3, True), norms
+    # A later model's loader is neither the first nor shuffled.
+    optimizer = torch.optim.SGD((second := net()).parameters(), 0.1)
+    second, optimizer, loader = accelerator.prepare(second, optimizer, DataLoader(Points(), 4))
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(second(points), labels))
+        optimizer.step()
+        optimizer.zero_grad()
+    return digest(norms, rates, second)
+
+
+def refused_previous():
+    (accelerator, model, optimizer, loader), previous = prepared(), None
+    for points, labels in loader:
+        mixed = points if previous is None else points + previous.mean(0)
+        previous = points
+        accelerator.backward(cross_entropy(model(mixed), labels))
+        optimizer.step()
+
+
+def refused_bank():
+    (accelerator, model, optimizer, loader), bank = prepared(), []
+    for points, labels in loader:
+        bank.append(points)
+        mixed = points + torch.cat(bank).mean(0)
+        accelerator.backward(cross_entropy(model(mixed), labels))
+        optimizer.step()
+
+
+def refused_rate_beside_loss():
+    (accelerator, model, optimizer, loader), rows = prepared(), []
+    for points, labels in loader:
+        accelerator.backward(loss := cross_entropy(model(points), labels) * 1)
+        optimizer.step()
+        rows.append((loss.item(), len(points), norm_of(model)))
+
+
 def short_last_step():
     accelerator, model = new(), net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -404,6 +404,80 @@ def in_pandas():
     return digest(whole["output"].tolist(), text)
 
 
+def carrying():
+    """Large values reach the next step, and so do a rate that a step sets, and a logger's calls."""
+
+    class Mixing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last, self.scales, self.size = None, [torch.ones(())], 0
+
+        def forward(self, points):
+            self.scales = [one.to(points.device) for one in self.scales]
+            if len(points) != self.size:
+                self.size, self.ones = len(points), torch.ones(len(points), 128)
+            mixed = points if self.last is None else points + self.last[0].mean(0)
+            self.keep(points)
+            return mixed * self.ones
+
+        def keep(self, points):
+            self.last = points.repeat(20, 1), points
+
+    class Writing(Lines):
+        @property
+        def experiment(self):
+            return SimpleNamespace(add_text=self.lines.append)
+
+    class Carrying(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.mixing, self.previous, self.size = Mixing(), None, 0
+
+        def training_step(self, batch, batch_idx):
+            self.trainer.optimizers[0].param_groups[0]["momentum"] = 0.1 * batch_idx
+            self.lr_schedulers().step()
+            if len(batch[0]) != self.size:
+                self.size, self.zeros = len(batch[0]), torch.zeros(len(batch[0]), 4096)
+            outputs = self.net(self.mixing(batch[0] + self.zeros[:, :128]))
+            loss = torch.nn.functional.cross_entropy(outputs, batch[1])
+            if self.previous is not None:
+                loss = loss + (outputs @ self.previous.detach().T).mean()
+            self.previous = outputs.repeat(1000, 1)
+            self.logger.log_metrics({"raw": loss.item()})
+            return loss
+
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(batch[1])
+            if batch_idx == 4:
+                self.logger.experiment.add_text({"fifth": batch[1].tolist()})
+
+    (trainer := trainer_for("carrying", logger=Writing())).fit(module := Carrying(), *loaders())
+    lines = trainer.strategy.broadcast(trainer.logger.lines)
+    assert [sum(key in one for one in lines) for key in ("raw", "fifth")] == [24, 2]
+    return digest(module, lines)
+
+
+def refused_freezing():
+    class Freezing(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.net[0].requires_grad_(self.current_epoch > 0)
+            return super().training_step(batch, batch_idx)
+
+    outcome(trainer_for("freezing"), Freezing(), *loaders())
+
+
+def refused_hidden_state():
+    class Recurrent(torch.nn.Module):
+        state = None
+
+        def forward(self, points):
+            self.state = points.mean() + (0 if self.state is None else self.state)
+            return points + self.state
+
+    (module := Classifier()).net.insert(0, Recurrent())
+    outcome(trainer_for("hidden"), module, *loaders())
+
+
 def searched():
     (module := Classifier()).lr = 0.1
     trainer = trainer_for("search")

@@ -7,7 +7,7 @@ changes of all, in order, and so holds what one process would.
 import functools
 import operator
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
@@ -38,6 +38,7 @@ Mode: TypeAlias = Literal["training", "evaluation", "in order"]
 """In the last, an evaluation shares the changes of each micro-batch before it begins the next."""
 Appended: TypeAlias = list[tuple[list[Any], int]]
 """The lists to which one micro-batch has appended, and how many items."""
+_OF_OPTIMIZERS = ("param_groups", "step")
 
 
 class Collected:
@@ -47,6 +48,8 @@ class Collected:
         """Whether micro-batches have added to anything."""
         self.data: Mapping[str, object] = {}
         """The training's data set, sampler and collator, into which a micro-batch may write."""
+        self.optimizing: Callable[[], Iterable[object]] = tuple
+        """Gives the optimizers and schedulers, in which a micro-batch may set a rate."""
         self._submodules: dict[str, object] = {}
         self._rescaling: list[torch.nn.Module] = []
         """Dynamic RoPE keeps the scale of the longest sequence that its instance has seen."""
@@ -58,7 +61,7 @@ class Collected:
                 if one is not owner and (one is model or is_of_script(type(one))):
                     self._submodules[f"{name}'s model.{path}"] = one
         self._variables = Variables([*owners.values(), *self._submodules.values()])
-        self._called = frozenset(self._variables.called)
+        self.called = frozenset(self._variables.called)
 
     def is_read_back(self, hooks: Iterable[str]) -> bool:
         """Whether those methods look at what they collect, as in `if len(self.samples) < 8`."""
@@ -104,10 +107,16 @@ class Collected:
             own = updates_of(class_of(one))
             # What a data set writes as it is read is a cache.
             is_data = isinstance(one, Dataset)
-            tables = written | (written_by(class_of(one), self._called) if is_data else own.written)
+            tables = written | (written_by(class_of(one), self.called) if is_data else own.written)
             own = replace(own, added=own.added | added, tables=tables)
             scopes[path] = self._scope(vars(one), own, False)
-        return scopes, found
+        return scopes | self._of_optimizers(), found
+
+    def _of_optimizers(self) -> dict[str, Scope]:
+        owners = () if self.called.isdisjoint(_OF_OPTIMIZERS) else self.optimizing()
+        owners = [it for one in owners for it in (one, *getattr(one, "_schedulers", ()))]
+        tables = (it for one in owners for it in getattr(one, "param_groups", [vars(one)]))
+        return {f"optimizer {at}": Scope(one, Updates(), True) for at, one in enumerate(tables)}
 
     def _scope(self, entries: Any, updates: Updates, shares_assignments: bool = True) -> Scope:
         updates = self._variables.unnamed.completed(updates, entries)

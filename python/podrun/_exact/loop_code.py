@@ -15,8 +15,16 @@ from podrun.torch._reachable import is_of_program
 @functools.cache
 def nodes_of(code: CodeType) -> list[ast.AST]:
     lines = {line for *_, line in code.co_lines()}
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
-    return [one for one in nodes if getattr(one, "lineno", 0) in lines]
+    return [one for one in nodes_in_file(code) if getattr(one, "lineno", 0) in lines]
+
+
+def nodes_in_file(code: CodeType) -> list[ast.AST]:
+    return _nodes_in("".join(linecache.getlines(code.co_filename)))
+
+
+@functools.cache
+def _nodes_in(source: str) -> list[ast.AST]:
+    return [*ast.walk(ast.parse(source))]
 
 
 def frames_of_script(frame: FrameType) -> Iterator[FrameType]:

@@ -1,7 +1,7 @@
 """Runs a framework's own code on this instance's micro-batches, in training and in evaluation."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+import podrun
 from podrun import _native, _recovery
 from podrun._audit import choice
 from podrun._exact.collected import Appended, Collected, Mode
@@ -50,6 +51,19 @@ def _apply_masks(model: nn.Module) -> None:
                     hook(module, ())
 
 
+@contextmanager
+def _flags_checked(model: nn.Module) -> Iterator[None]:
+    """A step settles which gradients it sums before its first micro-batch."""
+    before = [(one, one.requires_grad) for one in model.parameters()]
+    yield
+    if any(one.requires_grad != flag for one, flag in before):
+        raise podrun.Error(
+            "a micro-batch freezes or unfreezes a parameter, which the step's other micro-batches "
+            "would not see; set `requires_grad` between steps, as in `on_train_batch_start` or "
+            "`on_step_begin`"
+        )
+
+
 class ExactModel:
     """`owners` are the script's objects in whose attributes micro-batches may collect results."""
 
@@ -67,6 +81,13 @@ class ExactModel:
 
     def follow_data(self, loader: object) -> None:
         self._collected.data = of_data(loader)
+
+    def follow_optimizers(self, with_schedulers: Callable[[], Iterable[object]]) -> None:
+        self._collected.optimizing = with_schedulers
+
+    def may_use(self, *attributes: str) -> bool:
+        """Whether the code that may run in a micro-batch names any of them."""
+        return not self._collected.called.isdisjoint(attributes)
 
     def _merger(self) -> MetricMerger:
         if self._metrics is None:
@@ -93,10 +114,15 @@ class ExactModel:
     ) -> "ExactStep":
         """Makes a whole `step`, again if a peer dies in it."""
 
+        def checked(step: ExactStep, micro_batch: MicroBatch) -> None:
+            is_needed = self.may_use("requires_grad", "requires_grad_", "freeze", "unfreeze")
+            with _flags_checked(self.model) if is_needed else nullcontext():
+                train(step, micro_batch)
+
         def attempt() -> ExactStep:
             step = self.step(batch, divisor, scaler)
             with around():
-                step.run(functools.partial(train, step))
+                step.run(functools.partial(checked, step))
             return step
 
         return _recovery.on_batch(batch, attempt, is_training=True)

@@ -4,14 +4,15 @@ import dis
 import functools
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch.utils.data import SubsetRandomSampler, WeightedRandomSampler
 
+from podrun._exact.kept_values import Kept, Name, kept_by
 from podrun._exact.statements import How, targets_in, uses_in
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES
 from podrun._values.encoding import NAMESPACES
@@ -76,6 +77,9 @@ class Updates:
     compared: set[str] = field(default_factory=set)
     measured: set[str] = field(default_factory=set)
     others: set[str] = field(default_factory=set)
+    carried: set[str] = field(default_factory=set)
+    """Those that it assigns for its next call to read."""
+    cached: set[str] = field(default_factory=set)
     inside: set[str] = field(default_factory=set)
     """The attributes of the objects in them that it adds to, as in `self.totals.loss += x`."""
     written_inside: set[str] = field(default_factory=set)
@@ -98,6 +102,10 @@ class Updates:
             getattr(self, how).add(name)
             self.written_inside.update(inside[-1:] if how == "written" else ())
 
+    def add_kept(self, kept: Kept, key: Callable[[Name], str | None]) -> None:
+        self.carried.update(filter(None, map(key, kept.carried)))
+        self.cached.update(filter(None, map(key, kept.cached)))
+
 
 def may_run_in_micro_batch(function: FunctionType) -> bool:
     return not _OUTSIDE.fullmatch(function.__name__)
@@ -106,7 +114,12 @@ def may_run_in_micro_batch(function: FunctionType) -> bool:
 @functools.cache
 def updates_of(kind: type) -> Updates:
     updates = Updates()
-    for method in methods([base for base in kind.__mro__ if not is_of_framework(base)]):
+    own = [*methods([base for base in kind.__mro__ if not is_of_framework(base)])]
+    codes: dict[str, CodeType] = {one.__name__: inspect.unwrap(one).__code__ for one in own[::-1]}
+    for method in own:
+        if is_of_script(method) and may_run_in_micro_batch(method):
+            kept = kept_by(inspect.unwrap(method).__code__, codes.get)
+            updates.add_kept(kept, lambda name: name[1] if name[0] == "LOAD_ATTR" else None)
         for target in targets_in(inspect.unwrap(method).__code__):
             if names := target.attributes:
                 updates.add(names[0], names[1:], target.how, method)

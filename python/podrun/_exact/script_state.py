@@ -159,7 +159,7 @@ class ScriptState:
                     "run has not made yet; make it as the training starts"
                 )
         for key in decoder.tree["lost"]:
-            messages.warn_now(
+            messages.warn(
                 f"the saved run had changed {key.removeprefix('variables:').replace(':', '.')}, "
                 "which a checkpoint cannot hold, so that starts anew; keep numbers, text, arrays, "
                 "tensors or dataclasses in it"

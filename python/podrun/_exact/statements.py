@@ -135,7 +135,9 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
         if store.opname in _LOADS:
             stored = _LOADS[store.opname], store.argval
             how: How = "extremes" if _is_extreme(statement, stored) else "others"
-            yield from ((at, Target([one], how)) for at, one in loads if one == stored)
+            own = (one for one in _loads(statement) if (one.opname, one.argval) == stored)
+            same = (one for one in own if _holder(statement, one) == _holder(statement, store))
+            yield from ((_start(one), Target([stored], how)) for one in same)
         elif store.opname in _BY_KEY:
             last = [one for at, one in loads if at == start][-1:]
             again = [at for at, one in loads if at != start and one in last]
@@ -153,6 +155,15 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
     for start, kind in found:
         if (reached := [one for at, one in loads if at == start]) or start in keyed:
             yield start, Target(reached, kind)
+
+
+def _holder(statement: Statement, access: dis.Instruction) -> object:
+    """Tells `outputs.loss` from `self.loss`."""
+    if not access.opname.endswith("_ATTR"):
+        return None
+    before = [one for one in statement[: statement.index(access)] if "EXTENDED" not in one.opname]
+    name = before[-1].argval if before else None
+    return name[-1] if isinstance(name, tuple) and name else name
 
 
 def _again_of_local(statement: Statement, start: Start) -> list[Start]:

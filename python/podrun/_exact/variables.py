@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
+from podrun._exact.kept_values import kept_by
 from podrun._exact.script_code import (
     LIBRARIES,
     Updates,
@@ -104,6 +105,8 @@ class Variables(MutableMapping[str, Any]):
             keys["LOAD_GLOBAL", name] = key
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             keys["LOAD_DEREF", name] = self._add(f"{outer}.{name}", cell, "cell_contents", depth)
+        if may_run_in_micro_batch(function):
+            self.updates.add_kept(kept_by(code), keys.get)
         for holder in [self.get(key) for key in keys.values()]:
             keys |= self._add_attributes(holder, code, depth)
         for target in (one for part in parts_of(code) for one in targets_in(part)):

@@ -6,7 +6,7 @@ import math
 import operator
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from itertools import compress, islice
+from itertools import compress, islice, zip_longest
 from numbers import Number
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -142,6 +142,11 @@ class Watch:
         is_shared = name in updates.tables or (is_written and self._shares_assignments)
         return is_shared or self._is_added(key) or name in updates.added
 
+    def _is_kept(self, key: Any) -> bool:
+        """Whether the next micro-batch reads it. A cache must match its key, if that is shared."""
+        name, updates = self._name(key), self._updates
+        return name in updates.carried or (self._shares_assignments and name in updates.cached)
+
     def _is_too_large(self, key: Any, array: Any) -> bool:
         is_table = self._name(key) in self._updates.tables and not self._is_added(key)
         return is_table and math.prod(array.shape) > _MAX_TABLE
@@ -216,6 +221,7 @@ class Watch:
             return "count", (self._updates.defaults[key], new)
         if self._is_top:
             is_result = self._shares_assignments and _is_plain(new, is_first=True)
+            is_result = is_result or (self._is_kept(key) and _is_data(new))
         else:
             is_item = self._is_table and _is_plain(new, is_first=False)
             is_result = self._shares_assignments or is_added or is_list or is_item
@@ -227,7 +233,8 @@ class Watch:
         return "extend" if is_list else "add" if is_added else "set", new
 
     def _of_assigned(self, key: Any, old: Any, new: Any) -> tuple[Kind, Any] | None:
-        if old is not None if self._shares_assignments else isinstance(old, float):
+        is_state = isinstance(old, float) or (self._is_kept(key) and not _is_moved(old, new))
+        if old is not None and (self._shares_assignments or is_state):
             self._check_independent(key)
         if self._is_added(key) and isinstance(old, Number | Tensor | np.ndarray):
             self._entries[key] = old
@@ -238,7 +245,8 @@ class Watch:
         if self._is_top and key in self._updates.compared and isinstance(new, float | Tensor):
             self._check_independent(key, follows_old=self._shares_assignments)
         is_first = old is None or self._name(key) in self._updates.others
-        if not ((self._shares_assignments or self._is_table) and _is_plain(new, is_first)):
+        is_result = (self._shares_assignments or self._is_table) and _is_plain(new, is_first)
+        if not (is_result or (self._is_kept(key) and (new is None or _is_data(new)))):
             return None
         self._entries[key] = old
         return "set", new
@@ -345,15 +353,34 @@ def _are_same(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _is_plain(value: object, is_first: bool) -> bool:
-    """A tensor with a graph is scratch space at any size, and a key may be an `id`."""
+def _is_moved(old: object, new: object) -> bool:
+    """As by `self.table = self.table.to(device)`."""
+    return all(
+        first is second
+        or (
+            isinstance(first, Tensor)
+            and isinstance(second, Tensor)
+            and (
+                (first.device, first.dtype) != (second.device, second.dtype) or first.equal(second)
+            )
+        )
+        for first, second in zip_longest(tree_leaves(old), tree_leaves(new))
+    )
+
+
+def _is_data(value: object) -> bool:
+    """A key that is no text may be an `id`."""
     if kinds.is_table(value):
         return True
     if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
         return False
     leaves = [one for one in tree_leaves(value) if one is not None]
-    tensors = [one for one in leaves if isinstance(one, Tensor)]
-    sizes = [*map(Tensor.numel, tensors), *(it.size for it in leaves if isinstance(it, np.ndarray))]
-    is_data = all(isinstance(one, Number | str | Tensor | np.ndarray) for one in leaves)
-    is_small = is_first or sum(sizes) <= _MAX_NUMEL
-    return bool(leaves) and is_data and is_small and not any(one.requires_grad for one in tensors)
+    return bool(leaves) and all(isinstance(it, Number | str | Tensor | np.ndarray) for it in leaves)
+
+
+def _is_plain(value: object, is_first: bool) -> bool:
+    """A tensor with a graph is scratch space at any size."""
+    arrays = [one for one in tree_leaves(value) if isinstance(one, Tensor | np.ndarray)]
+    is_small = is_first or sum(math.prod(one.shape) for one in arrays) <= _MAX_NUMEL
+    has_graph = any(getattr(one, "requires_grad", False) for one in arrays)
+    return is_small and not has_graph and _is_data(value)

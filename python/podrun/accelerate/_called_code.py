@@ -30,9 +30,12 @@ def carried_by_calls(loop: FrameType, joined: Collection[object]) -> dict[tuple[
     return {
         (at, key.rpartition(".")[2]): _state(entries[key])
         for at, (entries, updates) in enumerate(scopes)
-        for key in (updates.added | updates.appended | updates.extremes | updates.others)
-        & entries.keys()
+        for key in _from_old_values(updates) & entries.keys()
     }
+
+
+def _from_old_values(updates: Updates) -> set[str]:
+    return updates.added | updates.appended | updates.extremes | updates.others | updates.carried
 
 
 def _objects(named: Mapping[str, Any]) -> Iterator[object]:
@@ -47,6 +50,8 @@ def _objects(named: Mapping[str, Any]) -> Iterator[object]:
 def _state(value: object) -> object:
     if isinstance(value, Tensor):
         return id(value), value.is_inference() or value._version
+    if isinstance(value, tuple):
+        return [*map(_state, value[:MAX_FOLLOWED_LEN])]
     if isinstance(value, dict) and len(value) <= MAX_FOLLOWED_LEN:
         return [*map(_state, value.values())]
     if isinstance(value, deque):

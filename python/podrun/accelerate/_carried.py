@@ -100,12 +100,7 @@ class Carried:
     @contextmanager
     def following(self, turn: TrainingTurn) -> Iterator[None]:
         if turn.is_first:
-            sums = (
-                sum_at(place, self.code, self._device, self._share(name))
-                for name, target in self.body.sums.items()
-                for place in self._places([target])
-            )
-            self._sums = [*filter(None, sums)]
+            self._sums = [*self._new_sums()]
         for index in self._indices:
             index.advance(turn.advance - 1)
         if turn.is_repeat:
@@ -125,6 +120,13 @@ class Carried:
             for bar in self._places(self.body.bars):
                 stack.enter_context(_updated(bar.get(), turn.progress))
             yield
+
+    def _new_sums(self) -> Iterator[Sum]:
+        for name, target in self.body.sums.items():
+            for place in self._places([target]):
+                if one := sum_at(place, self.code, self._device, self._share(name)):
+                    one.is_of_step = name in self.body.of_steps
+                    yield one
 
     def _logged_places(self) -> dict[str, Place]:
         return {name: it for name in self.body.logged for it in self._places([ast.Name(name)])}

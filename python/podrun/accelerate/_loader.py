@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, Self
 
+import torch
 from accelerate.utils import send_to_device
 from torch import nn
 
@@ -88,7 +89,10 @@ class PreparedLoader(loaders.StandIn):
                 "a loop over a prepared loader starts in the middle of a training step, whose "
                 "turns follow the layout; start it only `if accelerator.sync_gradients`"
             )
-        return self._train() if self._script.is_for_training(self._data) else self._evaluate()
+        is_for_training = self._script.is_for_training(self._data) or (
+            torch.is_grad_enabled() and _training_code.starts_training(cpython.loop_frame())
+        )
+        return self._train() if is_for_training else self._evaluate()
 
     def _reachable(self, loop: FrameType) -> Reachable:
         """Finds the script's own objects. That is slow, so call it only as a loop starts."""
@@ -173,7 +177,7 @@ class PreparedLoader(loaders.StandIn):
             carried.check_layout()
             if not (data.is_loop_checked or turn.is_accumulating or len(turns) == 1):
                 data.is_loop_checked = counts is not None
-                counts = _counters.check(cpython.loop_frame(), counts or {})
+                counts = _counters.check(cpython.loop_frame(), counts or {}, carried.body.of_data)
 
     def _count_step(self, next_epoch: int) -> None:
         script, data = self._script, self._data

@@ -26,7 +26,7 @@ def update_in(statement: ast.AST) -> Update | None:
             return Update(target, "sum" if isinstance(operation, ast.Add) else "other", [term])
         case ast.Assign([target], ast.BinOp(left, ast.Add(), term)) if _is_same(left, target):
             return Update(target, "sum", [term])
-        case ast.Assign([target], ast.Call(ast.Attribute(old, "to"))) if _is_same(old, target):
+        case ast.Assign() if is_move(statement):
             return None
         case ast.Assign([target], value):
             parts = target.elts if isinstance(target, ast.Tuple) else [target]
@@ -47,6 +47,13 @@ def update_in(statement: ast.AST) -> Update | None:
             if _IN_PLACE.fullmatch(method):
                 return Update(target, "other", terms)
     return None
+
+
+def is_move(one: ast.Assign) -> bool:
+    match one:
+        case ast.Assign([target], ast.Call(ast.Attribute(old, "to" | "type_as"))):
+            return _is_same(old, target)
+    return False
 
 
 def assignments_in(tree: ast.AST) -> Iterator[ast.Assign | ast.For]:
@@ -125,13 +132,35 @@ def _is_above(first: ast.expr, second: ast.expr) -> bool:
     return (first.end_lineno or 0, first.end_col_offset or 0) <= (second.lineno, second.col_offset)
 
 
-def is_made_anew(target: ast.expr, loop: ast.stmt, statement: ast.stmt) -> bool:
+def is_made_anew(target: ast.expr, loop: ast.stmt, statement: ast.stmt | ast.expr) -> bool:
     """Whether each turn assigns it above, as it does the `loss` in `loss += penalty`."""
     above = [one for one in ast.walk(loop) if getattr(one, "lineno", 0) < statement.lineno]
     carried = {id(update.target) for update in map(update_in, above) if update}
     stores = (one for one in above if type(getattr(one, "ctx", None)) is ast.Store)
     names = {ast.unparse(one) for one in stores if id(one) not in carried}
     return any(re.match(rf"{re.escape(one)}($|[.\[])", ast.unparse(target)) for one in names)
+
+
+def stored_by(one: ast.Assign) -> list[ast.expr]:
+    parts = (it for target in one.targets for it in ast.walk(target) if isinstance(it, ast.expr))
+    return [it for it in parts if type(getattr(it, "ctx", None)) is ast.Store]
+
+
+def is_item(target: ast.expr) -> TypeGuard[ast.Subscript]:
+    """Whether its key may change from turn to turn."""
+    return isinstance(target, ast.Subscript) and not is_fixed(target)
+
+
+def reads_of(name: str, tree: ast.AST, target: ast.expr) -> Iterator[ast.expr]:
+    """Leaves out those in `target`, and the variables of comprehensions."""
+    clauses = (one.target for one in ast.walk(tree) if isinstance(one, ast.comprehension))
+    if name not in places_in(*clauses):
+        own = {*map(id, ast.walk(target))}
+        for one in ast.walk(tree):
+            is_load = isinstance(one, ast.expr) and type(getattr(one, "ctx", None)) is ast.Load
+            if is_load and id(one) not in own and ast.unparse(one) == name:
+                assert isinstance(one, ast.expr)
+                yield one
 
 
 def is_bounded(loop: ast.AST) -> TypeGuard[ast.For]:

@@ -87,6 +87,8 @@ class Sum:
         self, place: Place, code: CodeType, device: torch.device, share: Fraction | None
     ) -> None:
         self._place, self._code, self._device, self._share = place, code, device, share
+        self.is_of_step = False
+        """Whether all of a step's terms are the one of its last turn."""
         self._start(place.get())
 
     def _start(self, value: Any) -> None:
@@ -98,6 +100,8 @@ class Sum:
         def add(term: Any) -> Any:
             if turn.is_real:
                 self._terms[turn.micro_batch.index] = copied(term)
+            if self.is_of_step and turn.is_last:
+                self._terms = dict.fromkeys(self._terms, copied(term))
             self._shown = self._with(term) if turn.is_open else self._with_all(turn.position + 1)
             # No collective call can be made while the step is open.
             if turn.is_open and turn.is_last:

@@ -1,6 +1,7 @@
 """Finds what a training loop carries from one turn to the next."""
 
 import ast
+import functools
 import linecache
 import re
 from collections.abc import Iterator
@@ -28,9 +29,14 @@ from podrun.accelerate._statements import (
     grows_with_batch,
     is_bounded,
     is_fixed,
+    is_item,
     is_made_anew,
+    is_move,
+    reads_of,
+    stored_by,
     update_in,
 )
+from podrun.accelerate._updated import Updated
 from podrun.torch._loop_guard import variables_of
 
 _OF_RANK = re.compile(r"main_process|process_index|rank")
@@ -44,6 +50,10 @@ class Body:
     """The sums that grow with a batch's size, so that a short step must add less to them."""
     of_gathered: set[str] = field(default_factory=set)
     """The sums of gathered values."""
+    of_steps: set[str] = field(default_factory=set)
+    """The sums of gradients, rates or weights, which only a step's last turn has updated."""
+    of_data: set[str] = field(default_factory=set)
+    """The variables that follow from the batch."""
     counters: dict[str, ast.expr] = field(default_factory=dict)
     """The variables whose changes do not depend on the data."""
     bars: list[ast.expr] = field(default_factory=list)
@@ -70,6 +80,19 @@ class Body:
             "this line, and divide a list's sum by its own length"
         )
 
+    def note_carried(self, name: str, line: int) -> None:
+        self.obstacle = (
+            f"line {line} keeps data in `{name}` for a later micro-batch, which may be another "
+            "instance's; let the data set give each sample all that its loss needs, or change "
+            "that between epochs"
+        )
+
+    def note_updated(self, name: str, line: int) -> None:
+        self.obstacle = (
+            f"line {line} keeps a gradient, a rate or a weight in `{name}`, and only a step's "
+            "last turn has updated those; do that only `if accelerator.sync_gradients`"
+        )
+
     def note_count(self, count: str, line: int) -> None:
         self.obstacle = (
             f"in line {line}, `{count}` counts the turns; count steps, and act on that count, only "
@@ -83,6 +106,7 @@ class _Reader:
         self._variables = variables_of(frame)
         self._assignments = [*assignments_in(loop)]
         self.body.index = _index_of(loop, frame)
+        self._updated = Updated(loop, self._variables)
         # A batch comes from the loop's header, or from `next` in the line that is running.
         sources = [one for one in self._assignments if one is loop or one.lineno == frame.f_lineno]
         batch = {it for one in sources for it in places_in(*targets_of(one))} - {self.body.index}
@@ -97,7 +121,13 @@ class _Reader:
                 self._sort(update, tests, [_head(one) for one, _ in statements[:at]])
             elif isinstance(statement, ast.Assign) and self._is_below_backward(statement):
                 self._check_kept(statement, tests)
+            if isinstance(statement, ast.Assign):
+                self._check_carried(statement, [_head(one) for one, _ in statements[: at + 1]])
             body.sets_trigger |= "set_trigger()" in ast.unparse(_head(statement))
+        # Until a step's end, a sum has only this instance's terms.
+        for name in filter(self._is_in_loss, body.sums):
+            body.note_carried(name, body.sums[name].lineno)
+        body.of_data = self._data | body.sums.keys()
         body.of_samples = {name for name in body.of_samples if not self._is_divided_by_turns(name)}
         counts = {*body.counters, *filter(None, [body.index])}
         body.is_counted = not counts.isdisjoint(places_in(*loop.body))
@@ -145,8 +175,7 @@ class _Reader:
                     yield one, tests
 
     def _is_below_backward(self, statement: ast.stmt) -> bool:
-        calls = (one for one in ast.walk(self._loop) if isinstance(one, ast.Call))
-        lines = (one.lineno for one in calls if ast.unparse(one.func).endswith("backward"))
+        lines = (one.lineno for one in _backward_calls(self._loop))
         # A function that the loop calls may make it.
         return statement.lineno > min(lines, default=self._loop.body[0].lineno)
 
@@ -162,6 +191,11 @@ class _Reader:
         has_data = not self._data.isdisjoint(places_in(*terms, *tests))
         is_constant = all(isinstance(one, ast.Constant) for one in terms)
         is_joinable = is_fixed(target) and not tests and name not in places_in(*above, *terms)
+        if self._updated.is_in(terms) and kind != "item" and is_fixed(target):
+            if has_data or tests or kind == "other":
+                return body.note_updated(name, line)
+            body.of_steps.add(name)
+            has_data = True
         if kind == "update":
             if is_fixed(target) and terms and is_constant:
                 body.bars.append(target)
@@ -194,6 +228,24 @@ class _Reader:
                     f"line {one.lineno} sets `{name}` for some micro-batches only; do that `if "
                     "accelerator.sync_gradients`, or stop by `accelerator.set_trigger()`"
                 )
+
+    def _check_carried(self, one: ast.Assign, so_far: list[ast.AST]) -> None:
+        """Such as `previous = batch`. A test for None alone is how a script keeps a first batch."""
+        is_of_data = not (self._data.isdisjoint(places_in(one.value)) or is_move(one))
+        tests = (it for tree in so_far for it in ast.walk(tree) if isinstance(it, ast.Compare))
+        for_none = [ast.unparse(it.left) for it in tests if ast.unparse(it).endswith(" None")]
+        for target in stored_by(one) if is_of_data else ():
+            name = ast.unparse(target.value if is_item(target) else target)
+            reads = [it for tree in so_far for it in reads_of(name, tree, target)]
+            first = min(reads, key=lambda it: it.lineno, default=one)
+            is_carried = len(reads) > for_none.count(name) and name not in self.body.sums
+            if is_carried and not is_made_anew(target, self._loop, first):
+                note = self.body.note_carried if self._is_in_loss(name) else self.body.note_own
+                note(name, one.lineno)
+
+    def _is_in_loss(self, name: str) -> bool:
+        above = [one for one in self._assignments if not self._is_below_backward(one)]
+        return not derived({name}, above).isdisjoint(places_in(*_backward_calls(self._loop)))
 
     def _is_divided_by_turns(self, name: str) -> bool:
         frame, counts = self._frame, {*self.body.counters, self.body.index}
@@ -244,6 +296,20 @@ def assigned_by(frame: FrameType) -> set[str]:
     """Returns the variables that the loop in `frame` sets, and those that follow from them."""
     own = places_in(*filter(None, [loop_at(frame)]), use=ast.Store)
     return derived({*own}, nodes_of(frame.f_code))
+
+
+def starts_training(frame: FrameType) -> bool:
+    """Whether it is at the head of a loop that calls an accelerator's `backward`."""
+    loop = loop_at(frame)
+    if not (isinstance(loop, ast.For) and frame.f_lineno < loop.body[0].lineno):
+        return False
+    return any(one.args and "acc" in ast.unparse(one.func) for one in _backward_calls(loop))
+
+
+@functools.cache
+def _backward_calls(loop: ast.stmt) -> list[ast.Call]:
+    calls = (one for one in ast.walk(loop) if isinstance(one, ast.Call))
+    return [one for one in calls if ast.unparse(one.func).endswith("backward")]
 
 
 def _head(statement: ast.stmt) -> ast.AST:

@@ -24,4 +24,9 @@ class Context:
                 if not is_of_framework(type(callback)):
                     owners[f"callback {number}"] = callback
             self._model = ExactModel(trainer.lightning_module, owners)
+            self._model.follow_optimizers(self._optimizing)
         return self._model
+
+    def _optimizing(self) -> list[object]:
+        schedulers = (one.scheduler for one in self.trainer.lr_scheduler_configs)
+        return [*self.trainer.optimizers, *schedulers]

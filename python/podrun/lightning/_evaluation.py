@@ -18,7 +18,7 @@ from podrun._exact.model import ExactEvaluation
 from podrun._patches import wrap
 from podrun._patches.lightning import Placeholder
 from podrun._training.batch import Batch, MicroBatch
-from podrun.lightning import _logs, _writers
+from podrun.lightning import _loggers, _logs, _writers
 from podrun.lightning._context import Context
 
 
@@ -120,7 +120,13 @@ class Loop:
             compute = functools.partial(self._predict, step, loader, number, micro_batch.samples)
         else:
             compute = functools.partial(self._evaluate, step)
-        self._evaluation.compute(micro_batch, compute)
+
+        def with_calls(data: Any) -> object:
+            calls = _loggers.Calls()
+            with _loggers.captured(self._loop.trainer, self._context.model(), calls):
+                return compute(data), calls
+
+        self._evaluation.compute(micro_batch, with_calls)
 
     def _evaluate(self, step: Callable[[Any], None], data: Any) -> object:
         loop, logged = self._loop, list[_logs.Logged]()
@@ -174,7 +180,8 @@ class Loop:
             assert self._evaluation
             return self._evaluation.share(batch)
 
-        for result in _recovery.on_batch(batch, results):
+        for result, calls in _recovery.on_batch(batch, results):
+            _loggers.replay(loop.trainer, self._context.model().device, calls)
             if self._is_predicting:
                 loop._predictions[loader] += result[0]
                 loop.epoch_batch_indices[loader] += result[1]

@@ -23,7 +23,7 @@ from podrun._patches.lightning import Placeholder, package_of
 from podrun._patches.torch import tree_leaves
 from podrun._training import messages
 from podrun._training.batch import Batch, MicroBatch
-from podrun.lightning import _logs, _progress
+from podrun.lightning import _loggers, _logs, _progress
 from podrun.lightning._context import Context
 from podrun.lightning._reloads import Reloads
 from podrun.lightning._resume import Resume, script_state
@@ -273,25 +273,29 @@ class Fit:
         zero_grad()
 
         def train(step: ExactStep, micro_batch: MicroBatch) -> None:
-            logged = list[_logs.Logged]()
+            logged, calls = list[_logs.Logged](), _loggers.Calls()
             data = module._on_before_batch_transfer(
                 trainer.precision_plugin.convert_input(micro_batch.data)
             )
             data = trainer.strategy.batch_to_device(data)
-            with _logs.captured(epochs._results, data, logged):
+            with (
+                _logs.captured(epochs._results, data, logged),
+                _loggers.captured(trainer, model, calls),
+            ):
                 result = epochs.automatic_optimization._training_step(arguments | {"batch": data})
                 if result.closure_loss is not None:
                     backward(result.closure_loss)
                     step.add(loss=result.loss, count=1)
             extra = result.extra if self._is_watched and micro_batch.index == 0 else {}
-            if logged or extra:
-                step.tell((logged, extra))
+            if logged or extra or calls:
+                step.tell((logged, extra, calls))
 
         step = model.run(
             self._batch, count, getattr(trainer.precision_plugin, "scaler", None), train
         )
+        _loggers.replay(trainer, model.device, (one for *_, own in step.results for one in own))
         _logs.replay(
-            epochs._results, module, _logs.combined(one for own, _ in step.results for one in own)
+            epochs._results, module, _logs.combined(one for own, *_ in step.results for one in own)
         )
         kind = epochs.automatic_optimization.output_result_cls
         if "loss" not in step.sums:

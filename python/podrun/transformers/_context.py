@@ -51,7 +51,11 @@ class Context:
         """`model_init` makes a new one for each training."""
         if self._model is None or self._model.model is not self.trainer.model:
             self._model = ExactModel(self.trainer.model, {"trainer": self.trainer})
+            self._model.follow_optimizers(self._optimizing)
         return self._model
+
+    def _optimizing(self) -> list[object]:
+        return [*filter(None, (self.trainer.optimizer, self.trainer.lr_scheduler))]
 
     def sizes(self) -> Sizes:
         sizes = self.request.sizes or self.request.sizes_for(

@@ -1,0 +1,125 @@
+"""Tells the values that code keeps for its next call from those that it needs in one call only.
+
+A cache is assigned if a test of it fails. Any other value that is read before it is assigned, such
+as the last batch's embeddings, is carried to the next call.
+"""
+
+import ast
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import TypeAlias
+
+from podrun._exact.loop_code import nodes_in_file, places_in
+
+Name: TypeAlias = tuple[str, str]
+"""The instruction that loads an attribute of `self` or a variable, and its name."""
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
+
+
+@dataclass
+class Kept:
+    carried: set[Name] = field(default_factory=set)
+    cached: set[Name] = field(default_factory=set)
+
+
+def kept_by(code: CodeType, method: Callable[[str], CodeType | None] = lambda _: None) -> Kept:
+    """`method` finds those that the code calls on `self`."""
+    reader = _Reader(method)
+    reader.call(code, set())
+    return reader.kept
+
+
+@functools.cache
+def _definition(code: CodeType) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    functions = (one for one in nodes_in_file(code) if isinstance(one, _FUNCTIONS))
+    own = (one for one in functions if one.name == code.co_name)
+    # The code starts at its first decorator.
+    below = (one for one in own if one.lineno >= code.co_firstlineno)
+    return min(below, key=lambda one: one.lineno, default=None)
+
+
+class _Reader:
+    def __init__(self, method: Callable[[str], CodeType | None]) -> None:
+        self.kept, self._method = Kept(), method
+        self._read_first: set[str] = set()
+        self._assigned: set[str] = set()
+        self._called: set[CodeType] = set()
+
+    def call(self, code: CodeType, tested: set[str]) -> None:
+        if code not in self._called and (definition := _definition(code)):
+            self._called.add(code)
+            self._block(code, definition.body, tested, _stored(definition))
+
+    def _block(self, code: CodeType, body: list[ast.stmt], tested: set[str], own: set[str]) -> None:
+        """`own` are the places that the function assigns, and `tested` those that guard `body`."""
+        for one in body:
+            match one:
+                case ast.If(test, first, second):
+                    self._load(code, [test], tested)
+                    guarded = tested | (own & {*_loaded([test])})
+                    before, after = {*self._assigned}, []
+                    for branch in (first, second):
+                        self._assigned = {*before}
+                        self._block(code, branch, guarded, own)
+                        after.append(self._assigned)
+                    self._assigned = after[0] & after[1]
+                    # `if is_cached: return ...` guards all that follows.
+                    if isinstance(first[-1], ast.Return) and not _stored(one):
+                        tested = guarded
+                case ast.For(iter=head) | ast.While(head) | ast.With([ast.withitem(head), *_]):
+                    self._load(code, [head], tested)
+                    self._block(code, one.body, tested, own)
+                case ast.Try(inner):
+                    self._block(code, inner, tested, own)
+                case ast.Assign(targets, value):
+                    self._load(code, [value], tested)
+                    self._store(code, targets, tested)
+                case ast.AnnAssign(target, _, ast.expr() as value):
+                    self._load(code, [value], tested)
+                    self._store(code, [target], tested)
+                case _ if not isinstance(one, (*_FUNCTIONS, ast.AugAssign)):
+                    self._load(code, [one], tested)
+
+    def _load(self, code: CodeType, trees: list[ast.AST], tested: set[str]) -> None:
+        loaded = [*_loaded(trees)]
+        self._read_first |= {*loaded} - self._assigned
+        of_self = (one.partition(".") for one in loaded)
+        names = (name for holder, _, name in of_self if (holder,) == code.co_varnames[:1])
+        for called in filter(None, map(self._method, names)):
+            self.call(called, tested)
+
+    def _store(self, code: CodeType, targets: list[ast.expr], tested: set[str]) -> None:
+        for place in places_in(*targets, use=ast.Store):
+            self._assigned.add(place)
+            if (name := _name_of(place, code)) and (tested or place in self._read_first):
+                (self.kept.cached if tested else self.kept.carried).add(name)
+
+
+def _stored(tree: ast.AST) -> set[str]:
+    """A counter that decides when to assign is no cache's key."""
+    assignments = (one for one in ast.walk(tree) if isinstance(one, ast.Assign))
+    return {place for one in assignments for place in places_in(*one.targets, use=ast.Store)}
+
+
+def _loaded(trees: Iterable[ast.AST]) -> Iterator[str]:
+    for tree in trees:
+        yield from places_in(tree, use=ast.Load)
+        for one in ast.walk(tree):
+            match one:
+                case ast.Call(ast.Name("getattr" | "hasattr"), [holder, ast.Constant(name), *_]):
+                    yield f"{ast.unparse(holder)}.{name!s}"
+
+
+def _name_of(place: str, code: CodeType) -> Name | None:
+    """Takes `self.last`, `last` or an item of one by a fixed key."""
+    tree = ast.parse(place, mode="eval").body
+    while isinstance(tree, ast.Subscript) and isinstance(tree.slice, ast.Constant):
+        tree = tree.value
+    match tree:
+        case ast.Attribute(ast.Name(holder), name) if (holder,) == code.co_varnames[:1]:
+            return "LOAD_ATTR", name
+        case ast.Name(name) if name not in (*code.co_varnames, *code.co_cellvars):
+            return "LOAD_DEREF" if name in code.co_freevars else "LOAD_GLOBAL", name
+    return None
