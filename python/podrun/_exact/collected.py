@@ -6,7 +6,7 @@ changes of all, in order, and so holds what one process would.
 
 import functools
 import operator
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -17,19 +17,19 @@ from torch.utils.data import Dataset
 
 import podrun
 from podrun._exact import meters, watch
+from podrun._exact.changes import Change, apply
+from podrun._exact.held import fields_of, held_objects, is_own
 from podrun._exact.script_code import (
     Updates,
     class_of,
-    held_objects,
     is_of_script,
     looked_at,
     updates_of,
     written_by,
 )
 from podrun._exact.variables import Variables
-from podrun._exact.watch import VARIABLES, Change, Scope
+from podrun._exact.watch import VARIABLES, Scope
 from podrun._training import messages
-from podrun._values.encoding import NAMESPACES
 from podrun.torch._packing import packed, unpacked
 from podrun.torch._reachable import GENERATORS, is_iterator
 from podrun.torch._user_generators import UserGenerators
@@ -46,7 +46,7 @@ class Collected:
         self._device, self._owners = device, owners
         self.has_joined = False
         """Whether micro-batches have added to anything."""
-        self.data: Mapping[str, object] = {}
+        self.data: dict[str, object] = {}
         """The training's data set, sampler and collator, into which a micro-batch may write."""
         self.optimizing: Callable[[], Iterable[object]] = tuple
         """Gives the optimizers and schedulers, in which a micro-batch may set a rate."""
@@ -61,6 +61,8 @@ class Collected:
                 if one is not owner and (one is model or is_of_script(type(one))):
                     self._submodules[f"{name}'s model.{path}"] = one
         self._variables = Variables([*owners.values(), *self._submodules.values()])
+        classes = filter(meters.may_be_meter, self._variables.classes)
+        self._meter_classes = [one for one in classes if not issubclass(one, torch.nn.Module)]
         self.called = frozenset(self._variables.called)
 
     def is_read_back(self, hooks: Iterable[str]) -> bool:
@@ -80,19 +82,25 @@ class Collected:
         outer = [one.updates for one in scopes.values()]
         written = {name for one in outer for name in one.written | one.written_inside}
         inside = {name for one in outer for name in one.inside}
+        depths = {name: found for one in outer for name, found in one.depths.items()}
         helpers = {path: (one, set[str]()) for path, one in self._submodules.items()}
         for path, one in self.data.items():
             if hasattr(one, "__dict__"):
                 helpers[path] = one, inside
         seen = {*map(id, (*self._owners.values(), *self.data.values()))}
-        for name, (entries, updates, _) in scopes.items():
+        holders = [(name, one.entries, one.updates.inside) for name, one in scopes.items()]
+        holders += [
+            (path, vars(one), inside | updates_of(class_of(one)).inside)
+            for path, one in self._submodules.items()
+        ]
+        for name, entries, added in holders:
             for path, one in held_objects(name, entries):
                 if id(one) not in seen and not isinstance(one, torch.nn.Module):
                     seen.add(id(one))
-                    if meters.is_meter(one, updates_of(class_of(one)).added):
+                    if meters.is_meter(one):
                         found[path] = one
-                    elif is_of_script(type(one)) or type(one) in NAMESPACES:
-                        helpers[path] = one, updates.inside
+                    elif is_own(one):
+                        helpers[path] = one, added
         for name, owner in self._owners.items():
             if isinstance(owner, torch.nn.Module):
                 updates = scopes[name].updates
@@ -108,8 +116,10 @@ class Collected:
             # What a data set writes as it is read is a cache.
             is_data = isinstance(one, Dataset)
             tables = written | (written_by(class_of(one), self.called) if is_data else own.written)
-            own = replace(own, added=own.added | added, tables=tables)
-            scopes[path] = self._scope(vars(one), own, False)
+            own = replace(own, added=own.added | added, depths=depths | own.depths, tables=tables)
+            keeps_results = not (isinstance(one, torch.nn.Module | Dataset) or path in self.data)
+            scope = self._scope(fields_of(one), own, False)
+            scopes[path] = scope._replace(keeps_results=keeps_results)
         return scopes | self._of_optimizers(), found
 
     def _of_optimizers(self) -> dict[str, Scope]:
@@ -125,7 +135,8 @@ class Collected:
     @contextmanager
     def isolated(self, changes: list[Change], seed: int, mode: Mode) -> Iterator[None]:
         """Wraps a micro-batch. It undoes that one's changes, and adds them to `changes`."""
-        (scopes, found), calls = self._parts(mode), defaultdict[str, list[meters.Call]](list)
+        scopes, found = self._parts(mode)
+        recorder = meters.Recorder(found, self._meter_classes)
         watches = watch.watches_of(scopes, mode == "in order")
         generators = UserGenerators(known := _generators(scopes))
         with ExitStack() as stack:
@@ -134,8 +145,7 @@ class Collected:
             stack.enter_context(_without_iterators(scopes))
             for table in (it for one in self._rescaling for it in (vars(one), one._buffers)):
                 stack.callback(_put_back, table, dict(table))
-            for name, meter in found.items():
-                stack.enter_context(meters.recorded(meter, calls[name]))
+            stack.enter_context(recorder.running())
             try:
                 yield
             except BaseException:
@@ -149,8 +159,11 @@ class Collected:
                 f"each instance makes the generator {name} in its first micro-batch, so the "
                 "result depends on the layout; make it before the training starts"
             )
-        own += [change for one in watches for change in one.changes()]
-        own += [Change((name,), "update", call) for name in calls for call in calls[name]]
+        for path, kind, value in (change for one in watches for change in one.changes()):
+            is_made = kind == "make"
+            recorded = (recorder.with_recordings(value[0]), *value[1:]) if is_made else value
+            own.append(Change(path, kind, recorded))
+        own += [Change((name,), "update", calls) for name, calls in recorder.of_known().items()]
         changes += [one._replace(value=packed(one.value)) for one in own]
 
     def apply(self, by_micro_batch: list[list[Change]]) -> list[Appended]:
@@ -163,12 +176,12 @@ class Collected:
             if kind == "draw":
                 drawn.append((owner, value))
             elif kind == "update":
-                found[owner].update(*value[0], **value[1])
+                value.replayed(found[owner])
             else:
                 entries = functools.reduce(operator.getitem, keys[:-1], scopes[owner].entries)
-                watch.apply(entries, keys[-1], kind, value)
-                if kind == "extend" and type(items := entries[keys[-1]]) is list:
-                    appended[number].append((items, len(value)))
+                apply(entries, keys[-1], kind, value)
+                if kind in ("extend", "make") and type(items := entries[keys[-1]]) is list:
+                    appended[number].append((items, len(value if kind == "extend" else value[0])))
         if drawn:
             UserGenerators(_generators(scopes)).check_alike(drawn)
         return appended

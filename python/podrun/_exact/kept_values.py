@@ -50,7 +50,20 @@ class _Reader:
     def call(self, code: CodeType, tested: set[str]) -> None:
         if code not in self._called and (definition := _definition(code)):
             self._called.add(code)
-            self._block(code, definition.body, tested, _stored(definition))
+            self._block(code, definition.body, tested, self._stored_from(code, set()))
+
+    def _stored_from(self, code: CodeType, seen: set[CodeType]) -> set[str]:
+        """A cache is often filled by a method of its own."""
+        if code in seen or not (definition := _definition(code)):
+            return set()
+        seen.add(code)
+        called = self._methods_in(code, _loaded([definition]))
+        return _stored(definition).union(*(self._stored_from(one, seen) for one in called))
+
+    def _methods_in(self, code: CodeType, places: Iterable[str]) -> Iterator[CodeType]:
+        parts = (one.partition(".") for one in places)
+        names = (name for holder, _, name in parts if (holder,) == code.co_varnames[:1])
+        return filter(None, map(self._method, names))
 
     def _block(self, code: CodeType, body: list[ast.stmt], tested: set[str], own: set[str]) -> None:
         """`own` are the places that the function assigns, and `tested` those that guard `body`."""
@@ -85,9 +98,7 @@ class _Reader:
     def _load(self, code: CodeType, trees: list[ast.AST], tested: set[str]) -> None:
         loaded = [*_loaded(trees)]
         self._read_first |= {*loaded} - self._assigned
-        of_self = (one.partition(".") for one in loaded)
-        names = (name for holder, _, name in of_self if (holder,) == code.co_varnames[:1])
-        for called in filter(None, map(self._method, names)):
+        for called in self._methods_in(code, loaded):
             self.call(called, tested)
 
     def _store(self, code: CodeType, targets: list[ast.expr], tested: set[str]) -> None:

@@ -13,9 +13,9 @@ from torch.nn.utils import prune
 import podrun
 from podrun import _native, _recovery
 from podrun._audit import choice
+from podrun._exact.changes import Change
 from podrun._exact.collected import Appended, Collected, Mode
 from podrun._exact.script_state import of_data
-from podrun._exact.watch import Change
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._training import consistency, generators
@@ -80,7 +80,10 @@ class ExactModel:
         self._metrics.keep_local()
 
     def follow_data(self, loader: object) -> None:
-        self._collected.data = of_data(loader)
+        self._collected.data |= of_data(loader)
+
+    def follow_data_module(self, module: object) -> None:
+        self._collected.data["data module"] = module
 
     def follow_optimizers(self, with_schedulers: Callable[[], Iterable[object]]) -> None:
         self._collected.optimizing = with_schedulers

@@ -4,8 +4,8 @@ import dis
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from numbers import Number
 from types import CodeType, FunctionType
 from typing import Any
@@ -13,10 +13,8 @@ from typing import Any
 from torch.utils.data import SubsetRandomSampler, WeightedRandomSampler
 
 from podrun._exact.kept_values import Kept, Name, kept_by
-from podrun._exact.statements import How, targets_in, uses_in
-from podrun._patches.torch import BUILT_IN_ATTRIBUTES
-from podrun._values.encoding import NAMESPACES
-from podrun.torch._reachable import MAX_FOLLOWED_LEN, is_of_program, names_in, parts_of
+from podrun._exact.statements import Target, targets_in, uses_in
+from podrun.torch._reachable import is_of_program, names_in, parts_of
 
 FRAMEWORKS = {"builtins", "lightning", "pytorch_lightning", "torch", "transformers"}
 LIBRARIES = FRAMEWORKS | {"accelerate", "peft", "podrun", "trl"}
@@ -47,23 +45,6 @@ def is_of_framework(defined: Any) -> bool:
     return package_name(defined) in FRAMEWORKS
 
 
-def held_objects(name: str, entries: Mapping[Any, Any]) -> Iterator[tuple[str, object]]:
-    """Yields the objects in attributes, and in small dictionaries there."""
-    for key, held in entries.items():
-        is_small = isinstance(held, dict) and len(held) <= MAX_FOLLOWED_LEN
-        if key not in BUILT_IN_ATTRIBUTES:
-            for inner, one in held.items() if is_small else [(None, held)]:
-                if _may_collect(class_of(one)) and hasattr(one, "__dict__"):
-                    yield f"{name}.{key}[{inner}]", one
-
-
-@functools.cache
-def _may_collect(kind: type) -> bool:
-    if type in kind.__mro__ or is_of_framework(kind):
-        return False
-    return kind in NAMESPACES or is_of_script(kind) or bool(updates_of(kind).added)
-
-
 @dataclass
 class Updates:
     """The attributes or variables that some code changes, by the way that it does."""
@@ -76,7 +57,10 @@ class Updates:
     """Those that keep a maximum or a minimum."""
     compared: set[str] = field(default_factory=set)
     measured: set[str] = field(default_factory=set)
+    fed: set[str] = field(default_factory=set)
     others: set[str] = field(default_factory=set)
+    depths: dict[str, set[int]] = field(default_factory=dict)
+    """For each, through how many keys it reaches what it changes."""
     carried: set[str] = field(default_factory=set)
     """Those that it assigns for its next call to read."""
     cached: set[str] = field(default_factory=set)
@@ -94,13 +78,26 @@ class Updates:
         ways = self.appended, self.written, self.tables, self.extremes, self.others
         return self.added.union(*ways)
 
-    def add(self, name: str, inside: list[str], how: How, function: FunctionType) -> None:
+    def add(self, name: str, inside: list[str], target: Target, function: FunctionType) -> None:
+        how = target.how
+        if how in ("added", "appended", "written"):
+            self.depths.setdefault([name, *inside][-1], set()).add(target.depth)
+            self.depths.setdefault(name, set()).add(target.depth)
         if how == "added":
             self.added.add(name)
             self.inside.update(inside)
         elif may_run_in_micro_batch(function):
             getattr(self, how).add(name)
             self.written_inside.update(inside[-1:] if how == "written" else ())
+
+    def with_those(self, other: "Updates", names: set[str]) -> "Updates":
+        """Takes over what `other` has for those of `names` that it knows nothing of."""
+        if not (names := names - self.names):
+            return self
+        ways = ("added", "appended", "written", "extremes", "others")
+        more: Any = {way: getattr(self, way) | (getattr(other, way) & names) for way in ways}
+        depths = {name: other.depths[name] for name in names & other.depths.keys()}
+        return replace(self, depths=self.depths | depths, **more)
 
     def add_kept(self, kept: Kept, key: Callable[[Name], str | None]) -> None:
         self.carried.update(filter(None, map(key, kept.carried)))
@@ -122,7 +119,7 @@ def updates_of(kind: type) -> Updates:
             updates.add_kept(kept, lambda name: name[1] if name[0] == "LOAD_ATTR" else None)
         for target in targets_in(inspect.unwrap(method).__code__):
             if names := target.attributes:
-                updates.add(names[0], names[1:], target.how, method)
+                updates.add(names[0], names[1:], target, method)
     defaults = {name: inspect.getattr_static(kind, name, None) for name in updates.added}
     updates.defaults = {key: one for key, one in defaults.items() if isinstance(one, Number)}
     return updates

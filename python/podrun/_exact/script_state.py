@@ -7,7 +7,7 @@ pruned. Only changes are saved, so a resumed script is free to give the rest new
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 import podrun
 from podrun._exact.first_instance import FirstInstance
+from podrun._exact.held import IN_LIST, fields_of, held_objects
 from podrun._exact.loader import StockLoader, is_keyed
-from podrun._exact.script_code import held_objects, is_of_framework, is_of_script, may_change
+from podrun._exact.script_code import is_of_framework, is_of_script, may_change
 from podrun._exact.variables import Variables
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
 from podrun._patches.torchmetrics import MetricMerger
@@ -145,7 +146,7 @@ class ScriptState:
         for key in sorted(nodes, key=lambda key: "$stateful" in str(nodes[key])[:12]):
             owner, _, name = key.rpartition(":")
             if owner in owners:
-                entries = _entries(owners[owner])
+                entries = fields_of(owners[owner])
                 if entries is self._variables and not self._variables.knows(name):
                     continue
                 entries[name] = decoder.decode(nodes[key], entries.get(name), key)
@@ -153,7 +154,7 @@ class ScriptState:
                 for setting in given.keys() & unchanged.get(key, ()):
                     _fields(entries[name])[setting] = given[setting]
                 self._first[key] = "restored"
-            elif owner.endswith("]"):
+            elif owner.endswith("]") and IN_LIST not in owner:
                 raise podrun.CheckpointError(
                     f"the checkpoint has the state of {owner.removesuffix('[None]')}, which this "
                     "run has not made yet; make it as the training starts"
@@ -268,10 +269,6 @@ def of_data(loader: Any, **more: object) -> dict[str, object]:
     return dict(found.values())
 
 
-def _entries(owner: object) -> MutableMapping[str, Any]:
-    return owner if isinstance(owner, Variables) else vars(owner)
-
-
 def _fields(value: Any) -> dict[Any, Any]:
     if isinstance(value, dict):
         return value if len(value) <= _MAX_LEN else {}
@@ -292,7 +289,7 @@ def _own_attributes(owner: object) -> Iterator[tuple[str, Any]]:
     kind: Any = type(owner)
     is_part = isinstance(owner, nn.Module | Sampler) and kind.__module__.startswith("torch.")
     of_framework = frozenset() if is_part else _set_by_frameworks(kind)
-    for name, value in vars(owner).items():
+    for name, value in fields_of(owner).items():
         is_private = name.startswith("_") and is_of_framework(kind)
         if not (is_private or name in of_framework or name in BUILT_IN_ATTRIBUTES):
             yield name, value

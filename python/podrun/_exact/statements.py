@@ -5,30 +5,34 @@ Two values do not tell `total += x` from `last = x`.
 
 import dis
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from types import CodeType
 from typing import Literal, NamedTuple, TypeAlias
 
 from podrun.torch._reachable import parts_of
 
 How: TypeAlias = Literal[
-    "added", "appended", "written", "extremes", "compared", "measured", "others"
+    "added", "appended", "written", "extremes", "compared", "measured", "fed", "others"
 ]
 """`compared` is `if value > best: best = value`, and `measured` is `if len(buffer) >= 8`.
-`others` is any other change that follows from the old value.
+`fed` is a call of one of `FEEDS`. `others` is any other change that follows from the old value.
 """
 Statement: TypeAlias = list[dis.Instruction]
 Start: TypeAlias = tuple[int | None, int | None]
 
+FEEDS = {"add", "add_batch", "add_data", "append", "extend", "partial_fit", "update"}
+"""The methods by which libraries' metrics and tables take data."""
 _LOADS = {f"STORE_{place}": f"LOAD_{place}" for place in ("ATTR", "GLOBAL", "DEREF")}
-_ENDS = ("STORE_", "POP_", "RETURN_", "RESUME", "JUMP_BACKWARD", "NOP")
+_ENDS = ("STORE_", "DELETE_", "POP_", "RETURN_", "RESUME", "JUMP_BACKWARD", "NOP")
 _OF_HEAPS = ("heappush", "heappop", "heappushpop", "heapreplace")
 _ORDERS = {"<", "<=", ">", ">="}
-_BY_KEY = ("STORE_SUBSCR", "STORE_SLICE")
+_BY_KEY = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+_LAST = (*_LOADS, *_BY_KEY, "POP_TOP")
 _METHODS: dict[How, str] = {
     "added": "add_ sub_ index_add_ scatter_add_",
     "appended": "append extend add setdefault",
-    "written": "copy_ fill_ zero_ scatter_ index_copy_ index_fill_ index_put_ masked_fill_",
+    "written": "copy_ fill_ zero_ scatter_ index_copy_ index_fill_ index_put_ masked_fill_ discard",
     "others": "mul_ div_ lerp_ scatter_reduce_ pop popleft appendleft insert remove sort",
 }
 _HOW_OF_METHOD = {name: how for how, names in _METHODS.items() for name in names.split()}
@@ -38,6 +42,10 @@ class Target(NamedTuple):
     loads: list[tuple[str, str]]
     """The instructions and the names by which a statement reaches it, but for a local variable."""
     how: How
+    depth: int = 0
+    """The keys that it goes through, such as the one in `self.outputs[loader].append(...)`."""
+    holder: object = None
+    """The name before its last attribute."""
 
     @property
     def attributes(self) -> list[str]:
@@ -51,6 +59,9 @@ def targets_in(code: CodeType) -> list[Target]:
         found += [one for _, one in _targets(statement)]
         stored = {(_LOADS[one.opname], one.argval) for one in statement if one.opname in _LOADS}
         found += [Target([one], "compared") for one in stored & compared]
+        feeds = {_start(one) for one in statement if _is_method(one) and one.argval in FEEDS}
+        fed = (one for one in _loads(statement) if _start(one) in feeds)
+        found += [Target([(one.opname, one.argval)], "fed") for one in fed]
         signs = {one.argval for one in statement if one.opname == "COMPARE_OP"}
         loaded = [(one.opname, one.argval) for one in _loads(statement)]
         compared.update(loaded if signs & _ORDERS else ())
@@ -99,9 +110,14 @@ def read_names(code: CodeType) -> set[str]:
 def _statements(code: CodeType) -> Iterator[Statement]:
     """Yields whole lines, and joins those of a statement that has several."""
     statement: Statement = []
-    for one in dis.get_instructions(code):
+    instructions = [*dis.get_instructions(code)]
+    for at, one in enumerate(instructions):
         has_ended = statement and statement[-1].opname.startswith(_ENDS)
-        if has_ended and (_start(statement[-1])[0] != _start(one)[0] or _is_beside(statement, one)):
+        if has_ended and (
+            _start(statement[-1])[0] != _start(one)[0]
+            or _is_beside(statement, one)
+            or _is_after_test(statement, islice(instructions, at, None))
+        ):
             yield statement
             statement = []
         statement.append(one)
@@ -109,11 +125,20 @@ def _statements(code: CodeType) -> Iterator[Statement]:
 
 
 def _is_beside(statement: Statement, following: dis.Instruction) -> bool:
-    """Whether a semicolon stands between an assignment and that instruction."""
+    """Whether a semicolon stands between a statement and that instruction."""
     line, column = _start(following)
     ends = (one.positions for one in statement if one.positions)
     is_left = all((it.end_col_offset or 0) < (column or 0) for it in ends if it.end_lineno == line)
-    return is_left and statement[-1].opname in (*_LOADS, *_BY_KEY)
+    return is_left and statement[-1].opname in _LAST
+
+
+def _is_after_test(statement: Statement, following: Iterable[dis.Instruction]) -> bool:
+    """Tells `if test: last = value` on one line from `last = value if test else last`."""
+    if not statement[-1].opname.startswith("POP_JUMP"):
+        return False
+    end = next((one for one in following if one.opname in _LAST), statement[0])
+    test = max((_start(it)[1] or 0 for it in statement if "LOAD" in it.opname), default=0)
+    return _start(end)[0] == _start(statement[-1])[0] and (_start(end)[1] or 0) > test
 
 
 def _is_method(one: dis.Instruction) -> bool:
@@ -135,9 +160,10 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
         if store.opname in _LOADS:
             stored = _LOADS[store.opname], store.argval
             how: How = "extremes" if _is_extreme(statement, stored) else "others"
-            own = (one for one in _loads(statement) if (one.opname, one.argval) == stored)
-            same = (one for one in own if _holder(statement, one) == _holder(statement, store))
-            yield from ((_start(one), Target([stored], how)) for one in same)
+            for load in (one for one in _loads(statement) if (one.opname, one.argval) == stored):
+                holder = _holder(statement, load)
+                if _start(load) == start or holder == _holder(statement, store):
+                    yield _start(load), Target([stored], how, holder=holder)
         elif store.opname in _BY_KEY:
             last = [one for at, one in loads if at == start][-1:]
             again = [at for at, one in loads if at != start and one in last]
@@ -153,15 +179,24 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
         found += [(at, "added") for at, (_, name) in loads if [name] == names[2:3]]
     keyed = {_start(one) for one in statement if one.opname in _BY_KEY}
     for start, kind in found:
-        if (reached := [one for at, one in loads if at == start]) or start in keyed:
-            yield start, Target(reached, kind)
+        own = [one for one in _loads(statement) if _start(one) == start]
+        if own or start in keyed:
+            depth = sum(_start(one) == start and _is_by_key(one) for one in statement)
+            holder = _holder(statement, own[-1]) if own else None
+            yield start, Target([(one.opname, one.argval) for one in own], kind, depth, holder)
+
+
+def _is_by_key(one: dis.Instruction) -> bool:
+    is_lookup = _is_method(one) and one.argval in ("get", "setdefault")
+    return is_lookup or one.opname == "BINARY_SUBSCR" or one.argrepr == "[]"
 
 
 def _holder(statement: Statement, access: dis.Instruction) -> object:
     """Tells `outputs.loss` from `self.loss`."""
     if not access.opname.endswith("_ATTR"):
         return None
-    before = [one for one in statement[: statement.index(access)] if "EXTENDED" not in one.opname]
+    before = statement[: statement.index(access)]
+    before = [one for one in before if one.opname not in ("EXTENDED_ARG", "COPY")]
     name = before[-1].argval if before else None
     return name[-1] if isinstance(name, tuple) and name else name
 

@@ -28,6 +28,8 @@ _RESETS = re.compile("reset|clear")
 class Unnamed:
     of_items: set[How] = field(default_factory=set)
     of_attributes: set[How] = field(default_factory=set)
+    of_others: Updates = field(default_factory=Updates)
+    """What the code changes in an object other than its `self`, as in `module.count += 1`."""
     assigned: set[str] = field(default_factory=set)
     """The attributes and variables that a statement sets or updates by their name."""
 
@@ -36,6 +38,9 @@ class Unnamed:
             return
         for code in parts_of(function.__code__):
             self.of_items |= {one.how for one in targets_in(code) if not one.loads}
+            for one in (one for one in targets_in(code) if one.attributes and one.holder):
+                if one.holder != _self_of(function):
+                    self.of_others.add(one.attributes[-1], [], one, function)
             self.of_attributes |= by_setattr(code)
             pairs = pairwise(dis.get_instructions(code))
             self.assigned |= {str(one.argval) for one, method in pairs if method.argval == "update"}
@@ -45,6 +50,7 @@ class Unnamed:
 
     def completed(self, updates: Updates, entries: Mapping[str, Any]) -> Updates:
         """If those statements are of several kinds, a change is one that podrun cannot join."""
+        updates = updates.with_those(self.of_others, entries.keys() & self.of_others.names)
         if not (self.of_items | self.of_attributes) - {"written"}:
             return updates
         found = replace(updates, added={*updates.added}, others={*updates.others})
@@ -61,3 +67,8 @@ class Unnamed:
         if isinstance(value, dict | list):
             return self.of_items if len(value) <= MAX_FOLLOWED_LEN else set()
         return self.of_attributes if isinstance(value, Number) else set()
+
+
+def _self_of(function: FunctionType) -> str | None:
+    is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
+    return next(iter(function.__code__.co_varnames), None) if is_method else None

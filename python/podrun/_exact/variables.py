@@ -4,6 +4,7 @@ Each has a name, such as `__main__.losses`, that is the same on all instances an
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -33,6 +34,7 @@ class Variables(MutableMapping[str, Any]):
 
     def __init__(self, owners: list[object]) -> None:
         self.updates, self.unnamed = Updates(), Unnamed()
+        self.classes: list[type] = []
         self.called: set[str] = set()
         """The names of the methods that the code may call."""
         # A script's package may be installed like a library.
@@ -58,6 +60,7 @@ class Variables(MutableMapping[str, Any]):
             inner = value.func, *value.args, *value.keywords.values()
         elif issubclass(kind, list | tuple | dict) and len(value) <= MAX_FOLLOWED_LEN:
             inner = value.values() if isinstance(value, dict) else value
+            inner = *inner, value.default_factory if kind is defaultdict else None
         elif issubclass(kind, type):
             self._add_class(value, depth)
         elif self._is_followed(kind):
@@ -81,6 +84,7 @@ class Variables(MutableMapping[str, Any]):
 
     def _add_class(self, kind: type, depth: int) -> None:
         self._seen[id(kind)] = kind
+        self.classes += [kind] * self._is_followed(kind)
         for base in filter(self._is_followed, kind.__mro__):
             for name, value in [*vars(base).items()]:
                 if not (name.startswith(("__", "_abc")) or hasattr(type(value), "__get__")):
@@ -111,7 +115,7 @@ class Variables(MutableMapping[str, Any]):
             keys |= self._add_attributes(holder, code, depth)
         for target in (one for part in parts_of(code) for one in targets_in(part)):
             for key in filter(None, map(keys.get, target.loads)):
-                self.updates.add(key, target.attributes, target.how, function)
+                self.updates.add(key, target.attributes, target, function)
 
     def _add_attributes(self, holder: Any, code: CodeType, depth: int) -> dict[Any, str]:
         """Adds those of a module or a class of the script's that `code` may use."""

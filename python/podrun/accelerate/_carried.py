@@ -80,7 +80,7 @@ class Carried:
         except LookupError:
             # Another function has taken the loader's iterator over.
             return {}
-        return carried_by_calls(loop, joined)
+        return carried_by_calls(loop, joined, self._num_steps > 1)
 
     def check_layout(self) -> None:
         """Call it after a turn, since a script may only have looked at a first batch."""
@@ -122,11 +122,13 @@ class Carried:
             yield
 
     def _new_sums(self) -> Iterator[Sum]:
-        for name, target in self.body.sums.items():
+        for name, target in [*self.body.sums.items()]:
             for place in self._places([target]):
                 if one := sum_at(place, self.code, self._device, self._share(name)):
                     one.is_of_step = name in self.body.of_steps
                     yield one
+                else:
+                    self.body.note_own(name, target.lineno)
 
     def _logged_places(self) -> dict[str, Place]:
         return {name: it for name in self.body.logged for it in self._places([ast.Name(name)])}

@@ -13,6 +13,7 @@ from podrun._exact.training import check_outlasts_pod
 from podrun._patches import accelerate as patches
 from podrun._patches import wrap
 from podrun._training import messages
+from podrun.accelerate._resume import Place
 from podrun.accelerate._script import Script
 from podrun.torch._sharding.tensor import with_whole_state
 
@@ -50,7 +51,10 @@ class Checkpoints:
         state = {
             "step": script.step,
             "global_batch_size": (main := script.main_data()) and script.sizes(main).global_batch,
-            "loaders": [{"seed": one.seed, "epoch": one.epoch} for one in script.data],
+            "loaders": [
+                {"seed": one.seed, "epoch": one.epoch, "place": one.place} for one in script.data
+            ],
+            "is_of_signal": script.training.must_stop,
         }
         Path(folder, _FILE).write_text(json.dumps(state))
         self._last, self._last_step = os.fspath(folder), script.step
@@ -71,6 +75,8 @@ class Checkpoints:
         script.request.sizes, self._last_step = None, script.step
         for data, saved in zip(script.data, state["loaders"], strict=False):
             data.seed, data.epoch = saved["seed"], saved["epoch"]
+            data.place = saved["place"] and Place(*saved["place"])
+            data.loaded = data.place and (data.place, state["is_of_signal"])
 
     def warn_unless_resumed(self) -> None:
         """podrun cannot load it, since the loop's counters are the script's own."""

@@ -9,12 +9,13 @@ from torch import Tensor
 
 import podrun
 from podrun._data import comparison
-from podrun._exact.loop_code import arguments_at
+from podrun._exact.loop_code import arguments_at, places_in
 from podrun._patches import accelerate as patches
 from podrun._patches import wrap
 from podrun._patches.cpython import caller_outside
 from podrun._patches.torch import tree_leaves, tree_map_only
 from podrun._training import consistency
+from podrun.accelerate._combined import is_mean
 from podrun.accelerate._script import Script
 
 
@@ -82,6 +83,9 @@ def _copies_of_whole(script: Script, tensors: Any) -> int | None:
     """For a sum that podrun has joined, returns how many of the script's processes hold it."""
     caller = caller_outside("podrun.", "accelerate.")
     is_named = script.is_joined(caller, *arguments_at(caller)) and not script.evaluated
+    given = (one for one in arguments_at(caller) if is_named and not is_mean(one))
+    if not script.wholes.isdisjoint(places_in(*given)):
+        return 1
     is_of_training = is_named or bool(script.joined and not (script.has_whole_sums or script.turn))
     if script.evaluated or script.turn:
         is_whole = is_named or script.has_whole_sums

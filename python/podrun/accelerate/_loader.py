@@ -20,7 +20,14 @@ from podrun._patches import cpython
 from podrun._patches import torch as patches
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._training.batch import MicroBatch
-from podrun.accelerate import _counters, _evaluation_code, _every_turn, _schedulers, _training_code
+from podrun.accelerate import (
+    _counters,
+    _evaluation_code,
+    _every_turn,
+    _resume,
+    _schedulers,
+    _training_code,
+)
 from podrun.accelerate._carried import Carried
 from podrun.accelerate._checkpoints import Checkpoints
 from podrun.accelerate._script import Data, Script
@@ -115,8 +122,13 @@ class PreparedLoader(loaders.StandIn):
     def _train(self) -> Iterator[Any]:
         script, data, accelerator = self._script, self._data, self._script.accelerator
         # A script that resumes by its own means must go on with that epoch's order.
+        script_epoch = _training_code.epoch_around(cpython.loop_frame())
         if not (script.step or data.epoch):
-            data.epoch = _training_code.epoch_around(cpython.loop_frame())
+            data.epoch = script_epoch or 0
+        first, loaded, data.loaded = self._first_step, data.loaded, None
+        if loaded:
+            first = _resume.first_step(loaded[0], first, script_epoch, loaded[1])
+        data.place = data.place if first else None
         sizes, model, epoch = script.sizes(data), script.model, data.epoch
         source = data.source(sizes.num_micro_batches, is_training=True)
         if not data.is_trained:
@@ -129,11 +141,11 @@ class PreparedLoader(loaders.StandIn):
         found = self._reachable(cpython.loop_frame()).generators
         carried = Carried(cpython.loop_frame(), self, sizes, accelerator.device)
         with script.training:
-            for batch in source.read(epoch, self._first_step):
+            for batch in source.read(epoch, first):
                 self._checkpoints.stop_if_asked()
-                on_sum = functools.partial(
-                    self._count_step, epoch + (batch._step + 1 == source.steps())
-                )
+                done = batch._step + 1
+                place = _resume.Place(done, done == source.steps(), script_epoch)
+                on_sum = functools.partial(self._count_step, epoch, place)
                 own = UserGenerators(found)
                 step = TrainingStep(
                     model, batch, sizes.num_micro_batches, accelerator.scaler, on_sum, own
@@ -143,18 +155,23 @@ class PreparedLoader(loaders.StandIn):
                 turns = step.turns(least, sizes.turns, carried.body.is_counted)
                 script.rates, script.has_whole_sums = None, False
                 script.training_code, script.joined = carried.code, {*carried.body.derived}
+                script.wholes = carried.body.wholes
                 script.keeps_gathered = carried.body.keeps_gathered
                 script.sets_trigger = carried.body.sets_trigger
                 data.last_evaluated_alone_in = None
                 with step.running(script.note_lost_step):
                     yield from self._batches_of(turns, carried, own)
                 _check_stepped(script)
-                # The code below the loop may need all instances.
-                if _recovery.state.purpose == "save":
-                    self._checkpoints.stop_if_asked()
+                self._save_after_death()
             model.check_weights()
+            self._save_after_death()
         # A save in an epoch's last step has counted that epoch, which a resume then skips.
-        data.epoch = epoch + (not self._first_step or self._first_step != source.steps())
+        data.epoch, data.place = epoch + (not first or first != source.steps()), None
+
+    def _save_after_death(self) -> None:
+        """The code below the loop may need all instances."""
+        if _recovery.state.purpose == "save":
+            self._checkpoints.stop_if_asked()
 
     def _batches_of(
         self, turns: list[TrainingTurn], carried: Carried, generators: UserGenerators
@@ -179,9 +196,9 @@ class PreparedLoader(loaders.StandIn):
                 data.is_loop_checked = counts is not None
                 counts = _counters.check(cpython.loop_frame(), counts or {}, carried.body.of_data)
 
-    def _count_step(self, next_epoch: int) -> None:
+    def _count_step(self, epoch: int, place: _resume.Place) -> None:
         script, data = self._script, self._data
-        data.epoch, data.is_trained = next_epoch, True
+        data.epoch, data.place, data.is_trained = epoch + place.is_last, place, True
         data.was_in_training_mode |= script.is_in_training_mode
         script.step, script.has_stepped = script.step + 1, False
         script.training.after_step(script.step)

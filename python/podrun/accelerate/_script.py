@@ -23,6 +23,7 @@ from podrun._exact.second_sums import words_of_statement
 from podrun._exact.sizes import Request, Sizes
 from podrun._exact.training import Training
 from podrun._training import messages
+from podrun.accelerate._resume import Place
 from podrun.accelerate._turns import EvaluationTurn, TrainingTurn
 
 _prepared = weakref.WeakSet[DataLoader[Any]]()
@@ -36,6 +37,9 @@ class Data:
     seed: int
     first_sampler_state: list[str]
     epoch: int = 0
+    place: Place | None = None
+    loaded: tuple[Place, bool] | None = None
+    """The place in a checkpoint, until the next pass, and whether podrun asked for that save."""
     is_trained: bool = False
     was_in_training_mode: bool = False
     is_loop_checked: bool = False
@@ -65,6 +69,8 @@ class Script:
         self.training_code: CodeType | None = None
         self.joined: set[str] = set()
         """The training loop's own sums, and the variables that are computed from them."""
+        self.wholes: set[str] = set()
+        """Those of them that hold what all of the script's processes have together."""
         self.keeps_gathered = False
         """Whether that loop appends gathered samples to a list, which podrun joins."""
         self.sets_trigger = False

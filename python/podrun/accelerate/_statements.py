@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple, TypeGuard
 
 from podrun._exact.loop_code import derived, places_in
+from podrun._exact.statements import FEEDS
 
 GATHER = re.compile(r"\.(gather|gather_for_metrics|reduce)\(")
-_IN_PLACE = re.compile(r"add|add_batch|(add|sub|mul|div|lerp|put|index_\w+|scatter\w*)_")
+_IN_PLACE = re.compile(
+    r"appendleft|insert|setdefault|pop|discard|remove|(add|sub|mul|div|lerp|put|index_\w+|scatter\w*)_"
+)
 _REDUCTION = re.compile(r"\b(mean|sum|item|std)\(|\.(max|min)\(\)")
 _PASSES_ON = re.compile(r"\b(float|int|tensor|as_tensor|gather|gather_for_metrics|reduce)$")
 _MODULES = ("torch", "np", "numpy")
@@ -42,7 +45,7 @@ def update_in(statement: ast.AST) -> Update | None:
                 return Update(target, "list", terms)
             if method == "add_" and len(terms) == 1:
                 return Update(target, "sum", terms)
-            if method == "update":
+            if method in FEEDS:
                 return Update(target, "update", terms)
             if _IN_PLACE.fullmatch(method):
                 return Update(target, "other", terms)
@@ -136,14 +139,28 @@ def is_made_anew(target: ast.expr, loop: ast.stmt, statement: ast.stmt | ast.exp
     """Whether each turn assigns it above, as it does the `loss` in `loss += penalty`."""
     above = [one for one in ast.walk(loop) if getattr(one, "lineno", 0) < statement.lineno]
     carried = {id(update.target) for update in map(update_in, above) if update}
+    resets = (it for one in above if isinstance(one, ast.If) for it in _resets_in(one, statement))
+    carried |= {*map(id, resets)}
     stores = (one for one in above if type(getattr(one, "ctx", None)) is ast.Store)
     names = {ast.unparse(one) for one in stores if id(one) not in carried}
     return any(re.match(rf"{re.escape(one)}($|[.\[])", ast.unparse(target)) for one in names)
 
 
+def _resets_in(one: ast.If, statement: ast.stmt | ast.expr) -> Iterator[ast.expr]:
+    """Such as in `if rows is None: rows = []`, which only some turns run."""
+    if not one.orelse and statement.lineno > (one.end_lineno or 0):
+        for it in (it for it in one.body if isinstance(it, ast.Assign)):
+            is_tested = ast.unparse(it.targets[0]) in places_in(one.test)
+            yield from it.targets if is_tested or not places_in(it.value) else ()
+
+
 def stored_by(one: ast.Assign) -> list[ast.expr]:
     parts = (it for target in one.targets for it in ast.walk(target) if isinstance(it, ast.expr))
     return [it for it in parts if type(getattr(it, "ctx", None)) is ast.Store]
+
+
+def keys_of(target: ast.expr) -> list[ast.expr]:
+    return [one.slice for one in ast.walk(target) if isinstance(one, ast.Subscript)]
 
 
 def is_item(target: ast.expr) -> TypeGuard[ast.Subscript]:

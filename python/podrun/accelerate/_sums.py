@@ -23,7 +23,8 @@ from torch import Tensor, nn
 
 from podrun import _native, _recovery
 from podrun._exact import meters
-from podrun._exact.script_code import class_of, updates_of
+from podrun._exact.recorders import Feeds, listed
+from podrun._exact.statements import FEEDS
 from podrun._patches import cpython
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._values import kinds
@@ -56,8 +57,9 @@ def place_of(target: ast.expr, code: CodeType) -> Place:
             functools.partial(getattr, holder, target.attr),
             functools.partial(setattr, holder, target.attr),
         )
-    if isinstance(holder, Tensor | np.ndarray):
-        raise LookupError(key)
+    # It can hold no stand-in, so it seems to have no value that podrun can join.
+    if isinstance(holder, Tensor | np.ndarray | tuple):
+        return Place(lambda: None, lambda _: None)
     return Place(lambda: holder[key], functools.partial(operator.setitem, holder, key))
 
 
@@ -70,9 +72,12 @@ def sum_at(
         MetricMerger({"": value}, []).keep_local()
     if isinstance(value, (*NUMBERS, list, deque)):
         return (Sum if isinstance(value, NUMBERS) else _Items)(place, code, device, share)
-    has_state = hasattr(value, "__dict__")
-    is_meter = has_state and meters.is_meter(value, updates_of(class_of(value)).added)
-    return _Meter(place, code, device, share) if is_metric or is_meter else None
+    if isinstance(value, str | tuple):
+        return Sum(place, code, device, Fraction(1))
+    if is_metric or meters.is_meter(value):
+        return _Meter(place, code, device, share)
+    is_fed = any(hasattr(type(value), name) for name in FEEDS) and not isinstance(value, nn.Module)
+    return _Calls(place, code, device, share) if is_fed else None
 
 
 def of_all_micro_batches(own: dict[int, Any], device: torch.device) -> list[Any]:
@@ -120,13 +125,20 @@ class Sum:
 
     @contextmanager
     def _replaced(self, add: Callable[[Any], Any]) -> Iterator[None]:
-        self._place.set(stand_in := _stand_in(self._shown, add, self._code))
+        self._place.set(stand_in := self._stand_in(add))
         try:
             yield
         finally:
             with suppress(LookupError, AttributeError):
                 if self._place.get() is stand_in:
                     self._place.set(self._shown)
+
+    def _stand_in(self, add: Callable[[Any], Any]) -> object:
+        """A function that the loop calls can still read a number."""
+        value, kind = self._shown, type(self._shown)
+        one = _STAND_INS[kind](value) if kind in _STAND_INS else _AwaitsItsTerm()
+        vars(one).update(value=value, add=add, code=self._code)
+        return one
 
     def _joined(self) -> list[Any]:
         return of_all_micro_batches(self._terms, self._device)
@@ -185,6 +197,33 @@ class _Meter(Sum):
         return self._shown
 
 
+class _Calls(Sum):
+    """For a set, a dictionary or a library's metric, which gets a step's calls in its last turn."""
+
+    def _stand_in(self, add: Callable[[Any], Any]) -> object:
+        return _AwaitsItsCall(self._shown, add)
+
+    def _with(self, term: Any) -> Any:
+        return self._shown
+
+    def _with_all(self, span: int) -> Any:
+        for name, given, named in self._joined():
+            getattr(self._shown, name)(*given, **named)
+        return self._shown
+
+
+class _AwaitsItsCall(Feeds):
+    def __init__(self, original: Any, add: Callable[[Any], Any]) -> None:
+        super().__init__(original)
+        self._add = add
+
+    def _hold(self, name: str, /, *given: Any, **named: Any) -> Any:
+        return self._add((name, *listed(given, named)))
+
+    def __iadd__(self, counts: Any) -> Any:
+        return self._hold("update", counts)
+
+
 class _AwaitsItsTerm:
     """Takes a sum's place from the start of a turn until the loop adds to it."""
 
@@ -209,10 +248,3 @@ class _AwaitsItsTerm:
 
 
 _STAND_INS = {kind: type(kind.__name__, (_AwaitsItsTerm, kind), {}) for kind in (int, float)}
-
-
-def _stand_in(value: Any, add: Callable[[Any], Any], code: CodeType) -> object:
-    """A function that the loop calls can still read a number."""
-    one = _STAND_INS[type(value)](value) if type(value) in _STAND_INS else _AwaitsItsTerm()
-    vars(one).update(value=value, add=add, code=code)
-    return one

@@ -20,6 +20,7 @@ from podrun._exact.loop_code import (
     targets_of,
     value_of,
 )
+from podrun.accelerate._combined import line_of_own_collective, wholes_in
 from podrun.accelerate._statements import (
     GATHER,
     Update,
@@ -32,6 +33,7 @@ from podrun.accelerate._statements import (
     is_item,
     is_made_anew,
     is_move,
+    keys_of,
     reads_of,
     stored_by,
     update_in,
@@ -46,6 +48,8 @@ _OF_RANK = re.compile(r"main_process|process_index|rank")
 class Body:
     sums: dict[str, ast.expr] = field(default_factory=dict)
     """The sums, lists and meters that podrun can join, by their text."""
+    containers: set[str] = field(default_factory=set)
+    """Those of them that get the items or the calls of all micro-batches."""
     of_samples: set[str] = field(default_factory=set)
     """The sums that grow with a batch's size, so that a short step must add less to them."""
     of_gathered: set[str] = field(default_factory=set)
@@ -64,6 +68,8 @@ class Body:
     """The variable that `enumerate` sets."""
     derived: set[str] = field(default_factory=set)
     """The sums, and the variables that the function computes from them."""
+    wholes: set[str] = field(default_factory=set)
+    """Those of them that are no process's share."""
     is_counted: bool = False
     """Whether the loop would notice if a step had fewer turns than the script's accumulation."""
     keeps_gathered: bool = False
@@ -81,6 +87,7 @@ class Body:
         )
 
     def note_carried(self, name: str, line: int) -> None:
+        self.sums.pop(name, None)
         self.obstacle = (
             f"line {line} keeps data in `{name}` for a later micro-batch, which may be another "
             "instance's; let the data set give each sample all that its loss needs, or change "
@@ -91,6 +98,13 @@ class Body:
         self.obstacle = (
             f"line {line} keeps a gradient, a rate or a weight in `{name}`, and only a step's "
             "last turn has updated those; do that only `if accelerator.sync_gradients`"
+        )
+
+    def note_combined(self, name: str, line: int) -> None:
+        self.sums.pop(name, None)
+        self.obstacle = (
+            f"line {line} combines `{name}` over the instances; use `accelerator.reduce` or "
+            "`accelerator.gather_for_metrics`, which know what podrun has joined"
         )
 
     def note_count(self, count: str, line: int) -> None:
@@ -125,8 +139,11 @@ class _Reader:
                 self._check_carried(statement, [_head(one) for one, _ in statements[: at + 1]])
             body.sets_trigger |= "set_trigger()" in ast.unparse(_head(statement))
         # Until a step's end, a sum has only this instance's terms.
-        for name in filter(self._is_in_loss, body.sums):
+        for name in [*filter(self._is_in_loss, body.sums)]:
             body.note_carried(name, body.sums[name].lineno)
+        for name in [*body.sums]:
+            if line := line_of_own_collective(self._frame.f_code, name, name in body.containers):
+                body.note_combined(name, line)
         body.of_data = self._data | body.sums.keys()
         body.of_samples = {name for name in body.of_samples if not self._is_divided_by_turns(name)}
         counts = {*body.counters, *filter(None, [body.index])}
@@ -138,6 +155,8 @@ class _Reader:
             body.note_count(ast.unparse(loop.iter), loop.lineno)
         body.logged = self._logged()
         body.derived = derived({*body.sums}, nodes_of(self._frame.f_code))
+        numbers = derived(body.sums.keys() - body.containers, nodes_of(self._frame.f_code))
+        body.wholes = wholes_in(self._frame.f_code, body.sums.keys() & body.containers) - numbers
         return body
 
     def _logged(self) -> list[str]:
@@ -188,7 +207,7 @@ class _Reader:
     def _sort(self, update: Update, tests: list[ast.expr], above: list[ast.AST]) -> None:
         body, (target, kind, terms) = self.body, update
         name, line = ast.unparse(target), target.lineno
-        has_data = not self._data.isdisjoint(places_in(*terms, *tests))
+        has_data = not self._data.isdisjoint(places_in(*terms, *tests, *keys_of(target)))
         is_constant = all(isinstance(one, ast.Constant) for one in terms)
         is_joinable = is_fixed(target) and not tests and name not in places_in(*above, *terms)
         if self._updated.is_in(terms) and kind != "item" and is_fixed(target):
@@ -196,11 +215,15 @@ class _Reader:
                 return body.note_updated(name, line)
             body.of_steps.add(name)
             has_data = True
+        if kind in ("list", "update") or isinstance(value_of(target, self._variables), list):
+            body.containers.add(name)
         if kind == "update":
             if is_fixed(target) and terms and is_constant:
                 body.bars.append(target)
             elif is_fixed(target) and has_data and not tests:
                 body.sums[name] = target
+            elif has_data:
+                body.note_own(name, line)
         elif kind == "item":
             keys = {*places_in(target)} & {*self._data, *body.counters, body.index}
             is_new_row = "len" in places_in(target)
@@ -280,16 +303,16 @@ def body_of(frame: FrameType, loader: object, accumulation: int) -> Body:
     return _Reader(frame, loop, loader).read(accumulation) if loop else Body()
 
 
-def epoch_around(loop: FrameType) -> int:
-    """Returns the variable of the script's `for epoch in range(...)`, or 0 if it has none."""
+def epoch_around(loop: FrameType) -> int | None:
+    """Returns the variable of the script's `for epoch in range(...)`, if it has one."""
     for frame in frames_of_script(loop):
         for one in filter(is_bounded, nodes_of(frame.f_code)):
             is_around = one.lineno < frame.f_lineno <= (one.end_lineno or 0)
             is_of_epochs = "epoch" in f"{ast.unparse(one.target)} {ast.unparse(one.iter)}".lower()
             if is_around and is_of_epochs and one is not loop_at(loop):
                 epoch = value_of(one.target, variables_of(frame))
-                return max(epoch, 0) if type(epoch) is int else 0
-    return 0
+                return max(epoch, 0) if type(epoch) is int else None
+    return None
 
 
 def assigned_by(frame: FrameType) -> set[str]:

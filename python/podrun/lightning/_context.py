@@ -4,7 +4,7 @@ from typing import Any
 
 from podrun._exact.model import ExactModel
 from podrun._exact.script_code import is_of_framework
-from podrun._exact.sizes import Request
+from podrun._exact.sizes import Request, Sizes
 
 
 class Context:
@@ -16,6 +16,12 @@ class Context:
     def has_joined(self) -> bool:
         return self._model is not None and self._model.has_joined
 
+    @property
+    def sizes(self) -> Sizes:
+        """Only once the training has its loader."""
+        assert self.request.sizes
+        return self.request.sizes
+
     def model(self) -> ExactModel:
         trainer = self.trainer
         if self._model is None or self._model.model is not trainer.lightning_module:
@@ -25,6 +31,7 @@ class Context:
                     owners[f"callback {number}"] = callback
             self._model = ExactModel(trainer.lightning_module, owners)
             self._model.follow_optimizers(self._optimizing)
+        self._model.follow_data_module(trainer.datamodule)
         return self._model
 
     def _optimizing(self) -> list[object]:

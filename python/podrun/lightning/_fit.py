@@ -8,28 +8,22 @@ from contextlib import ExitStack
 from typing import Any, Self
 from unittest.mock import patch
 
-import torch
-from torch import Tensor
-
 import podrun
 from podrun import _phases, _recovery
 from podrun._exact import loader as loaders
-from podrun._exact.model import ExactStep, of_first
-from podrun._exact.script_code import is_of_framework
 from podrun._exact.script_state import ScriptState, by_class
-from podrun._exact.sizes import Sizes
 from podrun._exact.training import Training, check_outlasts_pod
-from podrun._patches.lightning import Placeholder, package_of
-from podrun._patches.torch import tree_leaves
+from podrun._patches.lightning import Placeholder
 from podrun._training import messages
-from podrun._training.batch import Batch, MicroBatch
-from podrun.lightning import _loggers, _logs, _progress
+from podrun._training.batch import Batch
+from podrun.lightning import _progress
 from podrun.lightning._context import Context
+from podrun.lightning._early_saves import EarlySaves
 from podrun.lightning._reloads import Reloads
 from podrun.lightning._resume import Resume, script_state
+from podrun.lightning._step import StepRunner
 
 _KEY = "podrun"
-_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 # A replacement's `ModelCheckpoint` must save where and when the others' do.
 _HANDED_OVER = (
     "dirpath",
@@ -69,9 +63,6 @@ class Fit:
         self.checkpoint = self._training.newest_checkpoint
         self.accumulation: int = self._trainer.accumulate_grad_batches
         self.steps: Steps | None = None
-        self._batch: Batch | None = None
-        self._sample: list[tuple[Any, int]] = []
-        self._is_watched = False
         self._saved: dict[str, Any] = {}
         """podrun's part of the checkpoint, until the training has started."""
         self._place: dict[str, bool] = {}
@@ -79,10 +70,7 @@ class Fit:
         self._script: ScriptState | None = None
         self._resume: Resume | None = None
         self._reloads = Reloads(self._trainer)
-        self._early_saves: dict[Any, int] = {}
-        """The checkpoints since the last step, with the validation's batches before each."""
-        self._saves_before_hook: list[Any] = []
-        """Those of them that a hook of the script's module follows."""
+        self._runner, self._early_saves = StepRunner(context), EarlySaves(self._trainer)
         self._undo = ExitStack()
         if self.checkpoint:
             messages.note(f"the training goes on from {self.checkpoint}")
@@ -98,11 +86,11 @@ class Fit:
             ),
             (fit, "on_run_start", self._begin),
             (fit.epoch_loop, "on_run_start", self._begin_epoch),
-            (fit.epoch_loop.automatic_optimization, "_make_closure", self._closure),
+            (fit.epoch_loop.automatic_optimization, "_make_closure", self._runner.closure),
             (fit.epoch_loop, "on_advance_end", self._after_step),
             (fit, "on_advance_end", self._after_epoch),
             (trainer.strategy, "save_checkpoint", self._save),
-            (trainer.strategy, "remove_checkpoint", self._remove),
+            (trainer.strategy, "remove_checkpoint", self._early_saves.remove),
         ]
         values: dict[str, Any] = {"accumulate_grad_batches": 1}
         for name in ("limit_train_batches", "val_check_interval"):
@@ -136,11 +124,6 @@ class Fit:
         seed = loaders.seed_of_script() if seed is None else seed
         self.steps = Steps(loaders.StockLoader(loader, sizes.num_micro_batches, seed))
         return self.steps
-
-    @property
-    def _sizes(self) -> Sizes:
-        assert self._context.request.sizes
-        return self._context.request.sizes
 
     def _run(self, original: Callable[[], None]) -> None:
         trainer, loop, is_open = self._trainer, self._trainer.fit_loop, False
@@ -210,99 +193,17 @@ class Fit:
             fetcher.fetched += done
         self._context.model().find_metrics()
         self._context.model().follow_data(self.steps.original)
-        self._is_watched = self._has_hooks()
+        self._runner.begin_epoch()
         if place := self._place:
             self._place = {}
             _progress.go_on(trainer, fetcher, place["lacks_validation"])
 
-    def _has_hooks(self) -> bool:
-        """Whether the script's own code gets a step's batch and outputs."""
-        trainer = self._trainer
-        owners = (trainer.lightning_module, *trainer.callbacks)
-        hooks = (getattr(owner, name) for owner in owners for name in _HOOKS)
-        is_monitored = any(type(one).__name__ == "ThroughputMonitor" for one in trainer.callbacks)
-        return is_monitored or not all(map(is_of_framework, hooks))
-
     def begin_step(self, step: _Step) -> Any:
-        """Returns the batch that the hooks around the step get: its first micro-batch."""
-        self._batch, model = step.batch, self._context.model()
         self._early_saves.clear()
         # The loggers go by this count, in which a resume may have the last step twice.
         self._trainer.fit_loop.epoch_loop._batches_that_stepped = self._trainer.global_step
         self._training.begin_step()
-        if not self._is_watched:
-            return step
-        sample = of_first(step.batch, lambda one: one.data, model.device)
-        utilities = sys.modules[f"{package_of(self._trainer).__name__}.utilities"]
-        sample = utilities.move_data_to_device(sample, model.device)
-        self._sample = _identities(sample)
-        return sample
-
-    def _closure(
-        self, original: Callable[..., Any], arguments: dict[str, Any], optimizer: Any, number: int
-    ) -> Any:
-        if self._trainer.accumulate_grad_batches != 1:
-            raise podrun.Error(
-                "accumulate_grad_batches has changed during the training, and the global batch "
-                "stays the same; leave it as it is, and drop any callback that sets it, as "
-                "StochasticWeightAveraging does for batch norm"
-            )
-        pairs = zip(self._sample, _identities(arguments["batch"]), strict=False)
-        if any(old[0] is not new[0] or old[1] != new[1] for old, new in pairs):
-            raise podrun.Error(
-                "on_train_batch_start changes its batch, which is only a copy of one micro-batch; "
-                "make that change in on_after_batch_transfer"
-            )
-        closure = original(arguments, optimizer, number)
-        parts = closure._zero_grad_fn, closure._backward_fn
-        return type(closure)(functools.partial(self._step, arguments, *parts))
-
-    def _step(
-        self,
-        arguments: dict[str, Any],
-        zero_grad: Callable[[], None],
-        backward: Callable[[Tensor], None],
-    ) -> Any:
-        trainer, model, module = (
-            self._trainer,
-            self._context.model(),
-            self._trainer.lightning_module,
-        )
-        epochs, count = trainer.fit_loop.epoch_loop, self._sizes.num_micro_batches
-        assert self._batch
-        zero_grad()
-
-        def train(step: ExactStep, micro_batch: MicroBatch) -> None:
-            logged, calls = list[_logs.Logged](), _loggers.Calls()
-            data = module._on_before_batch_transfer(
-                trainer.precision_plugin.convert_input(micro_batch.data)
-            )
-            data = trainer.strategy.batch_to_device(data)
-            with (
-                _logs.captured(epochs._results, data, logged),
-                _loggers.captured(trainer, model, calls),
-            ):
-                result = epochs.automatic_optimization._training_step(arguments | {"batch": data})
-                if result.closure_loss is not None:
-                    backward(result.closure_loss)
-                    step.add(loss=result.loss, count=1)
-            extra = result.extra if self._is_watched and micro_batch.index == 0 else {}
-            if logged or extra or calls:
-                step.tell((logged, extra, calls))
-
-        step = model.run(
-            self._batch, count, getattr(trainer.precision_plugin, "scaler", None), train
-        )
-        _loggers.replay(trainer, model.device, (one for *_, own in step.results for one in own))
-        _logs.replay(
-            epochs._results, module, _logs.combined(one for own, *_ in step.results for one in own)
-        )
-        kind = epochs.automatic_optimization.output_result_cls
-        if "loss" not in step.sums:
-            return kind(None)
-        model.reporter.step(loss := step.sums["loss"] / step.sums["count"])
-        extra = step.results[0][1] if step.results else {}
-        return kind(torch.tensor(loss, device=model.device), extra=extra)
+        return self._runner.begin(step.batch, step)
 
     def _after_step(self, original: Callable[[Any], None], fetcher: Any) -> None:
         trainer = self._trainer
@@ -311,47 +212,21 @@ class Fit:
         self._training.compare(by_class(trainer.callbacks), trainer.lightning_module)
         wishes = [trainer.should_stop]
         (trainer.should_stop,) = self._training.after_step(trainer.global_step, wishes)
-        validated = self._validated()
+        validated = _progress.num_validated(trainer)
         original(fetcher)
-        if validated != self._validated():
+        if validated != _progress.num_validated(trainer):
             self._resume.script.follow_first_instance()
         # A resume would leave out what is due at the end of this epoch.
         if not trainer.fit_loop.epoch_loop.done:
-            self._save_again()
+            self._early_saves.write_again()
             self._stop_if_asked()
 
     def _after_epoch(self, original: Callable[[], None]) -> None:
         original()
         assert self._resume
         self._resume.script.follow_first_instance()
-        self._save_again()
+        self._early_saves.write_again()
         self._stop_if_asked(self._trainer.fit_loop.done)
-
-    def _validated(self) -> int:
-        return int(self._trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.ready)
-
-    def _save_again(self) -> None:
-        """Callbacks save before the plateau schedules and the module's hooks."""
-        trainer = self._trainer
-        has_plateau = any(one.reduce_on_plateau for one in trainer.lr_scheduler_configs)
-        for path, validated in [*self._early_saves.items()]:
-            is_stale = trainer.early_stopping_callback and validated != self._validated()
-            if has_plateau or is_stale or path in self._saves_before_hook:
-                trainer.save_checkpoint(path)
-        self._early_saves.clear()
-        self._saves_before_hook.clear()
-
-    def _is_before_own_hook(self) -> bool:
-        trainer = self._trainer
-        progress = trainer.fit_loop.epoch_loop.batch_progress.current
-        name = "on_validation_end" if trainer.validating else "on_train_batch_end"
-        hook = getattr(trainer.lightning_module, name)
-        is_due = trainer.validating or progress.completed < progress.processed
-        return is_due and not is_of_framework(hook)
-
-    def _remove(self, original: Callable[[Any], None], path: Any) -> None:
-        self._early_saves.pop(path, None)
-        original(path)
 
     def _stop_if_asked(self, is_over: bool = False) -> None:
         if is_over:
@@ -363,7 +238,16 @@ class Fit:
     def _save_last(self) -> str:
         trainer = self._trainer
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-        trainer.save_checkpoint(path := os.path.join(folder, "last.ckpt"))
+        path = os.path.join(folder, "last.ckpt")
+        # A callback must take the file for its own, or it goes on in `last-v1.ckpt`.
+        for one in trainer.checkpoint_callbacks:
+            if getattr(one, "save_last", None) and one.dirpath == folder:
+                path = one.last_model_path if one.last_model_path.startswith(folder) else path
+                one.last_model_path = path
+        # A link leads to the best checkpoint, which must stay.
+        if trainer.is_global_zero and os.path.islink(path):
+            os.remove(path)
+        trainer.save_checkpoint(path)
         if trainer.is_global_zero and self._training.must_stop:
             print(f"podrun: a new job goes on with `fit(ckpt_path={path!r})`", file=sys.stderr)
         return path
@@ -385,7 +269,7 @@ class Fit:
         is_whole = "optimizer_states" in checkpoint and self.steps is not None
         if self.steps is not None and is_whole:
             checkpoint[_KEY] = {
-                "global_batch_size": self._sizes.global_batch,
+                "global_batch_size": self._context.sizes.global_batch,
                 "seed": self.steps.loader.seed,
                 "loaders": self._reloads.made,
                 "place": _progress.place_of(self._trainer),
@@ -394,11 +278,8 @@ class Fit:
                 "metrics": dict(self._trainer._logger_connector._callback_metrics),
                 **(self._resume.state() if self._resume else {}),
             }
-            # One from before the optimizer's step must keep its weights.
-            progress = self._trainer.fit_loop.epoch_loop.batch_progress.current
-            if self._batch is not None and progress.processed == progress.ready:
-                self._early_saves[path] = self._validated()
-                self._saves_before_hook += [path] * self._is_before_own_hook()
+            if self._runner.batch is not None:
+                self._early_saves.note(path)
 
         def save() -> None:
             original(checkpoint, path, **options)
@@ -408,7 +289,3 @@ class Fit:
         _recovery.repeat(save)
         if is_whole:
             self._training.note_checkpoint(path)
-
-
-def _identities(batch: Any) -> list[tuple[Any, int]]:
-    return [(one, one._version) for one in tree_leaves(batch) if isinstance(one, Tensor)]

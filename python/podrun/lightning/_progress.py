@@ -47,3 +47,7 @@ def go_on(trainer: Any, fetcher: Any, lacks_validation: bool) -> None:
     epochs._batches_that_stepped = trainer.global_step - lacks_validation
     if lacks_validation:
         type(epochs).on_advance_end(epochs, fetcher)
+
+
+def num_validated(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.ready)

@@ -25,7 +25,7 @@ def _term(old: object, new: object) -> tuple[Tensor, Tensor] | None:
     if before is None or after is None or before.shape != after.shape:
         return None
     unit = torch.finfo(after.dtype).eps if after.is_floating_point() else 0
-    before, after = before.double().cpu(), after.double().cpu()
+    before, after = before.to(after.device, torch.float64), after.double()
     return after - before, 2 * unit * torch.maximum(before.abs(), after.abs())
 
 

@@ -207,7 +207,8 @@ def _check_unchanged(info: ModelInfo, before: dict[tuple[str, str], tuple[Tensor
         if name not in info.modules[path]._non_persistent_buffers_set:
             raise NotImplementedError(
                 f"{change}, so each instance would have another model; change it between steps, "
-                "or use `Replicas.backward`, which combines such changes"
+                "which under Accelerate is `if accelerator.sync_gradients`, or use "
+                "`Replicas.backward`, which combines such changes"
             )
         messages.not_repeatable(
             f"{change}, so the bits may follow the layout, unless that is only a cache; "
