@@ -12,9 +12,10 @@ SCENARIOS = {
     "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables "
     "stopped_by_one prompt_encoder own_mean counted_predictions",
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
-    "stream under_other_names flushed in_pandas searched carrying",
+    "stream under_other_names flushed in_pandas searched carrying in_any_container",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
-    "sums_beside_a_gather short_last_step stream padded triggered values_of_steps",
+    "sums_beside_a_gather short_last_step stream padded triggered values_of_steps "
+    "whole_containers",
 }
 ALONE = {
     "trainer": "counting_collator with_drop_last",
@@ -46,6 +47,9 @@ REFUSALS = {
         "previous": "keeps data in `previous` for a later micro-batch",
         "bank": "keeps data in `bank` for a later micro-batch",
         "rate_beside_loss": "keeps a gradient, a rate or a weight in `rows`",
+        "hook": "changes `means` in every turn",
+        "own_collective": "combines `seen` over the instances",
+        "cells": "keeps in `totals[1]` what podrun cannot join",
         "call": "changes `num_steps` in every turn",
         "without_source": "cannot read its source",
         "lowest": "sets `lowest` for some micro-batches only",
@@ -110,6 +114,18 @@ def test_a_script_has_the_same_bits_on_three_instances_and_alone(framework, resu
     assert max(alone["like_one_process"]) < 1e-4
     for name, message in refusals.items():
         assert message in alone[f"refused_{name}"]
+
+
+def test_a_script_that_saves_by_epochs_goes_on_from_a_signals_save(results):
+    results("FORM=named", "accelerate", "by_epochs_stopped", code=138)
+    found = results(f"{EXACT} -n 2", "accelerate", "by_epochs by_epochs_resumed refused_next_epoch")
+    assert found["by_epochs_resumed"] == found["by_epochs"]
+    assert "goes on after step 0 of epoch 2" in found["refused_next_epoch"]
+
+
+def test_a_signals_save_is_the_last_checkpoint_of_lightnings_callback(results):
+    results("FORM=named", "lightning", "last_after_a_signal", code=138)
+    assert results("FORM=named", "lightning", "last_after_a_signal")["last_after_a_signal"] == [6]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,10 @@
 import io
 import itertools
 import math
+import os
 import random
+import signal
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -301,6 +304,78 @@ def values_of_steps():
         optimizer.step()
         optimizer.zero_grad()
     return digest(norms, rates, second)
+
+
+def whole_containers():
+    accelerator, model, optimizer, loader = prepared()
+    kept, seen, counts, text = [], set(), Counter(), ""
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(model(points), labels))
+        optimizer.step()
+        kept.append(labels)
+        seen.update(enumerate(labels.tolist()))
+        counts.update(labels.tolist())
+        text += str(len(labels))
+    every = accelerator.gather(torch.cat(kept)).tolist()
+    assert every == [int(label) for _, label in Points()]
+    assert (counts, text) == (Counter(every), "4" * 11 + "2")
+    assert seen == {(at % 4, label) for at, label in enumerate(every)}
+    assert accelerator.reduce(torch.tensor(counts.total()), "sum") == 46
+
+
+def by_epochs(first=None, signal_at=None):
+    """It saves only between epochs, and knows nothing of a signal's save in the middle of one."""
+    accelerator, model, optimizer, loader = prepared()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer.optimizer, 1, 0.5)
+    accelerator.register_for_checkpointing(scheduler)
+    if first is not None:
+        accelerator.load_state("step_5")
+    for epoch in range(scheduler.last_epoch + (first or 0), 3):
+        for points, labels in loader:
+            accelerator.backward(cross_entropy(model(points), labels))
+            optimizer.step()
+            optimizer.zero_grad()
+            if accelerator.sync_gradients and epoch == signal_at:
+                os.kill(os.getpid(), signal.SIGUSR1)
+        scheduler.step()
+    return digest(model)
+
+
+def by_epochs_stopped():
+    by_epochs(signal_at=1)
+
+
+def by_epochs_resumed():
+    return by_epochs(0)
+
+
+def refused_next_epoch():
+    by_epochs(1)
+
+
+def refused_hook():
+    (accelerator, model, optimizer, loader), means = prepared(), []
+    model[0].register_forward_hook(lambda _, given, found: means.append(found.mean().item()))
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(model(points), labels))
+        optimizer.step()
+
+
+def refused_own_collective():
+    (accelerator, model, optimizer, loader), seen = prepared(), []
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(model(points), labels))
+        optimizer.step()
+        seen.extend(labels.tolist())
+    accelerate.utils.gather_object(seen)
+
+
+def refused_cells():
+    (accelerator, model, optimizer, loader), totals = prepared(), torch.zeros(2)
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(model(points), labels))
+        optimizer.step()
+        totals[1] += len(labels)
 
 
 def refused_previous():

@@ -6,7 +6,10 @@ import importlib
 import io
 import os
 import random
-from collections import Counter, deque
+import signal
+from array import array
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -455,6 +458,138 @@ def carrying():
     lines = trainer.strategy.broadcast(trainer.logger.lines)
     assert [sum(key in one for one in lines) for key in ("raw", "fifth")] == [24, 2]
     return digest(module, lines)
+
+
+class Mean:
+    def __init__(self):
+        self.total = self.count = 0
+
+    def update(self, value):
+        self.total += value
+        self.count += 1
+        self.mean = self.total / self.count
+
+    def reset(self):
+        self.total = self.count = 0
+
+
+@dataclass(slots=True)
+class Tally:
+    count: int = 0
+    items: list = field(default_factory=list)
+
+
+class Collection:
+    """It has each way to collect. One process without podrun must end with the same."""
+
+    def __init__(self):
+        self.by_loader, self.pair, self.by_sample = [[], []], ([], []), [[] for _ in range(99)]
+        self.matrix, self.means = [[0] * 3 for _ in range(3)], [Mean(), Mean()]
+        self.deep, self.inner = {"a": {"b": {"c": []}}}, SimpleNamespace(tally=Tally())
+        self.sums, self.array, self.text, self.row = [torch.zeros(())], array("i"), "", ()
+        self.counts, self.nested = defaultdict(lambda: [0, 0]), {}
+        self.new_means, self.tallies = defaultdict(Mean), defaultdict(Tally)
+        self.lazy = self.first = self.last = None
+        self.numbers, self.left, self.firsts = set(), dict.fromkeys(range(46)), {}
+
+    def take(self, labels, numbers):
+        label, number = int(labels[0]), int(numbers[0])
+        self.by_loader[label % 2].append(number)
+        self.pair[1].append(number)
+        self.by_sample[number].append(label)
+        self.matrix[label][number % 3] += 1
+        if number == 8:
+            self.means[1].reset()
+        self.means[1].update(number)
+        self.deep["a"]["b"]["c"].append(number)
+        self.inner.tally.count += len(labels)
+        self.inner.tally.items.append(number)
+        self.sums[0] += number
+        self.array.append(number)
+        self.text += f"{number},"
+        self.row += (number,)
+        self.counts[label][1] += 1
+        self.nested.setdefault("a", {}).setdefault(label, []).append(number)
+        self.new_means[label].update(number)
+        self.tallies[label].count += 1
+        if self.lazy is None:
+            self.lazy = []
+        self.lazy.append(number)
+        if self.first is None:
+            self.first = number
+        self.last = [number, label]
+        self.numbers.update(numbers.tolist())
+        self.firsts.setdefault(label, number)
+        if number in self.left:
+            del self.left[number]
+
+    def shown(self):
+        def plain(one):
+            if isinstance(one, dict):
+                return {key: plain(it) for key, it in one.items()}
+            if isinstance(one, list):
+                return [*map(plain, one)]
+            return vars(one) if isinstance(one, Mean) else sorted(one) if type(one) is set else one
+
+        return repr(plain({key: getattr(self, key) for key in vars(Collection())}))
+
+
+def in_any_container():
+    data = [(*Points(noise=0)[at], at) for at in range(46)]
+
+    class Data(pl.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.visits = torch.zeros(46)
+
+        def train_dataloader(self):
+            return DataLoader(data, 4)
+
+    class Collecting(Classifier, Collection):
+        def __init__(self):
+            super().__init__()
+            Collection.__init__(self)
+            self.hparams.samples, self.num_batches = 0, 0
+
+        def training_step(self, batch, batch_idx):
+            self.take(*batch[1:])
+            self.hparams.samples += len(batch[1])
+            self.trainer.datamodule.visits[batch[2]] = 1
+            return self.net(batch[0]).square().mean()
+
+        def on_after_batch_transfer(self, batch, _):
+            return batch
+
+    class Counting(pl.Callback):
+        def on_after_backward(self, trainer, module):
+            module.num_batches += 1
+
+    trainer = trainer_for("containers", callbacks=[Counting()], limit_val_batches=0)
+    trainer.fit(module := Collecting(), data_module := Data())
+    expected = Collection()
+    for _, labels, numbers in [*DataLoader(data, 4)] * 2:
+        expected.take(labels, numbers)
+    assert module.shown() == expected.shown(), (module.shown(), expected.shown())
+    assert (module.hparams.samples, module.num_batches, data_module.visits.sum()) == (92, 24, 46)
+
+
+def last_after_a_signal():
+    """The callback must go on in the file that a signal has saved before it."""
+
+    class Stopping(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                os.kill(os.getpid(), signal.SIGUSR1)
+
+    def train(checkpoint):
+        saving = pl.callbacks.ModelCheckpoint("output/last", save_last=True)
+        trainer = trainer_for("last", callbacks=[Stopping(), saving], enable_checkpointing=True)
+        trainer.fit(Classifier(), *loaders(), ckpt_path=checkpoint)
+
+    if not (last := Path("output/last/last.ckpt")).exists():
+        train(None)
+    train(last)
+    return [torch.load(one)["global_step"] for one in last.parent.glob("last*")]
 
 
 def refused_freezing():

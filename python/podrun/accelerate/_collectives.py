@@ -10,6 +10,7 @@ from torch import Tensor
 import podrun
 from podrun._data import comparison
 from podrun._exact.loop_code import arguments_at, places_in
+from podrun._exact.second_sums import words_of_statement
 from podrun._patches import accelerate as patches
 from podrun._patches import wrap
 from podrun._patches.cpython import caller_outside
@@ -84,7 +85,8 @@ def _copies_of_whole(script: Script, tensors: Any) -> int | None:
     caller = caller_outside("podrun.", "accelerate.")
     is_named = script.is_joined(caller, *arguments_at(caller)) and not script.evaluated
     given = (one for one in arguments_at(caller) if is_named and not is_mean(one))
-    if not script.wholes.isdisjoint(places_in(*given)):
+    is_whole = not script.wholes.isdisjoint(places_in(*given))
+    if is_whole and "num_processes" not in words_of_statement(caller):
         return 1
     is_of_training = is_named or bool(script.joined and not (script.has_whole_sums or script.turn))
     if script.evaluated or script.turn:

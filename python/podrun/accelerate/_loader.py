@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from accelerate.utils import send_to_device
 from torch import nn
+from torch.utils.data import IterableDataset
 
 import podrun
 from podrun import _native, _recovery
@@ -81,8 +82,13 @@ class PreparedLoader(loaders.StandIn):
         self._data.epoch = epoch
 
     def without_first(self, count: int) -> Self:
-        steps, rest = divmod(count, accumulation := self._script.sizes(self._data).accumulation)
-        if rest:
+        sizes = self._script.sizes(self._data)
+        steps, rest = divmod(count, accumulation := sizes.accumulation)
+        # An epoch's last step may be short.
+        has_length = rest and not isinstance(self.original.dataset, IterableDataset)
+        if has_length and count == sizes.turns(loaders.num_batches(self.original)):
+            steps += 1
+        elif rest:
             raise podrun.Error(
                 f"{count} batches end in the middle of a step; skip a multiple of {accumulation}"
             )
