@@ -564,13 +564,19 @@ def in_any_container():
         def on_after_backward(self, trainer, module):
             module.num_batches += 1
 
-    trainer = trainer_for("containers", callbacks=[Counting()], limit_val_batches=0)
-    trainer.fit(module := Collecting(), data_module := Data())
-    expected = Collection()
+    expected, folder = Collection(), f"output/containers_{os.environ.get('WORLD_SIZE')}"
     for _, labels, numbers in [*DataLoader(data, 4)] * 2:
         expected.take(labels, numbers)
-    assert module.shown() == expected.shown(), (module.shown(), expected.shown())
-    assert (module.hparams.samples, module.num_batches, data_module.visits.sum()) == (92, 24, 46)
+    for checkpoint in (None, f"{folder}/epoch=0-step=2.ckpt"):
+        saving = pl.callbacks.ModelCheckpoint(folder, every_n_train_steps=2, save_top_k=-1)
+        own = {"callbacks": [Counting(), saving], "enable_checkpointing": True}
+        trainer = trainer_for("containers", limit_val_batches=0, **own)
+        trainer.fit(module := Collecting(), data_module := Data(), ckpt_path=checkpoint)
+        # A checkpoint has no library's objects.
+        expected.array = module.array if checkpoint else expected.array
+        assert module.shown() == expected.shown(), (module.shown(), expected.shown())
+        assert (module.num_batches, data_module.visits.sum()) == (24, 46)
+        assert checkpoint or module.hparams.samples == 92
 
 
 def last_after_a_signal():

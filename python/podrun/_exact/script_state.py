@@ -17,6 +17,7 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 import podrun
+from podrun._exact import own_objects
 from podrun._exact.first_instance import FirstInstance
 from podrun._exact.held import IN_LIST, fields_of, held_objects
 from podrun._exact.loader import StockLoader, is_keyed
@@ -98,6 +99,9 @@ class ScriptState:
         }
         kept = {key: one for key, one in changed.items() if not self._is_cache(key, one)}
         unsavable = {key: kept.pop(key) for key in [*kept] if not _fingerprint(kept[key])}
+        made = {key: own_objects.savable(one) for key, one in unsavable.items()}
+        made = {key: one for key, one in made.items() if _fingerprint(one)}
+        kept = made | kept
         # A flag may say that a file or a client has been opened, which a new process must do again.
         opened = {key.rpartition(":")[0] for key in changed.keys() - kept.keys()}
         values = {
@@ -108,7 +112,9 @@ class ScriptState:
         now = self._flags() | self._modes
         flags = {key: one for key, one in now.items() if one != self._first_flags.get(key, one)}
         parts: dict[str, Any] = {"values": values, "flags": flags}
-        parts["lost"] = [key for key, one in unsavable.items() if self._is_lost(key, one)]
+        lost = (key for key in unsavable if key not in made)
+        parts["lost"] = [key for key in lost if self._is_lost(key, unsavable[key])]
+        parts["made"] = [*made]
         parts["pruned"] = {} if is_for_loader else dict(self._pruned())
         parts["unchanged"] = {
             key: [name for name, _ in self._first_settings[key].items() & _settings(one).items()]
@@ -145,11 +151,15 @@ class ScriptState:
         # A list may hold the tensors of a module beside it, and must fill them itself.
         for key in sorted(nodes, key=lambda key: "$stateful" in str(nodes[key])[:12]):
             owner, _, name = key.rpartition(":")
+            # It may be in a container that has just been restored.
+            owners = owners if owner in owners else self._owners()
             if owner in owners:
                 entries = fields_of(owners[owner])
                 if entries is self._variables and not self._variables.knows(name):
                     continue
                 entries[name] = decoder.decode(nodes[key], entries.get(name), key)
+                if key in decoder.tree["made"]:
+                    entries[name] = own_objects.restored(entries[name])
                 given = self._first_settings.get(key, {})
                 for setting in given.keys() & unchanged.get(key, ()):
                     _fields(entries[name])[setting] = given[setting]

@@ -132,7 +132,7 @@ class Decoder:
         return restored
 
     def _mapping(self, content: list[Any], present: Any, path: str) -> Any:
-        kind = _class(content[0], Mapping, type(present), path)
+        kind = find_class(content[0], Mapping, type(present), path)
         if self._is_kept(present, kind, path) and issubclass(kind, MutableMapping):
             entries = self._dict(content[1], dict(present), path)
             present.clear()
@@ -148,16 +148,16 @@ class Decoder:
         return self._refilled(new, present, path) if fits else new
 
     def _collection(self, content: list[Any], present: Any, path: str) -> Any:
-        kind = _class(content[0], (tuple, list, set, frozenset), type(present), path)
+        kind = find_class(content[0], (tuple, list, set, frozenset), type(present), path)
         items = self._items(content[1], present, path)
         return self._refilled(getattr(kind, "_make", kind)(items), present, path)
 
     def _enum(self, content: list[Any], present: Any, path: str) -> Any:
-        kind, member = _class(content[0], Enum, type(present), path), content[1]
+        kind, member = find_class(content[0], Enum, type(present), path), content[1]
         return kind[member] if isinstance(member, str) else kind(member)
 
     def _record(self, content: list[Any], present: Any, path: str) -> Any:
-        kind = _class(content[0], object, type(present), path)
+        kind = find_class(content[0], object, type(present), path)
         old = dict(encoding.fields(present)) if type(present) is kind else {}
         record = present if self._is_kept(present, kind, path) else kind.__new__(kind)
         if not (hasattr(kind, "__dataclass_fields__") or issubclass(kind, encoding.NAMESPACES)):
@@ -186,7 +186,7 @@ class Decoder:
         return present
 
     def _generator(self, content: list[Any], present: Any, path: str) -> Any:
-        kind, state = _class(content[0], object, type(present), path), self.decode(content[1])
+        kind, state = find_class(content[0], object, type(present), path), self.decode(content[1])
         if not self._is_kept(present, kind, path):
             present = _new_generator(kind, state, content[2])
         kinds.set_generator_state(present, state)
@@ -301,13 +301,13 @@ class Decoder:
 
 def _new_generator(kind: Any, state: Any, device: str) -> Any:
     if kind is np.random.Generator or kind is np.random.RandomState:
-        return kind(_class(["numpy.random", state["bit_generator"]], np.random.BitGenerator)())
+        return kind(find_class(["numpy.random", state["bit_generator"]], np.random.BitGenerator)())
     if not (hasattr(kind, "getrandbits") or hasattr(kind, "manual_seed")):
         raise _native.CheckpointError(f"{kind.__name__} is no random generator")
     return kind(device.partition(":")[0]) if device else kind()
 
 
-def _class(saved: list[str], base: Any, present: Any = None, path: str = "") -> Any:
+def find_class(saved: list[str], base: Any, present: Any = None, path: str = "") -> Any:
     module, name = saved
     if present is not None and present.__qualname__ == name and issubclass(present, base):
         return present
