@@ -23,7 +23,7 @@ def held_objects(
 ) -> Iterator[tuple[str, object]]:
     """Yields those in attributes, in small containers there, and in the script's own objects."""
     for key, held in entries.items():
-        if key not in BUILT_IN_ATTRIBUTES:
+        if key not in BUILT_IN_ATTRIBUTES and _may_hold(class_of(held)):
             for path, one in _inside(f"{name}.{key}", held, depth):
                 yield path if one is not held else f"{path}[None]", one
                 if depth > 1 and is_own(one) and not isinstance(one, nn.Module | Dataset):
@@ -32,7 +32,7 @@ def held_objects(
 
 def _inside(path: str, held: Any, depth: int) -> Iterator[tuple[str, object]]:
     if not isinstance(held, dict | list | tuple):
-        if _may_collect(class_of(held)) and hasattr(held, "__dict__") | _has_slots(held):
+        if hasattr(held, "__dict__") or (hasattr(held, "__slots__") and is_own(held)):
             yield path, held
     elif depth and len(held) <= MAX_FOLLOWED_LEN:
         pairs = held.items() if isinstance(held, dict) else enumerate(held)
@@ -48,18 +48,11 @@ def is_own(one: object) -> bool:
 
 @functools.cache
 def _may_hold(kind: Any) -> bool:
-    return issubclass(kind, dict | list | tuple) or _may_collect(kind)
-
-
-@functools.cache
-def _may_collect(kind: type) -> bool:
+    if issubclass(kind, dict | list | tuple):
+        return True
     if type in kind.__mro__ or is_of_framework(kind):
         return False
     return kind in NAMESPACES or is_of_script(kind) or bool(updates_of(kind).added)
-
-
-def _has_slots(one: object) -> bool:
-    return hasattr(one, "__slots__") and is_of_script(type(one))
 
 
 def fields_of(one: object) -> MutableMapping[str, Any]:

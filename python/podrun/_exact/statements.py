@@ -110,7 +110,7 @@ def read_names(code: CodeType) -> set[str]:
 def _statements(code: CodeType) -> Iterator[Statement]:
     """Yields whole lines, and joins those of a statement that has several."""
     statement: Statement = []
-    instructions = [*dis.get_instructions(code)]
+    instructions = [one for one in dis.get_instructions(code) if one.opname != "NOT_TAKEN"]
     for at, one in enumerate(instructions):
         has_ended = statement and statement[-1].opname.startswith(_ENDS)
         if has_ended and (
@@ -197,7 +197,7 @@ def _holder(statement: Statement, access: dis.Instruction) -> object:
         return None
     before = statement[: statement.index(access)]
     before = [one for one in before if one.opname not in ("EXTENDED_ARG", "COPY")]
-    name = before[-1].argval if before else None
+    name = before[-1].argval if before and "LOAD" in before[-1].opname else "an expression"
     return name[-1] if isinstance(name, tuple) and name else name
 
 

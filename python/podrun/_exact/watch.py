@@ -30,6 +30,7 @@ _MAX_DEPTH = 4
 # A table is copied for each micro-batch.
 _MAX_TABLE = 1 << 22
 _CONTAINERS = dict, list, tuple, set, deque
+_SCALARS = {int, float, bool, str, type(None)}
 VARIABLES = "variables"
 
 
@@ -65,6 +66,8 @@ class Watch:
         self._copies: dict[Any, Any] = {}
         """The micro-batch changes these in place of the originals."""
         for key, one in held.items():
+            if type(one) in _SCALARS:
+                continue
             if len(path) <= _MAX_DEPTH and (isinstance(one, dict) or self._has_inner(key, one)):
                 self.below[*path, key] = scope._replace(entries=one)
             if isinstance(one, list | set | deque | Tensor | np.ndarray):
@@ -165,6 +168,8 @@ class Watch:
             yield from self._at(key, self._of_new(key, entries[key]))
         for key, old in self._held.items():
             new = entries.get(key, old)
+            if new is old and type(old) in _SCALARS and key in entries:
+                continue
             if key not in entries and not self._is_top and self._shares_assignments:
                 entries[key] = old
                 yield from self._at(key, ("delete", None))
