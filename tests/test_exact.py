@@ -12,7 +12,8 @@ SCENARIOS = {
     "trainer": "causal masked classifier generation lora stream sft dpo experts with_variables "
     "stopped_by_one prompt_encoder own_mean counted_predictions",
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
-    "stream under_other_names flushed in_pandas searched carrying in_any_container",
+    "stream under_other_names flushed in_pandas searched carrying in_any_container "
+    "by_indirect_sums",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
     "sums_beside_a_gather short_last_step stream padded triggered values_of_steps "
     "whole_containers",
@@ -20,7 +21,7 @@ SCENARIOS = {
 ALONE = {
     "trainer": "counting_collator with_drop_last",
     "lightning": "from_an_epochs_last_step from_a_validation with_own_sampler averaged "
-    "in_log_folders with_new_loaders from_every_checkpoint",
+    "in_log_folders with_new_loaders from_every_checkpoint swapped",
     "accelerate": "skipped_epoch resumed_by_hand names_of_checkpoints with_own_sampler",
 }
 REFUSALS = {

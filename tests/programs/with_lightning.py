@@ -10,6 +10,7 @@ import signal
 from array import array
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -577,6 +578,82 @@ def in_any_container():
         assert module.shown() == expected.shown(), (module.shown(), expected.shown())
         assert (module.num_batches, data_module.visits.sum()) == (24, 46)
         assert checkpoint or module.hparams.samples == 92
+
+
+class Phase(Enum):
+    FIRST, SECOND = range(2)
+
+
+class Stage:
+    def __init__(self, factor):
+        self.factor = factor
+
+
+def swapped():
+    """Each of these changes the weights, and a resume must bring it back."""
+
+    class Swapping(Classifier):
+        def __init__(self, factor=1.0):
+            super().__init__()
+            self.save_hyperparameters()
+            self.loss, self.activation, self.phase = torch.nn.MSELoss(), torch.relu, Phase.FIRST
+            self.stages = {"first": Stage(1.0), "second": Stage(0.7)}
+            self.stage, self.noise = self.stages["first"], torch.distributions.Normal(1.0, 0.1)
+            self.register_buffer("scale", torch.ones(()), persistent=False)
+
+        def training_step(self, batch, batch_idx):
+            factor = self.hparams.factor * self.scale * self.stage.factor * (1 + self.phase.value)
+            factor = factor * self.noise.sample()
+            return self.loss(self.activation(self.net(batch[0])) * factor, batch[0][:, :3])
+
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                self.loss, self.activation = torch.nn.HuberLoss(delta=0.1), torch.tanh
+                self.hparams.factor, self.trainer.gradient_clip_val = 0.9, 0.01
+                self.phase, self.stage = Phase.SECOND, self.stages["second"]
+                self.scale.mul_(0.8)
+                self.noise = torch.distributions.Uniform(0.5, 1.0)
+
+    def train(checkpoint):
+        saving = pl.callbacks.ModelCheckpoint("output/swapped", "{epoch}", save_top_k=-1)
+        own = {"callbacks": [saving], "enable_checkpointing": True, "max_epochs": 3}
+        trainer_for("swapped", **own).fit(module := Swapping(), *loaders(), ckpt_path=checkpoint)
+        return digest(module, module.stages["first"].factor)
+
+    assert train(None) == train("output/swapped/epoch=1.ckpt")
+
+
+def by_indirect_sums():
+    class Summing(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.start()
+
+        def start(self):
+            self.by_name = self.by_dict = self._hidden = self.by_local = 0
+            self.totals = {"count": 0}
+
+        @property
+        def hidden(self):
+            return self._hidden
+
+        @hidden.setter
+        def hidden(self, value):
+            self._hidden = value
+
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(batch[1])
+            size, name = len(batch[1]), "by_name"
+            setattr(self, name, getattr(self, name) + size)
+            self.__dict__["by_dict"] += size
+            self.hidden += size
+            self.totals.update(count=self.totals["count"] + size)
+            before = self.by_local
+            self.by_local = before + size
+
+    trainer_for("indirect").validate(one := Summing(), loaders()[1], verbose=False)
+    found = [one.by_name, one.by_dict, one.hidden, one.totals["count"], one.by_local]
+    assert found == [17] * 5, found
 
 
 def last_after_a_signal():

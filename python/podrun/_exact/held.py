@@ -1,7 +1,8 @@
 """Finds the objects that a script's owners hold, in which a micro-batch may collect results."""
 
 import functools
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from enum import Enum
 from typing import Any
 
 from torch import nn
@@ -50,15 +51,38 @@ def is_own(one: object) -> bool:
 def _may_hold(kind: Any) -> bool:
     if issubclass(kind, dict | list | tuple):
         return True
-    if type in kind.__mro__ or is_of_framework(kind):
+    if issubclass(kind, type | Enum) or is_of_framework(kind):
         return False
     return kind in NAMESPACES or is_of_script(kind) or bool(updates_of(kind).added)
 
 
 def fields_of(one: object) -> MutableMapping[str, Any]:
-    if isinstance(one, Variables):
+    if isinstance(one, Variables | Settings):
         return one
     return vars(one) if hasattr(one, "__dict__") else _Slots(one)
+
+
+class Settings(MutableMapping[str, Any]):
+    """Some entries of a dictionary that a framework owns, and a script may change."""
+
+    def __init__(self, entries: Any, names: Iterable[object]) -> None:
+        self._entries = entries
+        self._names = [one for one in names if isinstance(one, str) and one.isidentifier()]
+
+    def __getitem__(self, name: str) -> Any:
+        return self._entries[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._entries[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if name in self._entries)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class _Slots(MutableMapping[str, Any]):

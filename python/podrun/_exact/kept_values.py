@@ -22,6 +22,10 @@ _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 class Kept:
     carried: set[Name] = field(default_factory=set)
     cached: set[Name] = field(default_factory=set)
+    from_old: set[Name] = field(default_factory=set)
+    """Those of the first that are computed from their old values, through another variable."""
+    has_item_from_old: bool = False
+    """Whether that is so for an item of a local variable."""
 
 
 def kept_by(code: CodeType, method: Callable[[str], CodeType | None] = lambda _: None) -> Kept:
@@ -46,6 +50,8 @@ class _Reader:
         self._read_first: set[str] = set()
         self._assigned: set[str] = set()
         self._called: set[CodeType] = set()
+        self._sources: dict[tuple[CodeType, str], set[str]] = {}
+        """For a local variable, the places whose old values it has been computed from."""
 
     def call(self, code: CodeType, tested: set[str]) -> None:
         if code not in self._called and (definition := _definition(code)):
@@ -88,6 +94,7 @@ class _Reader:
                     self._block(code, inner, tested, own)
                 case ast.Assign(targets, value):
                     self._load(code, [value], tested)
+                    self._follow(code, targets, value, tested)
                     self._store(code, targets, tested)
                 case ast.AnnAssign(target, _, ast.expr() as value):
                     self._load(code, [value], tested)
@@ -100,6 +107,21 @@ class _Reader:
         self._read_first |= {*loaded} - self._assigned
         for called in self._methods_in(code, loaded):
             self.call(called, tested)
+
+    def _follow(
+        self, code: CodeType, targets: list[ast.expr], value: ast.expr, tested: set[str]
+    ) -> None:
+        direct = {*_loaded([value])}
+        called = filter(None, map(_definition, self._methods_in(code, direct)))
+        returned = [it for one in called for it in ast.walk(one) if isinstance(it, ast.Return)]
+        indirect = {*_loaded(returned)} & self._read_first
+        indirect = indirect.union(*(self._sources.get((code, one), ()) for one in direct))
+        for place in places_in(*targets, use=ast.Store):
+            if place.isidentifier() and place in code.co_varnames:
+                self._sources[code, place] = indirect | (direct - self._assigned)
+            elif place in indirect and not tested:
+                self.kept.from_old.update(filter(None, [name := _name_of(place, code)]))
+                self.kept.has_item_from_old |= not name and place.endswith("]")
 
     def _store(self, code: CodeType, targets: list[ast.expr], tested: set[str]) -> None:
         for place in places_in(*targets, use=ast.Store):

@@ -101,6 +101,7 @@ class Updates:
 
     def add_kept(self, kept: Kept, key: Callable[[Name], str | None]) -> None:
         self.carried.update(filter(None, map(key, kept.carried)))
+        self.others.update(filter(None, map(key, kept.from_old)))
         self.cached.update(filter(None, map(key, kept.cached)))
 
 
@@ -120,6 +121,10 @@ def updates_of(kind: type) -> Updates:
         for target in targets_in(inspect.unwrap(method).__code__):
             if names := target.attributes:
                 updates.add(names[0], names[1:], target, method)
+    for name in [*updates.added, *updates.others]:
+        if setter := getattr(inspect.getattr_static(kind, name, None), "fset", None):
+            way = updates.added if name in updates.added else updates.others
+            way.update(names_in(setter.__code__, ("STORE_ATTR",)))
     defaults = {name: inspect.getattr_static(kind, name, None) for name in updates.added}
     updates.defaults = {key: one for key, one in defaults.items() if isinstance(one, Number)}
     return updates

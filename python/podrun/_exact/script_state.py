@@ -7,20 +7,22 @@ pruned. Only changes are saved, so a resumed script is free to give the rest new
 import dis
 import functools
 import inspect
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 import podrun
 from podrun._exact import own_objects
 from podrun._exact.first_instance import FirstInstance
-from podrun._exact.held import IN_LIST, fields_of, held_objects
+from podrun._exact.held import IN_LIST, Settings, fields_of, held_objects
 from podrun._exact.loader import StockLoader, is_keyed
+from podrun._exact.model_state import ModelState
 from podrun._exact.script_code import is_of_framework, is_of_script, may_change
 from podrun._exact.variables import Variables
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES, tree_leaves
@@ -29,10 +31,12 @@ from podrun._training import generators, messages
 from podrun._values import attributes, encoding, kinds
 from podrun._values.decoding import Decoder
 from podrun.torch._loop_guard import metrics_of
+from podrun.torch._reachable import is_iterator
 
 # A longer container is likely a data set, and only some of its items are compared.
 _MAX_LEN = 4096
 _DATA = "data: "
+SETTINGS = "settings: "
 _FOR_LOADER = (_DATA, "model", "variables")
 _DEPTH = 4
 _MAX_WRAPPED = 64
@@ -51,14 +55,18 @@ class ScriptState:
     ) -> None:
         self._model, self._roots, self._loader = model, owners, loader
         self._variables = Variables([model, *self._script_roots()])
+        self.model = ModelState(model)
+        self._first_paths: dict[int, tuple[str, object]] = {}
+        """An object keeps its name, also if the script swaps it in elsewhere."""
+        self._first_paths = {
+            id(it): (path, it) for path, it in self._owners().items() if "[" in path
+        }
         present = self._present()
         self._first_settings = {key: _settings(value) for key, value in present.items()}
         self._first = {key: _summary(value) for key, value in present.items()}
         self._first_ids = {key: id(value) for key, value in present.items() if value is not None}
-        self._first_flags = self._flags()
-        self._modes: dict[str, bool] = {}
         self._before_hooks = self._first
-        self._after_hooks: dict[str, str] = {}
+        self._after_hooks: dict[str, tuple[str, object]] = {}
         self._first_instance = FirstInstance(next(model.parameters()).device)
 
     def note_numbers(self) -> None:
@@ -71,17 +79,15 @@ class ScriptState:
     def begin(self) -> None:
         """Call it after those hooks. The numbers that they set, such as the time, are set anew."""
         self._first |= self._numbers().items() - self._before_hooks.items()
-        self._after_hooks = {key: attributes.summarize(it) for key, it in self._present().items()}
-        self._first_flags = self._flags()
-
-    def note_modes(self) -> None:
-        """Call it after a step, since a save may come in an evaluation."""
-        self._modes = {f"{name}:training": one.training for name, one in self._modules().items()}
+        present = self._present().items()
+        self._after_hooks = {key: (_outline(it), _identity(it)) for key, it in present}
+        self.model.begin()
 
     def follow_first_instance(self) -> None:
         """All instances call it after an evaluation's hooks, and after an epoch's."""
         present = self._present().items()
-        self._first_instance.follow({key: it for key, it in present if not key.startswith(_DATA)})
+        own = (_DATA, SETTINGS)
+        self._first_instance.follow({key: it for key, it in present if not key.startswith(own)})
 
     def saved(
         self, metrics_to_reset: Iterable[object] = (), is_for_loader: bool = False
@@ -98,7 +104,9 @@ class ScriptState:
             key: one for key, one in present.items() if _summary(one) != self._first.get(key)
         }
         kept = {key: one for key, one in changed.items() if not self._is_cache(key, one)}
-        unsavable = {key: kept.pop(key) for key in [*kept] if not _fingerprint(kept[key])}
+        swapped = {key: path for key, one in present.items() if (path := self._swapped(key, one))}
+        kept = {key: one for key, one in kept.items() if key not in swapped}
+        unsavable = {key: kept.pop(key) for key in [*kept] if _needs_making(kept[key])}
         made = {key: own_objects.savable(one) for key, one in unsavable.items()}
         made = {key: one for key, one in made.items() if _fingerprint(one)}
         kept = made | kept
@@ -109,13 +117,11 @@ class ScriptState:
             for key, one in kept.items()
             if _is_state(one) and not (isinstance(one, bool) and key.rpartition(":")[0] in opened)
         }
-        now = self._flags() | self._modes
-        flags = {key: one for key, one in now.items() if one != self._first_flags.get(key, one)}
-        parts: dict[str, Any] = {"values": values, "flags": flags}
-        lost = (key for key in unsavable if key not in made)
-        parts["lost"] = [key for key in lost if self._is_lost(key, unsavable[key])]
+        parts: dict[str, Any] = {"values": values, "swapped": swapped}
+        others = (key for key in present if key not in kept and key not in swapped)
+        parts["lost"] = [key for key in others if self._is_lost(key, present[key])]
         parts["made"] = [*made]
-        parts["pruned"] = {} if is_for_loader else dict(self._pruned())
+        parts["model"] = self.model.saved(has_masks=not is_for_loader)
         parts["unchanged"] = {
             key: [name for name, _ in self._first_settings[key].items() & _settings(one).items()]
             for key, one in values.items()
@@ -132,34 +138,31 @@ class ScriptState:
     def restore(self, saved: Mapping[str, Any]) -> None:
         if not saved:
             return
-        decoder, owners = Decoder(_Stored(saved)), self._owners()
+        decoder = Decoder(_Stored(saved))
         decoder.filled = {*map(encoding.address, self._model.state_dict().values())}
         self._loader().take_order(decoder.decode(decoder.tree["order"]))
         self._metrics().restore(decoder.decode(decoder.tree["metrics"]))
         generators.restore(decoder.decode(decoder.tree["generators"]))
-        modules = self._modules()
-        for key, (weight, mask, product) in decoder.decode(decoder.tree["pruned"]).items():
+        self.model.restore(decoder.decode(decoder.tree["model"]))
+        owners = self._owners()
+        for key, path in decoder.tree["swapped"].items():
             owner, _, name = key.rpartition(":")
-            prune.identity(modules[owner], name)
-            with torch.no_grad():
-                getattr(modules[owner], f"{name}_orig").copy_(weight)
-                getattr(modules[owner], f"{name}_mask").copy_(mask)
-            # The next pruning goes by this, which is from before the last step.
-            setattr(modules[owner], name, product)
+            if owner in owners and path in owners:
+                fields_of(owners[owner])[name] = owners[path]
         nodes = decoder.entries(decoder.tree["values"])
         unchanged = decoder.decode(decoder.tree["unchanged"])
         # A list may hold the tensors of a module beside it, and must fill them itself.
         for key in sorted(nodes, key=lambda key: "$stateful" in str(nodes[key])[:12]):
             owner, _, name = key.rpartition(":")
             # It may be in a container that has just been restored.
-            owners = owners if owner in owners else self._owners()
+            owners = owners if owner in owners else self._owners() | owners
             if owner in owners:
                 entries = fields_of(owners[owner])
                 if entries is self._variables and not self._variables.knows(name):
                     continue
-                entries[name] = decoder.decode(nodes[key], entries.get(name), key)
-                if key in decoder.tree["made"]:
-                    entries[name] = own_objects.restored(entries[name])
+                value = decoder.decode(nodes[key], old := entries.get(name), key)
+                is_made = key in decoder.tree["made"]
+                entries[name] = own_objects.restored(value, old) if is_made else value
                 given = self._first_settings.get(key, {})
                 for setting in given.keys() & unchanged.get(key, ()):
                     _fields(entries[name])[setting] = given[setting]
@@ -170,20 +173,17 @@ class ScriptState:
                     "run has not made yet; make it as the training starts"
                 )
         for key in decoder.tree["lost"]:
-            messages.warn(
+            messages.not_repeatable(
                 f"the saved run had changed {key.removeprefix('variables:').replace(':', '.')}, "
                 "which a checkpoint cannot hold, so that starts anew; keep numbers, text, arrays, "
-                "tensors or dataclasses in it"
+                "tensors or dataclasses in it, or set it in every epoch"
             )
-        parameters = self._parameters()
-        for key, flag in decoder.decode(decoder.tree["flags"]).items():
-            owner, _, name = key.rpartition(":")
-            if (target := (modules if name == "training" else parameters).get(owner)) is not None:
-                setattr(target, name, flag)
-                self._first_flags[key] = not flag
 
     def _metrics(self) -> MetricMerger:
-        return metrics_of(self._roots, self._model, next(self._model.parameters()).device)
+        def roots() -> dict[str, object]:
+            return {key: it for key, it in self._roots().items() if not isinstance(it, Settings)}
+
+        return metrics_of(roots, self._model, next(self._model.parameters()).device)
 
     def _is_cache(self, key: str, value: Any) -> bool:
         """A data set may fill one as it is read, or load its samples when it is first asked."""
@@ -195,39 +195,34 @@ class ScriptState:
             return False
         return len(value) > _MAX_LEN or any(map(kinds.is_array, tree_leaves(value)))
 
-    def _is_lost(self, key: str, unsavable: Any) -> bool:
+    def _swapped(self, key: str, value: object) -> str | None:
+        """Returns the name of the object, if the script had it elsewhere at the start."""
+        is_new_here = self._first_ids.get(key) != id(value)
+        return self._first_paths.get(id(value), [None])[0] if is_new_here else None
+
+    def _is_lost(self, key: str, value: Any) -> bool:
         """A resumed script opens its files and makes its hooks again, but not its results."""
-        is_data = isinstance(unsavable, (*attributes.CONTAINERS, np.ndarray))
-        is_data = is_data or kinds.is_table(unsavable)
-        return is_data and attributes.summarize(unsavable) != self._after_hooks.get(key)
-
-    def _pruned(self) -> Iterator[tuple[str, list[Any]]]:
-        """Lightning saves only the product of such a weight and its mask."""
-        for owner, module in self._modules().items():
-            for name in (one.removesuffix("_mask") for one in module._buffers):
-                if f"{name}_orig" in module._parameters and f"{name}_mask" in module._buffers:
-                    parts = (getattr(module, name + part) for part in ("_orig", "_mask", ""))
-                    yield f"{owner}:{name}", [one.detach().clone() for one in parts]
-
-    def _modules(self) -> dict[str, nn.Module]:
-        return dict(self._model.named_modules(prefix="model"))
-
-    def _parameters(self) -> dict[str, nn.Parameter]:
-        """Pruning renames them."""
-        return {name.removesuffix("_orig"): one for name, one in self._model.named_parameters()}
-
-    def _flags(self) -> dict[str, bool]:
-        parameters = self._parameters().items()
-        modes = {f"{name}:training": one.training for name, one in self._modules().items()}
-        return modes | {f"{name}:requires_grad": one.requires_grad for name, one in parameters}
+        summary, first = self._after_hooks.get(key, (None, None))
+        is_data = isinstance(value, (*attributes.CONTAINERS, np.ndarray)) or kinds.is_table(value)
+        is_changed = (is_data or is_iterator(value)) and _outline(value) != summary
+        is_replaced = first is not None and _identity(value) is not first
+        return (is_changed or is_replaced) and not (
+            self._is_cache(key, value) or _fingerprint(value)
+        )
 
     def _script_roots(self) -> Iterator[object]:
         """A data set's variables differ between the instances, and are mostly caches."""
-        return (one for one in self._roots().values() if not isinstance(one, Dataset))
+        return (one for one in self._roots().values() if not isinstance(one, Dataset | Settings))
 
     def _owners(self) -> dict[str, object]:
-        modules = {name: one for name, one in self._modules().items() if not _is_metric(one)}
-        owners: dict[str, object] = {**modules, **self._roots(), "variables": self._variables}
+        modules = {name: one for name, one in self.model.modules().items() if not _is_metric(one)}
+        buffers = {
+            f"{name}'s buffers": Settings(one._buffers, sorted(one._non_persistent_buffers_set))
+            for name, one in modules.items()
+            if one._non_persistent_buffers_set
+        }
+        owners: dict[str, object] = {**modules, **buffers, **self._roots()}
+        owners["variables"] = self._variables
         seen = {*map(id, owners.values())}
         for name, owner in [*owners.items()]:
             for path, one in held_objects(name, dict(_own_attributes(owner))):
@@ -235,7 +230,8 @@ class ScriptState:
                 is_own = is_of_script(kind) and not kinds.is_stateful(one)
                 if is_own and id(one) not in seen and not isinstance(one, IterableDataset):
                     seen.add(id(one))
-                    owners[_DATA * isinstance(one, Dataset) + path] = one
+                    path = _DATA * isinstance(one, Dataset) + path
+                    owners.setdefault(self._first_paths.get(id(one), [path])[0], one)
         return owners
 
     def _present(self) -> dict[str, Any]:
@@ -293,7 +289,7 @@ def _settings(value: Any) -> dict[str, Any]:
 
 def _own_attributes(owner: object) -> Iterator[tuple[str, Any]]:
     """Yields those that the framework's classes have not set, and a layer's or a sampler's."""
-    if isinstance(owner, Variables):
+    if isinstance(owner, Variables | Settings):
         yield from owner.items()
         return
     kind: Any = type(owner)
@@ -330,7 +326,24 @@ def _is_saved_elsewhere(value: Any, of_model: set[int]) -> bool:
     return isinstance(inner, torch.optim.Optimizer | DataLoader)
 
 
+def _outline(value: Any) -> str:
+    if type(value) is itertools.count:
+        return repr(value)
+    return str(operator.length_hint(value)) if is_iterator(value) else attributes.summarize(value)
+
+
+def _identity(value: Any) -> object:
+    """Returns an object that its summary does not describe, such as a function, or else None."""
+    is_described = kinds.is_scalar(value) or kinds.is_array(value) or kinds.is_table(value)
+    return None if is_described or isinstance(value, attributes.CONTAINERS) else value
+
+
+def _needs_making(value: Any) -> bool:
+    return own_objects.is_plain_module(value) or not _fingerprint(value)
+
+
 def _summary(value: Any) -> str:
+    value = own_objects.savable(value) if own_objects.is_plain_module(value) else value
     has_length = isinstance(value, attributes.CONTAINERS) or kinds.is_table(value)
     is_long = has_length and len(value) > _MAX_LEN
     return (None if is_long else _fingerprint(value)) or attributes.summarize(value)

@@ -61,6 +61,8 @@ class Request:
         self.micro_batch = _variable("PODRUN_MICRO_BATCH_SIZE")
         self.sizes: Sizes | None = None
         """Those of the training, once its loader is known."""
+        self.is_split = False
+        """Whether the script's batch size is that of all its processes, as by `split_batches`."""
         self._answers: dict[int, str] = {}
         self.ask_for(global_batch)
 
@@ -79,7 +81,8 @@ class Request:
         """Returns None if that takes a batch size, and none is known."""
         if self.global_batch is None:
             size = micro_batch or 1
-            return Sizes(size, accumulation, size * accumulation * default_processes())
+            processes = 1 if self.is_split else default_processes()
+            return Sizes(size, accumulation, size * accumulation * processes)
         if (known := micro_batch or self.micro_batch) is None:
             return None
         if self.micro_batch not in (None, known):

@@ -170,6 +170,12 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
             again += [] if last else _again_of_local(statement, start)
             is_sum = len(again) == 1 and _is_sum_from_zero(statement, again[0])
             found.append((start, "added" if is_sum else "others" if again else "written"))
+        elif _is_method(store) and store.argval == "update":
+            own = [name for at, (_, name) in loads if at == start][-1:]
+            again = [name for at, (_, name) in loads if at != start and name in own]
+            inner = (it.argval for it in statement if isinstance(it.argval, CodeType))
+            again += [name for code in inner for name in own if name in code.co_names]
+            found += [(start, "others")] * bool(again)
         elif _is_method(store) and store.argval in _HOW_OF_METHOD:
             found.append((start, _HOW_OF_METHOD[store.argval]))
     if any(one.opname.startswith("LOAD") and one.argval in _OF_HEAPS for one in statement):

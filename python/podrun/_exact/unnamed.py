@@ -16,11 +16,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from podrun._exact.kept_values import kept_by
 from podrun._exact.script_code import Updates, may_run_in_micro_batch
 from podrun._exact.statements import How, by_setattr, targets_in
 from podrun.torch._reachable import MAX_FOLLOWED_LEN, names_in, parts_of
 
 _MAX_NUMEL = 4096
+_TABLES = {"__dict__", "vars"}
+_HOOKS = re.compile(r".*_step|forward|compute_loss|on_.*|__call__")
 _RESETS = re.compile("reset|clear")
 
 
@@ -32,6 +35,7 @@ class Unnamed:
     """What the code changes in an object other than its `self`, as in `module.count += 1`."""
     assigned: set[str] = field(default_factory=set)
     """The attributes and variables that a statement sets or updates by their name."""
+    _by_methods: dict[str, set[str]] = field(default_factory=dict)
 
     def read(self, function: FunctionType) -> None:
         if not may_run_in_micro_batch(function):
@@ -42,11 +46,21 @@ class Unnamed:
                 if one.holder != _self_of(function):
                     self.of_others.add(one.attributes[-1], [], one, function)
             self.of_attributes |= by_setattr(code)
+            by_name = (one for one in targets_in(code) if _TABLES & {it for _, it in one.loads})
+            self.of_attributes |= {one.how for one in by_name}
             pairs = pairwise(dis.get_instructions(code))
             self.assigned |= {str(one.argval) for one, method in pairs if method.argval == "update"}
         if not _RESETS.search(function.__name__):
             stores = "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"
-            self.assigned.update(names_in(function.__code__, stores))
+            own = self._by_methods.setdefault(function.__name__, set())
+            is_hook = _HOOKS.fullmatch(function.__name__) or not _self_of(function)
+            (self.assigned if is_hook else own).update(names_in(function.__code__, stores))
+        if kept_by(function.__code__).has_item_from_old:
+            self.of_items.add("others")
+
+    def finish(self, called: set[str]) -> None:
+        """A method that only `__init__` calls explains no change."""
+        self.assigned.update(*(self._by_methods.get(name, ()) for name in called))
 
     def completed(self, updates: Updates, entries: Mapping[str, Any]) -> Updates:
         """If those statements are of several kinds, a change is one that podrun cannot join."""

@@ -45,6 +45,7 @@ class Variables(MutableMapping[str, Any]):
         self._seen: dict[int, object] = {}
         for owner in owners:
             self._follow_object(owner, 0)
+        self.unnamed.finish(self.called)
         self._seen.clear()
 
     def _follow(self, value: Any, depth: int) -> None:

@@ -280,8 +280,8 @@ class Watch:
 
     def _is_rebuilt(self, key: Any, new: Any) -> bool:
         """As by `self.rows = self.rows + [row]`, whatever its items are."""
-        is_container = isinstance(new, _CONTAINERS)
-        return is_container and self._is_in_order and self._name(key) in self._updates.others
+        is_result = isinstance(new, _CONTAINERS) or is_made(new)
+        return is_result and self._is_in_order and self._name(key) in self._updates.others
 
     def _is_flushed(self, key: Any, new: Any) -> bool:
         """Whether it is a buffer that has been emptied because it was long enough."""

@@ -60,6 +60,7 @@ class Data:
 class Script:
     def __init__(self, accelerator: Any) -> None:
         self.accelerator, self.request, self.job = accelerator, Request(), _native.members()
+        self.request.is_split = accelerator.split_batches
         self.data: list[Data] = []
         self.turn: TrainingTurn | None = None
         self.evaluated: list[EvaluationTurn] = []

@@ -208,7 +208,7 @@ class Fit:
     def _after_step(self, original: Callable[[Any], None], fetcher: Any) -> None:
         trainer = self._trainer
         assert self._resume
-        self._resume.script.note_modes()
+        self._resume.script.model.note_modes()
         self._training.compare(by_class(trainer.callbacks), trainer.lightning_module)
         wishes = [trainer.should_stop]
         (trainer.should_stop,) = self._training.after_step(trainer.global_step, wishes)

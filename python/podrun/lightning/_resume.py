@@ -1,14 +1,17 @@
 """What a checkpoint of Lightning's needs beside its own, so that a resume leaves nothing out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.nn.utils import prune
 
-from podrun._exact.script_state import ScriptState, by_class, of_data
+from podrun._exact.held import Settings
+from podrun._exact.script_state import SETTINGS, ScriptState, by_class, of_data
 from podrun._patches.lightning import package_of
 from podrun.lightning import _logs
 from podrun.lightning._reloads import Reloads
+
+_SETTINGS = ("gradient_clip_val", "check_val_every_n_epoch", "limit_val_batches")
 
 
 def script_state(trainer: Any, loader: Callable[[], Any]) -> ScriptState:
@@ -20,7 +23,12 @@ def script_state(trainer: Any, loader: Callable[[], Any]) -> ScriptState:
         usual = package.Callback.state_dict
         own = (one for one in trainer.callbacks if type(one).state_dict is usual)
         is_usual = module and type(module).state_dict is package.LightningDataModule.state_dict
-        return by_class(own) | of_data(loader().original, module=is_usual and module)
+        settings: dict[str, object] = {f"{SETTINGS}trainer": Settings(vars(trainer), _SETTINGS)}
+        for name, one in (("model's", trainer.lightning_module), ("data: the module's", module)):
+            if hparams := getattr(one, "hparams", None):
+                entries = hparams if isinstance(hparams, Mapping) else vars(hparams)
+                settings[f"{name} hparams"] = Settings(entries, entries)
+        return by_class(own) | of_data(loader().original, module=is_usual and module) | settings
 
     return ScriptState(trainer.lightning_module, objects, loader)
 
@@ -50,7 +58,7 @@ class Resume:
             self.script.restore(saved["script"])
             self._restore_sums(saved.get("sums", []))
             self._continue_averaging()
-        self.script.note_modes()
+        self.script.model.note_modes()
 
     def _continue_averaging(self) -> None:
         """Its callback sets its schedule up as an epoch starts, which a resumed epoch does not."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 from torch.utils.data import DataLoader
 
@@ -34,6 +35,7 @@ def _view_of(caller: FrameType) -> AbstractContextManager[None]:
 class Context:
     def __init__(self, trainer: Any, request: Request) -> None:
         self.trainer, self.request = trainer, request
+        request.is_split = trainer.accelerator.split_batches
         self._model: ExactModel | None = None
         self._originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._is_in_micro_batch = False
@@ -81,7 +83,9 @@ class Context:
             args.gradient_accumulation_steps = own
 
     def _prepare_loader(self, original: Callable[..., Any], loader: Any, **options: Any) -> Any:
-        prepared = original(loader, **options)
+        # podrun shares out whole batches, so the instances need not divide one.
+        with patch.object(self.trainer.accelerator.dataloader_config, "split_batches", False):
+            prepared = original(loader, **options)
         if prepared is not loader:
             self._originals[prepared] = loader
         return prepared

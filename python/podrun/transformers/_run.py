@@ -17,8 +17,9 @@ from transformers.trainer_callback import ExportableState, TrainerControl
 
 import podrun
 from podrun import _exchange, _native, _phases, _recovery
+from podrun._exact.held import Settings
 from podrun._exact.loader import LoopsOwn, StockLoader
-from podrun._exact.script_state import ScriptState, by_class, of_data
+from podrun._exact.script_state import SETTINGS, ScriptState, by_class, of_data
 from podrun._exact.training import Training, check_outlasts_pod
 from podrun._patches.accelerate import as_member, one_process
 from podrun._training import messages
@@ -156,7 +157,10 @@ class Run(TrainerCallback):
         own = (one for one in callbacks if not isinstance(one, Run | ExportableState))
         assert self.steps is not None
         data = of_data(self.steps.original, held_out=self._trainer.eval_dataset)
-        return {"trainer": self._trainer} | by_class(own) | data
+        arguments = vars(self._trainer.args)
+        numbers = (key for key, one in arguments.items() if type(one) in (int, float, bool))
+        settings = Settings(arguments, (key for key in numbers if not key.startswith("_")))
+        return {"trainer": self._trainer, f"{SETTINGS}args": settings} | by_class(own) | data
 
     def _restore_script(self) -> None:
         assert self._script
