@@ -36,6 +36,7 @@ import pytest
         ("disagreement", "-n 2"),
         ("checkpoints", "-n 2"),
         ("resumes", "-n 2"),
+        ("tables", None),
         ("jax", "-n 2 -r 4"),
         pytest.param("keras", "-n 2 -r 3 -x KERAS_BACKEND=tensorflow", marks=pytest.mark.long),
         ("keras", "-n 2 -r 3 -x KERAS_BACKEND=jax -x JAX_DISABLE_MOST_OPTIMIZATIONS=1"),

@@ -624,10 +624,23 @@ def swapped():
 
 
 def by_indirect_sums():
+    class Confusion(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("counts", torch.zeros(3), persistent=False)
+
+        def forward(self, labels):
+            self.counts += labels.bincount(minlength=3)
+
     class Summing(Classifier):
         def __init__(self):
             super().__init__()
+            self.confusion = Confusion()
             self.start()
+
+        def training_step(self, batch, batch_idx):
+            self.confusion(batch[1])
+            return super().training_step(batch, batch_idx)
 
         def start(self):
             self.by_name = self.by_dict = self._hidden = self.by_local = 0
@@ -643,6 +656,7 @@ def by_indirect_sums():
 
         def validation_step(self, batch, batch_idx):
             self.outputs.append(batch[1])
+            self.confusion(batch[1])
             size, name = len(batch[1]), "by_name"
             setattr(self, name, getattr(self, name) + size)
             self.__dict__["by_dict"] += size
@@ -653,7 +667,9 @@ def by_indirect_sums():
 
     trainer_for("indirect").validate(one := Summing(), loaders()[1], verbose=False)
     found = [one.by_name, one.by_dict, one.hidden, one.totals["count"], one.by_local]
-    assert found == [17] * 5, found
+    assert [*found, one.confusion.counts.sum()] == [17] * 6, found
+    trainer_for("indirect", limit_val_batches=0).fit(one, *loaders())
+    assert one.confusion.counts.sum() == 17 + 2 * 46
 
 
 def last_after_a_signal():

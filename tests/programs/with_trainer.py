@@ -271,16 +271,26 @@ def with_variables():
             return loss / num_items_in_batch
 
         class Smoothing(transformers.TrainerCallback):
+            def __init__(self):
+                self.num_samples = 0
+
+            def on_train_begin(self, *_, model, **__):
+                def count(module, inputs, outputs):
+                    self.num_samples += len(outputs)
+
+                model.lm_head.register_forward_hook(count)
+
             def on_step_end(self, *_, **__):
                 nonlocal smoothing
                 smoothing = sum(losses) % 0.5
 
         own = {"save_strategy": "steps", "save_steps": 2, "max_steps": 3}
         more = NAMED | {"compute_loss_func": loss_of}
-        trainer = language("variables", more=more, callbacks=[Smoothing()], **own)
+        trainer = language("variables", more=more, callbacks=[callback := Smoothing()], **own)
         trainer.train(checkpoint)
         assert len(losses) == 12
         assert [line["own"] for line in history(trainer) if "own" in line] == losses
+        assert callback.num_samples == 46, callback.num_samples
         return digest(trainer.model, losses)
 
     unbroken = train(None)

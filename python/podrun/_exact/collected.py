@@ -19,6 +19,7 @@ import podrun
 from podrun._exact import meters, watch
 from podrun._exact.changes import Change, apply
 from podrun._exact.held import fields_of, held_objects, is_own
+from podrun._exact.rules import VARIABLES, Scope
 from podrun._exact.script_code import (
     Updates,
     class_of,
@@ -28,8 +29,8 @@ from podrun._exact.script_code import (
     written_by,
 )
 from podrun._exact.variables import Variables
-from podrun._exact.watch import VARIABLES, Scope
 from podrun._training import messages
+from podrun.torch._model import statistics_of
 from podrun.torch._packing import packed, unpacked
 from podrun.torch._reachable import GENERATORS, is_iterator
 from podrun.torch._user_generators import UserGenerators
@@ -104,9 +105,7 @@ class Collected:
         for name, owner in self._owners.items():
             if isinstance(owner, torch.nn.Module):
                 updates = scopes[name].updates
-                # In training, the step refuses any other change of a buffer, such as a queue's.
-                if mode == "training":
-                    updates = Updates(updates.added - updates.others - updates.extremes)
+                updates = _only_sums(updates) if mode == "training" else updates
                 scopes[f"{name}'s buffers"] = Scope(owner._buffers, updates, True)
                 for path, one in owner._modules.items():
                     if is_of_script(type(one)):
@@ -120,6 +119,8 @@ class Collected:
             keeps_results = not (isinstance(one, torch.nn.Module | Dataset) or path in self.data)
             scope = self._scope(fields_of(one), own, False)
             scopes[path] = scope._replace(keeps_results=keeps_results)
+            if isinstance(one, torch.nn.Module) and not own.names.isdisjoint(one._buffers):
+                scopes[f"{path}'s buffers"] = _buffers_of(one, own, mode)
         return scopes | self._of_optimizers(), found
 
     def _of_optimizers(self) -> dict[str, Scope]:
@@ -177,7 +178,8 @@ class Collected:
                 drawn.append((owner, value))
             elif kind == "update":
                 value.replayed(found[owner])
-            else:
+            # An object in a cache may be on some instances only.
+            elif owner in scopes:
                 entries = functools.reduce(operator.getitem, keys[:-1], scopes[owner].entries)
                 apply(entries, keys[-1], kind, value)
                 if kind in ("extend", "make") and type(items := entries[keys[-1]]) is list:
@@ -185,6 +187,20 @@ class Collected:
         if drawn:
             UserGenerators(_generators(scopes)).check_alike(drawn)
         return appended
+
+
+def _only_sums(updates: Updates) -> Updates:
+    """In training, the step refuses any other change of a buffer, such as a queue's."""
+    return Updates(updates.added - updates.others - updates.extremes)
+
+
+def _buffers_of(module: torch.nn.Module, updates: Updates, mode: Mode) -> Scope:
+    """Of a submodule. A buffer with many axes into which it writes is a cache, as of keys."""
+    if mode == "training":
+        updates = Updates() if statistics_of(module) else _only_sums(updates)
+    flat = {name for name, one in module._buffers.items() if one is not None and one.ndim <= 2}
+    tables = (updates.written | updates.others) & flat - updates.cached
+    return Scope(module._buffers, replace(updates, tables=tables), False)
 
 
 def _name(scope: str, key: str) -> str:

@@ -18,8 +18,11 @@ from torch import Tensor
 
 import podrun
 from podrun._exact.script_code import class_of, updates_of
+from podrun._exact.statements import targets_in
 from podrun._values.encoding import attributes_of
+from podrun.torch._reachable import names_in
 
+_MAKERS = ("__init__", "__post_init__", "__setattr__", "__setstate__")
 _STATE = (Number, str, type(None), Tensor, np.ndarray, list, deque)
 
 
@@ -66,7 +69,7 @@ class Recorder:
         try:
             with ExitStack() as stack:
                 for kind in self._classes:
-                    for name, method in _public_methods(kind):
+                    for name, method in _changing_methods(kind):
                         stack.enter_context(patch.object(kind, name, self._recording(name, method)))
                 yield
             for name, meter in self._known.items():
@@ -110,9 +113,18 @@ class Recorder:
 
 
 @functools.cache
-def _public_methods(kind: type) -> list[tuple[str, Callable[..., Any]]]:
+def _changing_methods(kind: type) -> list[tuple[str, Callable[..., Any]]]:
+    """One that only reads, or prints, must not run again on all instances."""
     members = ((name, inspect.getattr_static(kind, name)) for name in dir(kind))
-    return [(name, one) for name, one in members if name[0] != "_" and inspect.isfunction(one)]
+    own = ((name, one) for name, one in members if inspect.isfunction(one) and name not in _MAKERS)
+    return [(name, one) for name, one in own if name == "update" or _changes_state(one)]
+
+
+def _changes_state(method: Any) -> bool:
+    code = inspect.unwrap(method).__code__
+    return bool(
+        targets_in(code) or [*names_in(code, ("STORE_ATTR",))] or "setattr" in code.co_names
+    )
 
 
 def _check_unchanged(name: str, meter: object, expected: Mapping[str, Any]) -> None:

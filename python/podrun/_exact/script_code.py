@@ -78,7 +78,8 @@ class Updates:
         ways = self.appended, self.written, self.tables, self.extremes, self.others
         return self.added.union(*ways)
 
-    def add(self, name: str, inside: list[str], target: Target, function: FunctionType) -> None:
+    def add(self, name: str, inside: list[str], target: Target, may_run: bool) -> None:
+        """`may_run` is whether that code may run in a micro-batch."""
         how = target.how
         if how in ("added", "appended", "written"):
             self.depths.setdefault([name, *inside][-1], set()).add(target.depth)
@@ -86,7 +87,7 @@ class Updates:
         if how == "added":
             self.added.add(name)
             self.inside.update(inside)
-        elif may_run_in_micro_batch(function):
+        elif may_run:
             getattr(self, how).add(name)
             self.written_inside.update(inside[-1:] if how == "written" else ())
 
@@ -105,6 +106,13 @@ class Updates:
         self.cached.update(filter(None, map(key, kept.cached)))
 
 
+def targets_of(function: FunctionType) -> Iterator[tuple[Target, bool]]:
+    """Also tells if each may run in a micro-batch, as a hook does that the function defines."""
+    for part in parts_of(code := function.__code__):
+        is_hook = part is not code and (part.co_name == "<lambda>" or part.co_name.isidentifier())
+        yield from ((one, is_hook or may_run_in_micro_batch(function)) for one in targets_in(part))
+
+
 def may_run_in_micro_batch(function: FunctionType) -> bool:
     return not _OUTSIDE.fullmatch(function.__name__)
 
@@ -118,9 +126,9 @@ def updates_of(kind: type) -> Updates:
         if is_of_script(method) and may_run_in_micro_batch(method):
             kept = kept_by(inspect.unwrap(method).__code__, codes.get)
             updates.add_kept(kept, lambda name: name[1] if name[0] == "LOAD_ATTR" else None)
-        for target in targets_in(inspect.unwrap(method).__code__):
+        for target, may_run in targets_of(inspect.unwrap(method)):
             if names := target.attributes:
-                updates.add(names[0], names[1:], target, method)
+                updates.add(names[0], names[1:], target, may_run)
     for name in [*updates.added, *updates.others]:
         if setter := getattr(inspect.getattr_static(kind, name, None), "fset", None):
             way = updates.added if name in updates.added else updates.others

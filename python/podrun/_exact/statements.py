@@ -60,6 +60,8 @@ def targets_in(code: CodeType) -> list[Target]:
         stored = {(_LOADS[one.opname], one.argval) for one in statement if one.opname in _LOADS}
         found += [Target([one], "compared") for one in stored & compared]
         feeds = {_start(one) for one in statement if _is_method(one) and one.argval in FEEDS}
+        # One whose result is used may be arithmetic.
+        feeds &= {_start(one) for one in statement if one.opname == "POP_TOP"}
         fed = (one for one in _loads(statement) if _start(one) in feeds)
         found += [Target([(one.opname, one.argval)], "fed") for one in fed]
         signs = {one.argval for one in statement if one.opname == "COMPARE_OP"}

@@ -44,7 +44,7 @@ class Unnamed:
             self.of_items |= {one.how for one in targets_in(code) if not one.loads}
             for one in (one for one in targets_in(code) if one.attributes and one.holder):
                 if one.holder != _self_of(function):
-                    self.of_others.add(one.attributes[-1], [], one, function)
+                    self.of_others.add(one.attributes[-1], [], one, True)
             self.of_attributes |= by_setattr(code)
             by_name = (one for one in targets_in(code) if _TABLES & {it for _, it in one.loads})
             self.of_attributes |= {one.how for one in by_name}

@@ -20,11 +20,11 @@ from podrun._exact.script_code import (
     may_run_in_micro_batch,
     methods,
     package_name,
+    targets_of,
 )
-from podrun._exact.statements import targets_in
 from podrun._exact.unnamed import Unnamed
 from podrun._values import encoding
-from podrun.torch._reachable import MAX_FOLLOWED_LEN, is_of_program, names_in, parts_of
+from podrun.torch._reachable import MAX_FOLLOWED_LEN, is_of_program, names_in
 
 _MAX_DEPTH = 8
 
@@ -114,9 +114,9 @@ class Variables(MutableMapping[str, Any]):
             self.updates.add_kept(kept_by(code), keys.get)
         for holder in [self.get(key) for key in keys.values()]:
             keys |= self._add_attributes(holder, code, depth)
-        for target in (one for part in parts_of(code) for one in targets_in(part)):
+        for target, may_run in targets_of(function):
             for key in filter(None, map(keys.get, target.loads)):
-                self.updates.add(key, target.attributes, target, function)
+                self.updates.add(key, target.attributes, target, may_run)
 
     def _add_attributes(self, holder: Any, code: CodeType, depth: int) -> dict[Any, str]:
         """Adds those of a module or a class of the script's that `code` may use."""

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 import podrun
 from podrun._exact import loader as loaders
 from podrun._exact.model import ExactModel
+from podrun._exact.script_code import is_of_script
+from podrun._exact.script_state import by_class
 from podrun._exact.sizes import Request, Sizes
 from podrun._patches import transformers as patches
 from podrun._patches import wrap
@@ -52,7 +54,9 @@ class Context:
     def model(self) -> ExactModel:
         """`model_init` makes a new one for each training."""
         if self._model is None or self._model.model is not self.trainer.model:
-            self._model = ExactModel(self.trainer.model, {"trainer": self.trainer})
+            callbacks = self.trainer.callback_handler.callbacks
+            owners = by_class(one for one in callbacks if is_of_script(type(one)))
+            self._model = ExactModel(self.trainer.model, {"trainer": self.trainer} | owners)
             self._model.follow_optimizers(self._optimizing)
         return self._model
 

@@ -1,0 +1,112 @@
+"""Says, from what a script's code does to each name, how a micro-batch's change to it is joined."""
+
+import math
+from collections import Counter, deque
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+import podrun
+from podrun._exact.changes import Kind, is_made
+from podrun._exact.made import Growth
+from podrun._exact.script_code import Updates
+
+# In a larger dictionary or list, only new items are noticed, unless the code changes others.
+MAX_LEN = 64
+# A table is copied for each micro-batch.
+_MAX_TABLE = 1 << 22
+CONTAINERS = dict, list, tuple, set, deque
+VARIABLES = "variables"
+
+
+class Scope(NamedTuple):
+    entries: Any
+    """A mapping, or below the top also a list or a tuple."""
+    updates: Updates
+    shares_assignments: bool
+    """Below the owners, an assignment is usually part of a cache, which each instance fills."""
+    keeps_results: bool = False
+    """Whether it is an object below them whose attributes are shared, but for those of a cache."""
+
+
+class Rules:
+    """Those for one container. With `is_in_order`, a micro-batch sees the changes of all before."""
+
+    def __init__(self, path: tuple[Any, ...], scope: Scope, is_in_order: bool) -> None:
+        self._path, self.is_in_order, self.is_top = path, is_in_order, len(path) == 1
+        self._entries, self.updates, self.shares_assignments, self._keeps_results = scope
+        self.is_table = not self.is_top and path[1] in scope.updates.tables
+
+    def name(self, key: Any) -> Any:
+        return key if self.is_top else self._path[1]
+
+    def is_changed(self, key: Any) -> bool:
+        """Whether the code changes its items."""
+        name, updates = self.name(key), self.updates
+        is_written = name in updates.written or name in updates.others
+        is_shared = name in updates.tables or (is_written and self.shares_assignments)
+        return is_shared or self.is_added(key) or name in updates.added
+
+    def is_kept(self, key: Any) -> bool:
+        """Whether the next micro-batch reads it. A cache must match its key, if that is shared."""
+        name, updates = self.name(key), self.updates
+        return name in updates.carried or (self.shares_assignments and name in updates.cached)
+
+    def is_result(self, key: Any) -> bool:
+        return self.is_top and self._keeps_results and key not in self.updates.cached
+
+    def is_too_large(self, key: Any, array: Any) -> bool:
+        is_table = self.name(key) in self.updates.tables and not self.is_added(key)
+        return is_table and math.prod(array.shape) > _MAX_TABLE
+
+    def shown(self, key: Any) -> str:
+        return f"{'' if self._path[0] == VARIABLES else 'self.'}{self.name(key)}"
+
+    def is_added(self, key: Any) -> bool:
+        name = self.name(key)
+        is_added = name in self.updates.added and name not in self.updates.others
+        # A dictionary may have its keys as attributes, as `hparams` does.
+        is_added = is_added or (not self.is_top and key in self.updates.inside)
+        # A counter's `update` adds.
+        return is_added or (type(self._entries) is Counter and name not in self.updates.written)
+
+    def check_independent(self, key: Any, follows_old: bool = False) -> None:
+        if (follows_old or self.name(key) in self.updates.others) and not self.is_in_order:
+            raise podrun.Error(
+                f"each micro-batch computes `{self.shown(key)}` from its old value, which would "
+                "follow the layout; use `+=` on that name for a sum, assign `max(old, new)`, "
+                "append to a list or a deque, or update it between steps"
+            )
+
+    def is_first_only(self, key: Any) -> bool:
+        """Whether the code sets it only while it is missing."""
+        name, updates = self.name(key), self.updates
+        if not self.shares_assignments or self.is_changed(key) or name in updates.compared:
+            return False
+        return name in (updates.cached if self.is_top else updates.appended)
+
+    def grows(self, key: Any) -> bool:
+        name, updates = self.name(key), self.updates
+        is_fed = self.is_added(key) or name in updates.appended or name in updates.fed
+        return is_fed and name not in updates.others
+
+    def made(self, key: Any, new: Any) -> tuple[Kind, Any]:
+        depths = frozenset(self.updates.depths.get(self.name(key), ()))
+        growth = Growth(self.is_added(key), depths, frozenset(self.updates.inside))
+        return "make", (new, growth, len(self._path) - 1)
+
+    def is_rebuilt(self, key: Any, new: Any) -> bool:
+        """As by `self.rows = self.rows + [row]`, whatever its items are."""
+        is_result = isinstance(new, CONTAINERS) or is_made(new)
+        return is_result and self.is_in_order and self.name(key) in self.updates.others
+
+    def has_inner(self, key: Any, one: object) -> bool:
+        """Whether it is a sequence of containers that may change, such as one for each loader."""
+        if not isinstance(one, list | tuple):
+            return False
+        name, updates = self.name(key), self.updates
+        is_plain_list = len(one) > MAX_LEN or name in updates.appended
+        if name in updates.others or (is_plain_list and not any(updates.depths.get(name, ()))):
+            return False
+        return any(issubclass(it, (*CONTAINERS, Tensor, np.ndarray)) for it in {*map(type, one)})
