@@ -110,6 +110,7 @@ def test_a_script_has_the_same_bits_on_three_instances_and_alone(framework, resu
     assert alone["other_seed"] != alone["unbroken"]
     assert alone["plain_resume"] == 4
     assert ("collator counts its calls" in alone["stderr"]) == (framework == "trainer")
+    assert ("collator adds to `num_read`" in alone["stderr"]) == (framework == "trainer")
     assert (".errors, which a checkpoint" in alone["stderr"]) == (framework == "lightning")
     assert alone["stderr"].count("which a checkpoint cannot hold") <= 1
     assert max(alone["like_one_process"]) < 1e-4

@@ -165,6 +165,22 @@ def test_counts_for_each_code_add_up_with_their_sums_and_a_slow_average_does_not
     assert model.average.item() == pytest.approx(0.0002, rel=1e-3)
 
 
+def test_a_maximum_that_stands_at_first_is_not_taken_for_a_sum():
+    """That is how a resumed run meets it."""
+
+    def observe(model, rows):
+        model.high = torch.maximum(model.high, rows.max())
+        model.seen = model.seen + len(rows)
+        return model(rows).sum(), len(rows)
+
+    (model := nn.Linear(3, 1)).register_buffer("high", torch.tensor(1.0))
+    model.register_buffer("seen", torch.tensor(0))
+    replicas = Replicas(model)
+    for batch in batches(torch.tensor([0.0] * 12 + [3.0] * 12)[:, None].expand(24, 3)):
+        replicas.backward(observe, batch)
+    assert (model.high, model.seen) == (3, 24)
+
+
 def test_a_count_that_weighs_a_running_mean_is_averaged_with_it():
     model = nn.Linear(3, 1)
     model.count, model.mean = 0.0, torch.zeros(3)

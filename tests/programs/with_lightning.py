@@ -414,7 +414,7 @@ def carrying():
     class Mixing(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.last, self.scales, self.size = None, [torch.ones(())], 0
+            self.last, self.scales, self.size, self.drawn = None, [torch.ones(())], 0, None
 
         def forward(self, points):
             self.scales = [one.to(points.device) for one in self.scales]
@@ -422,7 +422,13 @@ def carrying():
                 self.size, self.ones = len(points), torch.ones(len(points), 128)
             mixed = points if self.last is None else points + self.last[0].mean(0)
             self.keep(points)
-            return mixed * self.ones
+            self.mean = points.mean().item()
+            return mixed * self.ones + self.noise()
+
+        def noise(self):
+            if self.drawn is None:
+                self.drawn = torch.randn(128)
+            return self.drawn
 
         def keep(self, points):
             self.last = points.repeat(20, 1), points
@@ -458,7 +464,7 @@ def carrying():
     (trainer := trainer_for("carrying", logger=Writing())).fit(module := Carrying(), *loaders())
     lines = trainer.strategy.broadcast(trainer.logger.lines)
     assert [sum(key in one for one in lines) for key in ("raw", "fifth")] == [24, 2]
-    return digest(module, lines)
+    return digest(module, lines, module.mixing.mean)
 
 
 class Mean:
@@ -491,6 +497,7 @@ class Collection:
         self.counts, self.nested = defaultdict(lambda: [0, 0]), {}
         self.new_means, self.tallies = defaultdict(Mean), defaultdict(Tally)
         self.lazy = self.first = self.last = None
+        self.by_label = {}
         self.numbers, self.left, self.firsts = set(), dict.fromkeys(range(46)), {}
 
     def take(self, labels, numbers):
@@ -521,6 +528,8 @@ class Collection:
         self.last = [number, label]
         self.numbers.update(numbers.tolist())
         self.firsts.setdefault(label, number)
+        own = self.by_label.setdefault(label, {"count": 0})
+        own["count"] += 1
         if number in self.left:
             del self.left[number]
 

@@ -502,9 +502,17 @@ def counting_collator():
             self.calls += 1
             return {key: one[:, : 2 + self.calls] for key, one in super().__call__(samples).items()}
 
-    trainer = language("counting", max_steps=1)
-    trainer.data_collator = Lengthening(tokenizer(), mlm=False)
-    trainer.train()
+    class Counting(transformers.DataCollatorForLanguageModeling):
+        num_read = 0
+
+        def __call__(self, samples):
+            self.num_read += len(samples)
+            return super().__call__(samples)
+
+    for kind in (Lengthening, Counting):
+        trainer = language("counting", max_steps=1)
+        trainer.data_collator = kind(tokenizer(), mlm=False)
+        trainer.train()
 
 
 def refused_gather():

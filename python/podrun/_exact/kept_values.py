@@ -6,6 +6,7 @@ as the last batch's embeddings, is carried to the next call.
 
 import ast
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
@@ -15,6 +16,7 @@ from podrun._exact.loop_code import nodes_in_file, places_in
 
 Name: TypeAlias = tuple[str, str]
 """The instruction that loads an attribute of `self` or a variable, and its name."""
+_DRAWS = re.compile(r"\brand|\.(normal_?|uniform_?|bernoulli_?|r?sample|permutation)\(")
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 
@@ -32,6 +34,9 @@ def kept_by(code: CodeType, method: Callable[[str], CodeType | None] = lambda _:
     """`method` finds those that the code calls on `self`."""
     reader = _Reader(method)
     reader.call(code, set())
+    # Each instance would draw another one, so it is shared, with its key.
+    if reader.has_random_cache:
+        reader.kept.carried |= reader.kept.cached
     return reader.kept
 
 
@@ -47,6 +52,7 @@ def _definition(code: CodeType) -> ast.FunctionDef | ast.AsyncFunctionDef | None
 class _Reader:
     def __init__(self, method: Callable[[str], CodeType | None]) -> None:
         self.kept, self._method = Kept(), method
+        self.has_random_cache = False
         self._read_first: set[str] = set()
         self._assigned: set[str] = set()
         self._called: set[CodeType] = set()
@@ -94,6 +100,7 @@ class _Reader:
                     self._block(code, inner, tested, own)
                 case ast.Assign(targets, value):
                     self._load(code, [value], tested)
+                    self.has_random_cache |= bool(tested and _DRAWS.search(ast.unparse(value)))
                     self._follow(code, targets, value, tested)
                     self._store(code, targets, tested)
                 case ast.AnnAssign(target, _, ast.expr() as value):
@@ -116,6 +123,9 @@ class _Reader:
         returned = [it for one in called for it in ast.walk(one) if isinstance(it, ast.Return)]
         indirect = {*_loaded(returned)} & self._read_first
         indirect = indirect.union(*(self._sources.get((code, one), ()) for one in direct))
+        # The reading of bytecode misses these.
+        inner = (one for one in ast.walk(value) if hasattr(one, "generators"))
+        indirect |= {*_loaded(inner), *(direct - {*places_in(value)})} - self._assigned
         for place in places_in(*targets, use=ast.Store):
             if place.isidentifier() and place in code.co_varnames:
                 self._sources[code, place] = indirect | (direct - self._assigned)

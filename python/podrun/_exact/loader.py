@@ -21,7 +21,13 @@ import podrun
 from podrun import _exchange, _native, _recovery
 from podrun._data.position import Position
 from podrun._exact.loop_code import loops_over
-from podrun._exact.script_code import depends_on_its_calls, is_of_script, may_change
+from podrun._exact.script_code import (
+    class_of,
+    depends_on_its_calls,
+    is_of_script,
+    may_change,
+    updates_of,
+)
 from podrun._patches.cpython import module_of
 from podrun._training import messages
 from podrun._training.batch import Batch
@@ -103,6 +109,11 @@ class StockLoader(Loader):
             messages.not_repeatable(
                 "the data set or its collator counts its calls, of which each instance makes only "
                 "its share, so the bits may follow the layout; let a callback set the step there"
+            )
+        elif is_of_script(kind := class_of(collator)) and (sums := updates_of(kind).added):
+            messages.warn(
+                f"the collator adds to `{min(sums)}`, which covers only what its own process has "
+                "read, also ahead; count in the training's step, where podrun joins the sums"
             )
         collate = _Unbatched(collate) if loader.batch_sampler is None else collate
         self.original, self.count, self.seed = loader, count, seed

@@ -53,8 +53,11 @@ class Rules:
         name, updates = self.name(key), self.updates
         return name in updates.carried or (self.shares_assignments and name in updates.cached)
 
-    def is_result(self, key: Any) -> bool:
-        return self.is_top and self._keeps_results and key not in self.updates.cached
+    def is_result(self, key: Any, new: object) -> bool:
+        """In a submodule, only a real number is sure to be no part of a cache."""
+        is_real = isinstance(new, Tensor) and not new.ndim and new.is_floating_point()
+        is_result = self._keeps_results or is_real or isinstance(new, float)
+        return self.is_top and is_result and key not in self.updates.cached
 
     def is_too_large(self, key: Any, array: Any) -> bool:
         is_table = self.name(key) in self.updates.tables and not self.is_added(key)

@@ -178,6 +178,8 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
             inner = (it.argval for it in statement if isinstance(it.argval, CodeType))
             again += [name for code in inner for name in own if name in code.co_names]
             found += [(start, "others")] * bool(again)
+        elif _is_method(store) and store.argval == "setdefault" and _names_sums(statement):
+            continue
         elif _is_method(store) and store.argval in _HOW_OF_METHOD:
             found.append((start, _HOW_OF_METHOD[store.argval]))
     if any(one.opname.startswith("LOAD") and one.argval in _OF_HEAPS for one in statement):
@@ -192,6 +194,13 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
             depth = sum(_start(one) == start and _is_by_key(one) for one in statement)
             holder = _holder(statement, own[-1]) if own else None
             yield start, Target([(one.opname, one.argval) for one in own], kind, depth, holder)
+
+
+def _names_sums(statement: Statement) -> bool:
+    """As `totals = self.by_name.setdefault(name, {...})` does. What follows tells the change."""
+    built = [(one.opname, one.arg) for one in statement if one.opname.startswith("BUILD_")]
+    has_list = built[-1:] == [("BUILD_LIST", 0)]
+    return any(one.opname.startswith("STORE_FAST") for one in statement) and not has_list
 
 
 def _is_by_key(one: dis.Instruction) -> bool:

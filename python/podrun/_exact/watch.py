@@ -149,7 +149,7 @@ class Watch:
             del self._entries[key]
             return "count", (rules.updates.defaults[key], new)
         if rules.is_top:
-            is_shared = rules.shares_assignments or rules.is_result(key)
+            is_shared = rules.shares_assignments or rules.is_result(key, new)
             is_result = is_shared and is_plain(new, is_first=True)
             is_result = is_result or (rules.is_kept(key) and is_data(new))
         else:
@@ -187,7 +187,7 @@ class Watch:
         if rules.is_top and key in rules.updates.compared and isinstance(new, float | Tensor):
             rules.check_independent(key, follows_old=rules.shares_assignments)
         is_first = old is None or rules.name(key) in rules.updates.others
-        is_shared = rules.shares_assignments or rules.is_table or rules.is_result(key)
+        is_shared = rules.shares_assignments or rules.is_table or rules.is_result(key, new)
         is_result = is_shared and (is_plain(new, is_first) or rules.is_rebuilt(key, new))
         if not (is_result or (rules.is_kept(key) and (new is None or is_data(new)))):
             return None

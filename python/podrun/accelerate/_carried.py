@@ -70,9 +70,9 @@ class Carried:
         for key, state in self._of_calls(joined).items():
             if before.get(key, state) != state and key[1] not in known:
                 self.body.obstacle = (
-                    f"a function that it calls changes `{key[1]}` in every turn; return the "
-                    "value and add it in the loop, or if once in a step will do, make that change "
-                    "only `if accelerator.sync_gradients`"
+                    f"a function that it calls changes `{key[1]}` in every turn; hand the "
+                    "value to the loop and add it there, or if once in a step will do, "
+                    "make that change only `if accelerator.sync_gradients`"
                 )
 
     def _of_calls(self, joined: list[object]) -> dict[tuple[int, str], object]:

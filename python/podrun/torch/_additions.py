@@ -56,6 +56,10 @@ def only_adds(
     # An index into a queue must not get out of range, so the usual value comes first.
     if not adds_the_same(change.new):
         return False
+    # A maximum that stands has added nothing, like a sum of zeros, but not from far below.
+    if not first[0].any():
+        far = _LARGE * (int(torch.as_tensor(change.new).abs().nan_to_num(0, 0).max()) + 1)
+        return adds_the_same(change.new + far) and adds_the_same(change.new - far)
     # A slow moving average shows only from far away.
     return not first[1].any() or adds_the_same(change.new + _LARGE * first[0].abs().max().item())
 
