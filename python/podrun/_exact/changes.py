@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from podrun._exact import made
 from podrun._exact.held import is_own
+from podrun._exact.recorders import replay
 from podrun._patches.torch import tree_leaves
 from podrun._values import kinds
 
@@ -58,8 +59,8 @@ def apply(entries: Any, key: Any, kind: Kind, value: Any) -> None:
         entries[key] = value if not is_there or entries[key] is None else entries[key]
     elif kind == "call":
         # A script may have made the object on one instance only.
-        for name, given, named in value if is_there and entries[key] is not None else ():
-            getattr(entries[key], name)(*given, **named)
+        if is_there and entries[key] is not None:
+            replay(entries[key], value)
     elif kind == "count":
         default, new = value
         entries[key] = entries.get(key, default) + (new - default)

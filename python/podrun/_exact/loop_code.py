@@ -39,6 +39,14 @@ def loop_at(frame: FrameType) -> ast.For | ast.While | None:
     return max(around, key=lambda one: one.lineno, default=None)
 
 
+def stored_in_loop(frame: FrameType) -> set[str]:
+    return {*places_in(*filter(None, [loop_at(frame)]), use=ast.Store)}
+
+
+def of_comprehensions(tree: ast.AST) -> set[str]:
+    return {*places_in(*(it.target for it in ast.walk(tree) if isinstance(it, ast.comprehension)))}
+
+
 def divisions_in(code: CodeType) -> Iterator[tuple[ast.expr, ast.expr]]:
     for one in nodes_of(code):
         if isinstance(one, ast.BinOp) and type(one.op) is ast.Div:

@@ -17,6 +17,7 @@ import numpy as np
 from torch import Tensor
 
 import podrun
+from podrun._exact.recorders import replay
 from podrun._exact.script_code import class_of, updates_of
 from podrun._exact.statements import targets_in
 from podrun._values.encoding import attributes_of
@@ -44,10 +45,7 @@ class Recording(NamedTuple):
     calls: list[tuple[str, Any, Any]]
 
     def replayed(self, meter: Any) -> Any:
-        meter = self.first if meter is None else meter
-        for name, given, named in self.calls:
-            getattr(meter, name)(*given, **named)
-        return meter
+        return replay(self.first if meter is None else meter, self.calls)
 
 
 class Recorder:

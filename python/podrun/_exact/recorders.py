@@ -31,10 +31,8 @@ class Feeds:
         self._original, self.calls = original, list[tuple[str, Any, Any]]()
 
     def _caught_up(self) -> Any:
-        while self.calls:
-            name, given, named = self.calls.pop(0)
-            getattr(self._original, name)(*given, **named)
-        return self._original
+        calls, self.calls = self.calls, []
+        return replay(self._original, calls)
 
     def _hold(self, name: str, /, *given: Any, **named: Any) -> Any:
         self.calls.append((name, *listed(given, named)))
@@ -64,6 +62,16 @@ class Feeds:
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         return self._caught_up()(*given, **named)
+
+
+def takes_feeds(value: object) -> bool:
+    return any(hasattr(type(value), name) for name in FEEDS)
+
+
+def replay(target: Any, calls: Iterable[tuple[str, Any, Any]]) -> Any:
+    for name, given, named in calls:
+        getattr(target, name)(*given, **named)
+    return target
 
 
 def listed(given: tuple[Any, ...], named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:

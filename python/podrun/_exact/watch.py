@@ -15,10 +15,9 @@ from torch import Tensor, nn
 import podrun
 from podrun._exact import meters
 from podrun._exact.changes import Change, Kind, is_data, is_made, is_moved, is_plain
-from podrun._exact.recorders import Appends, Feeds
+from podrun._exact.recorders import Appends, Feeds, takes_feeds
 from podrun._exact.rules import CONTAINERS, MAX_LEN, Rules, Scope
-from podrun._exact.script_code import class_of, is_of_script
-from podrun._exact.statements import FEEDS
+from podrun._exact.script_code import is_of_script
 from podrun._patches.torch import BUILT_IN_ATTRIBUTES
 from podrun._training import messages
 from podrun._values import kinds
@@ -166,8 +165,13 @@ class Watch:
 
     def _of_assigned(self, key: Any, old: Any, new: Any) -> tuple[Kind, Any] | None:
         rules = self._rules
-        is_state = isinstance(old, float) or (rules.is_kept(key) and not is_moved(old, new))
-        if old is not None and (rules.shares_assignments or is_state):
+        is_from_old = old is not None and rules.name(key) in rules.updates.others
+        # `is_moved` comes last, since it compares tensors.
+        if is_from_old and (
+            rules.shares_assignments
+            or isinstance(old, float)
+            or (rules.is_kept(key) and not is_moved(old, new))
+        ):
             rules.check_independent(key)
         if old is None and rules.grows(key) and is_made(new):
             self._entries[key] = None
@@ -310,11 +314,9 @@ def watches_of(scopes: Mapping[str, Scope], is_in_order: bool) -> list[Watch]:
 
 def _is_of_library(value: object) -> bool:
     """The script's own objects, meters and TorchMetrics are joined in other ways."""
-    kind = class_of(value)
-    if is_of_script(kind) or isinstance(value, (*CONTAINERS, nn.Module, type)):
+    if is_of_script(type(value)) or isinstance(value, (*CONTAINERS, nn.Module, type)):
         return False
-    has_feed = any(hasattr(kind, name) for name in FEEDS)
-    return has_feed and not meters.is_meter(value)
+    return takes_feeds(value) and not meters.is_meter(value)
 
 
 def _taken_text(buffer: io.StringIO, start: int) -> tuple[Kind, Any] | None:

@@ -1,6 +1,5 @@
 """Finds sums and counters in the functions that a training loop calls, which podrun cannot join."""
 
-import ast
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from numbers import Number
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from podrun._exact.held import fields_of, held_objects, is_own
-from podrun._exact.loop_code import loop_at, places_in
+from podrun._exact.loop_code import stored_in_loop
 from podrun._exact.script_code import Updates, class_of, updates_of
 from podrun._exact.variables import Variables
 from podrun._values import checksums, kinds
@@ -35,7 +34,7 @@ def carried_by_calls(
     hooks = [it for one in modules for table in _HOOKS for it in getattr(one, table).values()]
     variables = Variables([SimpleNamespace(**named), *(SimpleNamespace(hook=it) for it in hooks)])
     scopes: list[tuple[Mapping[str, Any], Updates]] = [(variables, variables.updates)]
-    completed, assigned = variables.unnamed.completed, _assigned_in(loop)
+    completed, assigned = variables.unnamed.completed, stored_in_loop(loop)
     own = {name: one for name, one in named.items() if isinstance(one, dict | list | set | deque)}
     own = {name: one for name, one in own.items() if name not in assigned}
     scopes.append((own, completed(Updates(), own)))
@@ -50,10 +49,6 @@ def carried_by_calls(
         for at, (entries, updates) in enumerate(scopes)
         for key in _from_old_values(updates, entries)
     }
-
-
-def _assigned_in(frame: FrameType) -> list[str]:
-    return places_in(*filter(None, [loop_at(frame)]), use=ast.Store)
 
 
 def _lengths(container: Any) -> object:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, TypeGuard
 
-from podrun._exact.loop_code import derived, places_in
+from podrun._exact.loop_code import derived, of_comprehensions, places_in
 from podrun._exact.statements import FEEDS
 
 GATHER = re.compile(r"\.(gather|gather_for_metrics|reduce)\(")
@@ -170,8 +170,7 @@ def is_item(target: ast.expr) -> TypeGuard[ast.Subscript]:
 
 def reads_of(name: str, tree: ast.AST, target: ast.expr) -> Iterator[ast.expr]:
     """Leaves out those in `target`, and the variables of comprehensions."""
-    clauses = (one.target for one in ast.walk(tree) if isinstance(one, ast.comprehension))
-    if name not in places_in(*clauses):
+    if name not in of_comprehensions(tree):
         own = {*map(id, ast.walk(target))}
         for one in ast.walk(tree):
             is_load = isinstance(one, ast.expr) and type(getattr(one, "ctx", None)) is ast.Load

@@ -23,8 +23,7 @@ from torch import Tensor, nn
 
 from podrun import _native, _recovery
 from podrun._exact import meters
-from podrun._exact.recorders import Feeds, listed
-from podrun._exact.statements import FEEDS
+from podrun._exact.recorders import Feeds, listed, replay, takes_feeds
 from podrun._patches import cpython
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._values import kinds
@@ -76,7 +75,7 @@ def sum_at(
         return Sum(place, code, device, Fraction(1))
     if is_metric or meters.is_meter(value):
         return _Meter(place, code, device, share)
-    is_fed = any(hasattr(type(value), name) for name in FEEDS) and not isinstance(value, nn.Module)
+    is_fed = takes_feeds(value) and not isinstance(value, nn.Module)
     return _Calls(place, code, device, share) if is_fed else None
 
 
@@ -207,9 +206,7 @@ class _Calls(Sum):
         return self._shown
 
     def _with_all(self, span: int) -> Any:
-        for name, given, named in self._joined():
-            getattr(self._shown, name)(*given, **named)
-        return self._shown
+        return replay(self._shown, self._joined())
 
 
 class _AwaitsItsCall(Feeds):

@@ -17,6 +17,7 @@ from podrun._exact.loop_code import (
     loop_at,
     nodes_of,
     places_in,
+    stored_in_loop,
     targets_of,
     value_of,
 )
@@ -317,8 +318,7 @@ def epoch_around(loop: FrameType) -> int | None:
 
 def assigned_by(frame: FrameType) -> set[str]:
     """Returns the variables that the loop in `frame` sets, and those that follow from them."""
-    own = places_in(*filter(None, [loop_at(frame)]), use=ast.Store)
-    return derived({*own}, nodes_of(frame.f_code))
+    return derived(stored_in_loop(frame), nodes_of(frame.f_code))
 
 
 def starts_training(frame: FrameType) -> bool:

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Mapping
 
-from podrun._exact.loop_code import places_in, value_of
+from podrun._exact.loop_code import of_comprehensions, places_in, value_of
 from podrun._exact.script_code import is_of_script
 from podrun.torch._reachable import names_in
 
@@ -31,7 +31,7 @@ class Updated:
         for one in sorted(assignments, key=lambda one: one.lineno):
             if self.is_in([one.value]):
                 self._names.update(places_in(one, use=ast.Store))
-                self._names -= _of_comprehensions(one)
+                self._names -= of_comprehensions(one)
 
     def is_in(self, terms: list[ast.expr]) -> bool:
         return not self._names.isdisjoint(places_in(*terms)) or any(
@@ -47,7 +47,3 @@ class Updated:
         own = (inspect.unwrap(it) for it in called if inspect.isfunction(it) and is_of_script(it))
         used = (name for one in own for name in names_in(one.__code__, ("_ATTR", "_METHOD")))
         return " .".join([ast.unparse(term), *used])
-
-
-def _of_comprehensions(tree: ast.AST) -> set[str]:
-    return {*places_in(*(it.target for it in ast.walk(tree) if isinstance(it, ast.comprehension)))}
