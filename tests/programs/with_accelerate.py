@@ -307,7 +307,11 @@ def values_of_steps():
 
 
 def whole_containers():
-    accelerator, model, optimizer, loader = prepared()
+    class Adding(Meter):
+        def add(self, count):
+            self.count += count
+
+    (accelerator, model, optimizer, loader), meter = prepared(), Adding()
     kept, seen, counts, text = [], set(), Counter(), ""
     for points, labels in loader:
         accelerator.backward(cross_entropy(model(points), labels))
@@ -316,6 +320,8 @@ def whole_containers():
         seen.update(enumerate(labels.tolist()))
         counts.update(labels.tolist())
         text += str(len(labels))
+        meter.add(len(labels))
+    assert meter.count == 46
     every = accelerator.gather(torch.cat(kept)).tolist()
     assert every == [int(label) for _, label in Points()]
     assert (counts, text) == (Counter(every), "4" * 11 + "2")

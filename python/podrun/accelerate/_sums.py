@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from podrun import _native, _recovery
 from podrun._exact import meters
 from podrun._exact.recorders import Feeds, listed, replay, takes_feeds
+from podrun._exact.statements import FEEDS
 from podrun._patches import cpython
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._values import kinds
@@ -73,7 +74,9 @@ def sum_at(
         return (Sum if isinstance(value, NUMBERS) else _Items)(place, code, device, share)
     if isinstance(value, str | tuple):
         return Sum(place, code, device, Fraction(1))
-    if is_metric or meters.is_meter(value):
+    # `_Meter` sees only the calls of `update`.
+    has_other_feed = any(hasattr(type(value), name) for name in FEEDS - {"update"})
+    if is_metric or (meters.is_meter(value) and not has_other_feed):
         return _Meter(place, code, device, share)
     is_fed = takes_feeds(value) and not isinstance(value, nn.Module)
     return _Calls(place, code, device, share) if is_fed else None
