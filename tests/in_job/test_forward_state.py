@@ -11,6 +11,7 @@ import pytest
 import torch
 import torchmetrics
 from torch import nn
+from torch.ao.quantization import MinMaxObserver, PerChannelMinMaxObserver
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryF1Score
 
 import podrun.torch
@@ -179,6 +180,37 @@ def test_a_maximum_that_stands_at_first_is_not_taken_for_a_sum():
     for batch in batches(torch.tensor([0.0] * 12 + [3.0] * 12)[:, None].expand(24, 3)):
         replicas.backward(observe, batch)
     assert (model.high, model.seen) == (3, 24)
+
+
+@pytest.mark.parametrize("micro", [1, 4])
+def test_running_extremes_are_those_of_all_micro_batches(micro):
+    model = nn.Linear(3, 1)
+    model.observer, model.by_column = MinMaxObserver(), PerChannelMinMaxObserver(1)
+    model.high, model.low, model.most, model.first = float("-inf"), None, 0, 0.0
+    model.register_buffer("by_code", torch.zeros(3))
+    model.average, model.last = 0.0, 0.0
+
+    def loss(model, rows):
+        model.by_column(model.observer(rows))
+        model.high = max(model.high, rows.max())
+        model.low = rows.min() if model.low is None else torch.minimum(model.low, rows.min())
+        model.most = max(model.most, int(1000 * rows.sum(1).max()))
+        model.by_code.scatter_reduce_(0, rows.argmax(1), rows.amax(1), "amax")
+        size = rows.abs().mean().item()
+        model.first, model.last = model.first or size, size
+        model.average = 0.5 * (model.average + size)
+        return model(rows).sum(), len(rows)
+
+    train(model, loss, micro=micro)
+    assert model.observer.max_val == model.high == ROWS.max()
+    assert model.observer.min_val == model.low == ROWS.min()
+    assert model.by_column.max_val.equal(ROWS.amax(0))
+    assert model.by_column.min_val.equal(ROWS.amin(0))
+    assert model.most == int(1000 * ROWS.sum(1).max())
+    assert model.by_code.tolist() == [ROWS[ROWS.argmax(1) == at, at].max() for at in range(3)]
+    first, last = (one.abs().mean().item() for one in ROWS.split(12))
+    expected = first, last, 0.25 * first + 0.5 * last
+    assert (model.first, model.last, model.average) == pytest.approx(expected)
 
 
 def test_a_count_that_weighs_a_running_mean_is_averaged_with_it():

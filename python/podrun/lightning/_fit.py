@@ -249,7 +249,7 @@ class Fit:
             os.remove(path)
         trainer.save_checkpoint(path)
         if trainer.is_global_zero and self._training.must_stop:
-            print(f"podrun: a new job goes on with `fit(ckpt_path={path!r})`", file=sys.stderr)
+            print(f"podrun: the step is saved for `fit(ckpt_path={path!r})`", file=sys.stderr)
         return path
 
     def _save_before_step(self) -> None:

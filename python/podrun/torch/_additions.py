@@ -8,11 +8,11 @@ from torch import Tensor
 
 from podrun.torch._snapshot import Change, same_bits
 
-_LARGE = 1024
+LARGE = 1024
 _MAX_ROUNDING = 0.01
 
 
-def _tensor(value: object) -> Tensor | None:
+def as_numbers(value: object) -> Tensor | None:
     if type(value) in (int, float):
         return torch.tensor(value, dtype=torch.int64 if type(value) is int else torch.float64)
     is_number = isinstance(value, Tensor) and value.dtype != torch.bool and not value.is_complex()
@@ -21,7 +21,7 @@ def _tensor(value: object) -> Tensor | None:
 
 def _term(old: object, new: object) -> tuple[Tensor, Tensor] | None:
     """Returns what has been added, and how far rounding may have moved that."""
-    before, after = _tensor(old), _tensor(new)
+    before, after = as_numbers(old), as_numbers(new)
     if before is None or after is None or before.shape != after.shape:
         return None
     unit = torch.finfo(after.dtype).eps if after.is_floating_point() else 0
@@ -58,10 +58,10 @@ def only_adds(
         return False
     # A maximum that stands has added nothing, like a sum of zeros, but not from far below.
     if not first[0].any():
-        far = _LARGE * (int(torch.as_tensor(change.new).abs().nan_to_num(0, 0).max()) + 1)
+        far = LARGE * (int(torch.as_tensor(change.new).abs().nan_to_num(0, 0).max()) + 1)
         return adds_the_same(change.new + far) and adds_the_same(change.new - far)
     # A slow moving average shows only from far away.
-    return not first[1].any() or adds_the_same(change.new + _LARGE * first[0].abs().max().item())
+    return not first[1].any() or adds_the_same(change.new + LARGE * first[0].abs().max().item())
 
 
 def _is_same(one: object, other: object) -> bool:

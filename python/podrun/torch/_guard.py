@@ -7,7 +7,8 @@ micro-batch. A change that shows only at a step's end makes all instances retry 
 To learn what a change means, the micro-batch is run again with and without it: a *probe*.
 """
 
-from collections.abc import Callable, Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from podrun._patches.torchmetrics import MetricMerger
 from podrun._training import consistency, messages
 from podrun._training.batch import MicroBatch
 from podrun._training.loss_sums import LossOutput
-from podrun.torch import _additions, _gradients, _updates
+from podrun.torch import _additions, _extremes, _gradients, _updates
 from podrun.torch._input_copies import copied
 from podrun.torch._model import ModelInfo, statistics_of
 from podrun.torch._reachable import Reachable, scopes_of
@@ -55,6 +56,8 @@ class FunctionHistory:
     """Counts of samples or tokens, whose changes are added up."""
     sums: set[str] = field(default_factory=set)
     """The same for a count in a tensor or a float, and for the sums beside it."""
+    extremes: dict[str, int] = field(default_factory=dict)
+    """1 for a running maximum, and -1 for a minimum."""
 
 
 class StepChanges(NamedTuple):
@@ -226,6 +229,7 @@ class StateGuard:
             history.probed.add((change.name, "effect"))
         if self._is_training:
             self._check_combinable(state, micro_batch)
+            self._find_extremes(state, micro_batch)
             self._updates[micro_batch.index] = {one.name: self._update(one) for one in state}
         if not history.strict_reason:
             effect = "each step combines the micro-batches' changes"
@@ -239,6 +243,7 @@ class StateGuard:
         is_count = change.name in self._history.counts and _ambiguity(change) == "count"
         if is_count or change.name in self._history.sums:
             update = update._replace(is_count=True)
+        update = update._replace(extreme=self._history.extremes.get(change.name, 0))
         latest = self._latest.get(change.name)
         self._latest[change.name] = latest if latest and latest.equals(update) else update
         return self._latest[change.name]
@@ -346,12 +351,7 @@ class StateGuard:
 
         def only_adds(change: Change) -> bool:
             def changes_from(start: Any) -> dict[str, Any]:
-                # It may fail on a value that does not fit the other state, as a table's length.
-                with suppress(Exception), self.discarded() as undone:
-                    replace(change, new=start).redo()
-                    self._run(micro_batch)
-                    return {one.name: one.new for one in undone.changes()}
-                return {}
+                return self._changes_from(micro_batch, {change: start}) or {}
 
             return _additions.only_adds(change, state, changes_from)
 
@@ -360,6 +360,25 @@ class StateGuard:
         single = [one for one in sums if torch.as_tensor(one.new).numel() == 1]
         if {*counts} <= {*sums} and not self._read_later(single, micro_batch):
             history.sums.update(one.name for one in sums)
+
+    def _find_extremes(self, state: list[Change], micro_batch: MicroBatch) -> None:
+        history = self._history
+        unknown = [one for one in state if (one.name, "extreme") not in history.probed]
+        history.probed.update((one.name, "extreme") for one in unknown)
+        unknown = [one for one in unknown if one.name not in history.sums | history.counts]
+        probe = functools.partial(self._changes_from, micro_batch)
+        history.extremes |= _extremes.signs_of(unknown, state, probe)
+
+    def _changes_from(
+        self, micro_batch: MicroBatch, starts: Mapping[Change, Any]
+    ) -> dict[str, Any] | None:
+        # It may fail on a value that does not fit the other state, as a table's length.
+        with suppress(Exception), self.discarded() as undone:
+            for change, start in starts.items():
+                replace(change, new=start).redo()
+            self._run(micro_batch)
+            return {one.name: one.new for one in undone.changes()}
+        return None
 
     def _probe(
         self, state: list[Change], ambiguities: dict[str, str], micro_batch: MicroBatch

@@ -1,9 +1,10 @@
 """Combines the micro-batches' changes to one piece of state, in the order of their numbers.
 
-Real numbers get their mean, and a count of samples gets the sum of its changes. Of anything else,
-the last micro-batch's value stays.
+A count of samples gets the sum of its changes, a running maximum the largest value, and other real
+numbers their mean. Of anything else, the last micro-batch's value stays.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -31,6 +32,8 @@ class Update(NamedTuple):
     """Whether the write was by index, so that an unchanged zero was skipped, not recomputed."""
     is_buffer: bool = False
     is_count: bool = False
+    extreme: int = 0
+    """1 for a running maximum, and -1 for a minimum."""
 
     @classmethod
     def of(cls, change: Change, reachable: Reachable, is_indexed: bool) -> "Update":
@@ -84,7 +87,7 @@ def apply(
         if entries is None and last.is_buffer:
             # Another instance has registered it, and only the buffer's value has travelled.
             entries = candidates[1]
-        takes_last = prefix in with_key and not last.is_in_place
+        takes_last = prefix in with_key and not (last.is_in_place or last.extreme)
         value = last.value if takes_last else _combined(old, updates)
         if last.is_in_place and isinstance(old, Tensor):
             overwrite(old, value)
@@ -96,15 +99,16 @@ def apply(
 
 def _is_key(updates: list[Update]) -> bool:
     values = [update.value for update in updates]
-    are_whole = all(type(one.value) is int and not one.is_count for one in updates)
+    are_whole = all(type(one.value) is int and not (one.is_count or one.extreme) for one in updates)
     return are_whole and len(set(values)) > 1
 
 
 def _combined(old: Any, updates: list[Update]) -> Any:
     values = [update.value for update in updates]
-    if any(update.is_count for update in updates):
+    if (sign := updates[0].extreme) or any(update.is_count for update in updates):
         start = old.cpu() if isinstance(old, Tensor) else old
-        return start + sum(_whole(start, update) - start for update in updates)
+        wholes = [_whole(start, update) for update in updates]
+        return _extreme(wholes, sign) if sign else start + sum(one - start for one in wholes)
     if not all(map(is_real, values)) or len({*map(type, values)}) > 1:
         return values[-1]
     if isinstance(values[0], float):
@@ -120,6 +124,12 @@ def _whole(old: Any, update: Update) -> Any:
     if update.indices is None:
         return update.value
     return old.flatten().index_put((update.indices,), update.value).view(old.shape)
+
+
+def _extreme(values: list[Any], sign: int) -> Any:
+    if all(isinstance(one, Tensor) for one in values):
+        return functools.reduce(torch.maximum if sign > 0 else torch.minimum, values)
+    return (max if sign > 0 else min)(values)
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -128,6 +128,8 @@ impl StallDetector {
         let opening = |limit| format!("no progress for {}", humantime::format_duration(limit));
         if let Some(timeout) = self.timeout.filter(is_past) {
             let StallReport { summary, details } = report();
+            // That the instances then move to their end is no news.
+            self.has_warned = false;
             let step = self.last.iter().filter_map(|one| Some(one.status.as_ref()?.step)).min();
             let cause = format!("{}: {summary}", opening(timeout));
             let error = Error { code: 124, cause, details, kind: FailureKind::Stalled };

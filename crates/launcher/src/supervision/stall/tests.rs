@@ -99,6 +99,19 @@ fn one_who_keeps_others_waiting_in_a_collective_is_named_however_busy() {
 }
 
 #[test]
+fn a_job_that_has_timed_out_is_not_said_to_move_again() {
+    let mut detector = StallDetector::new(Some(MINUTE), Some(2 * MINUTE));
+    let mut after_a_minute = |line| {
+        detector.pass(MINUTE);
+        detector.observe(vec![at(0, line)])
+    };
+    assert!(after_a_minute(1).is_none());
+    assert!(matches!(after_a_minute(1), Some(Finding::Message(_))));
+    assert!(matches!(after_a_minute(1), Some(Finding::Failed(_))));
+    assert!(after_a_minute(2).is_none());
+}
+
+#[test]
 fn a_healthy_job_is_never_asked_for_its_stacks() {
     let mut detector = StallDetector::new(Some(MINUTE), None);
     for calls in 0..3 {
