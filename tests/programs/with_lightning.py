@@ -467,6 +467,55 @@ def carrying():
     return digest(module, lines, module.mixing.mean)
 
 
+def from_the_first_batch():
+    """What layers keep of their first batch, their extremes, and what hooks add to PyTorch's."""
+
+    class Centring(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.scale, self.is_ready, self.shift = None, torch.ones(128), False, None
+            self.high, self.low = torch.zeros(128), 0.0
+
+        def forward(self, points):
+            if self.mean is None:
+                self.mean = points.mean(0)
+            if not self.is_ready:
+                self.measure(points)
+            self.shift = points[0] if self.shift is None else self.shift
+            self.high = torch.maximum(self.high, points.amax(0))
+            if points.min() < self.low:
+                self.low = points.min().item()
+            return (points - self.mean + self.shift) * self.scale
+
+        def measure(self, points):
+            self.scale, self.is_ready = points.abs().mean(0), True
+
+    def count(layer, _, outputs):
+        layer.num_rows = getattr(layer, "num_rows", 0) + len(outputs)
+        layer.lengths.append(len(outputs))
+
+    class Centred(Classifier):
+        def __init__(self):
+            super().__init__(is_random=False)
+            self.centring, self.head = Centring(), torch.nn.Identity()
+            self.head.lengths = []
+            self.head.register_forward_hook(count)
+
+        def training_step(self, batch, batch_idx):
+            self.trainer.num_rows = getattr(self.trainer, "num_rows", 0) + len(batch[0])
+            outputs = self.head(self.net(self.centring(batch[0])))
+            return torch.nn.functional.cross_entropy(outputs, batch[1])
+
+    loader = loaders(0, shuffle=False)[0]
+    (trainer := trainer_for("first_batch")).fit(module := Centred(), loader)
+    layer, points = module.centring, torch.stack([points for points, _ in loader.dataset])
+    assert layer.mean.equal(points[:4].mean(0)) and layer.shift.equal(points[0])
+    assert layer.scale.equal(points[:4].abs().mean(0))
+    assert layer.high.equal(points.amax(0).clamp(min=0)) and layer.low == points.min()
+    assert module.head.num_rows == sum(module.head.lengths) == trainer.num_rows == 2 * 46
+    return digest(module)
+
+
 class Mean:
     def __init__(self):
         self.total = self.count = 0
@@ -747,7 +796,7 @@ def refused_comparison():
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx)["loss"]
             if loss.item() > self.worst:
-                self.worst = loss.item()
+                self.worst, self.place = loss.item(), batch_idx
             return loss
 
     outcome(trainer_for("comparison"), Worst(), *loaders())

@@ -15,6 +15,7 @@ from podrun._exact.held import is_own
 from podrun._exact.recorders import replay
 from podrun._patches.torch import tree_leaves
 from podrun._values import kinds
+from podrun.torch._updates import extreme
 
 # Larger tensors that a micro-batch assigns are taken for its scratch space, but for the first.
 _MAX_NUMEL = 4096
@@ -55,8 +56,6 @@ def apply(entries: Any, key: Any, kind: Kind, value: Any) -> None:
         entries[key].update(value[0])
     elif kind == "delete":
         entries.pop(key, None)
-    elif kind == "first":
-        entries[key] = value if not is_there or entries[key] is None else entries[key]
     elif kind == "call":
         # A script may have made the object on one instance only.
         if is_there and entries[key] is not None:
@@ -69,7 +68,7 @@ def apply(entries: Any, key: Any, kind: Kind, value: Any) -> None:
         with torch.no_grad():
             entries[key][places] = items
     elif kind in ("max", "min"):
-        entries[key] = (max if kind == "max" else min)(entries[key], value)
+        entries[key] = extreme([entries[key], value], 1 if kind == "max" else -1)
     elif kind == "refill":
         entries[key][:] = value
     else:

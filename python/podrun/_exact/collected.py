@@ -7,7 +7,7 @@ changes of all, in order, and so holds what one process would.
 import functools
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
@@ -18,6 +18,7 @@ from torch.utils.data import Dataset
 import podrun
 from podrun._exact import meters, watch
 from podrun._exact.changes import Change, apply
+from podrun._exact.foreign import Foreign
 from podrun._exact.held import fields_of, held_objects, is_own
 from podrun._exact.rules import VARIABLES, Scope
 from podrun._exact.script_code import (
@@ -54,6 +55,7 @@ class Collected:
         self._submodules: dict[str, object] = {}
         self._rescaling: list[torch.nn.Module] = []
         """Dynamic RoPE keeps the scale of the longest sequence that its instance has seen."""
+        foreign: dict[str, object] = {}
         for name, owner in owners.items():
             model = owner if isinstance(owner, torch.nn.Module) else vars(owner).get("model")
             for path, one in model.named_modules() if isinstance(model, torch.nn.Module) else ():
@@ -61,7 +63,13 @@ class Collected:
                     self._rescaling.append(one)
                 if one is not owner and (one is model or is_of_script(type(one))):
                     self._submodules[f"{name}'s model.{path}"] = one
+                elif one is not owner:
+                    foreign[f"{name}'s layer {path}"] = one
+                for key, weight in one.named_parameters(recurse=False):
+                    foreign[f"{name}'s weight {path}.{key}"] = weight
         self._variables = Variables([*owners.values(), *self._submodules.values()])
+        self.foreign = Foreign(self._variables.unnamed)
+        self.foreign.objects |= foreign
         classes = filter(meters.may_be_meter, self._variables.classes)
         self._meter_classes = [one for one in classes if not issubclass(one, torch.nn.Module)]
         self.called = frozenset(self._variables.called)
@@ -74,7 +82,9 @@ class Collected:
         names = {key.rpartition(".")[2] for scope in scopes.values() for key in scope.entries}
         return not names.isdisjoint(looked_at(map(type, owners), {*hooks}))
 
-    def _parts(self, mode: Mode = "evaluation") -> tuple[dict[str, Scope], dict[str, Any]]:
+    def _parts(
+        self, mode: Mode = "evaluation", changed: Collection[str] = ()
+    ) -> tuple[dict[str, Scope], dict[str, Any]]:
         """Returns the scopes and the meters. Scripts often make a new meter for each epoch."""
         scopes, found = {}, {}
         for name, owner in self._owners.items():
@@ -119,9 +129,9 @@ class Collected:
             keeps_results = not (isinstance(one, torch.nn.Module | Dataset) or path in self.data)
             scope = self._scope(fields_of(one), own, False)
             scopes[path] = scope._replace(keeps_results=keeps_results)
-            if isinstance(one, torch.nn.Module) and not own.names.isdisjoint(one._buffers):
+            if isinstance(one, torch.nn.Module) and (own.names | own.once) & one._buffers.keys():
                 scopes[f"{path}'s buffers"] = _buffers_of(one, own, mode)
-        return scopes | self._of_optimizers(), found
+        return scopes | dict(self.foreign.scopes(changed)) | self._of_optimizers(), found
 
     def _of_optimizers(self) -> dict[str, Scope]:
         owners = () if self.called.isdisjoint(_OF_OPTIMIZERS) else self.optimizing()
@@ -168,7 +178,8 @@ class Collected:
         changes += [one._replace(value=packed(one.value)) for one in own]
 
     def apply(self, by_micro_batch: list[list[Change]]) -> list[Appended]:
-        scopes, found = self._parts()
+        scopes, found = self._parts(changed={it.path[0] for one in by_micro_batch for it in one})
+        first: set[tuple[Any, ...]] = set()
         drawn, appended = [], [Appended() for _ in by_micro_batch]
         numbered = ((at, one) for at, changes in enumerate(by_micro_batch) for one in changes)
         for number, ((owner, *keys), kind, value) in numbered:
@@ -179,7 +190,8 @@ class Collected:
             elif kind == "update":
                 value.replayed(found[owner])
             # An object in a cache may be on some instances only.
-            elif owner in scopes:
+            elif owner in scopes and (owner, *keys) not in first:
+                first.update([(owner, *keys)] * (kind == "first"))
                 entries = functools.reduce(operator.getitem, keys[:-1], scopes[owner].entries)
                 apply(entries, keys[-1], kind, value)
                 if kind in ("extend", "make") and type(items := entries[keys[-1]]) is list:
@@ -191,7 +203,8 @@ class Collected:
 
 def _only_sums(updates: Updates) -> Updates:
     """In training, the step refuses any other change of a buffer, such as a queue's."""
-    return Updates(updates.added - updates.others - updates.extremes)
+    added, extremes = updates.added - updates.others, updates.extremes - updates.others
+    return Updates(added - extremes, extremes=extremes - added, once=updates.once)
 
 
 def _buffers_of(module: torch.nn.Module, updates: Updates, mode: Mode) -> Scope:

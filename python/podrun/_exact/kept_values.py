@@ -17,6 +17,8 @@ from podrun._exact.loop_code import nodes_in_file, places_in
 Name: TypeAlias = tuple[str, str]
 """The instruction that loads an attribute of `self` or a variable, and its name."""
 _DRAWS = re.compile(r"\brand|\.(normal_?|uniform_?|bernoulli_?|r?sample|permutation)\(")
+_CONVERSIONS = re.compile(r"\.(item|detach|clone|cpu)\(\)|^float\((.*)\)$")
+_METADATA = {"device", "dtype", "ndim", "shape", "size"}
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 
@@ -24,6 +26,12 @@ _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 class Kept:
     carried: set[Name] = field(default_factory=set)
     cached: set[Name] = field(default_factory=set)
+    once: set[Name] = field(default_factory=set)
+    """Those of the second that it assigns while missing, such as the first batch's mean."""
+    renewed: set[Name] = field(default_factory=set)
+    """Those of the second that it assigns when they are not missing."""
+    extremes: set[Name] = field(default_factory=set)
+    """As in `if loss > worst: worst = loss`."""
     from_old: set[Name] = field(default_factory=set)
     """Those of the first that are computed from their old values, through another variable."""
     has_item_from_old: bool = False
@@ -34,10 +42,7 @@ def kept_by(code: CodeType, method: Callable[[str], CodeType | None] = lambda _:
     """`method` finds those that the code calls on `self`."""
     reader = _Reader(method)
     reader.call(code, set())
-    # Each instance would draw another one, so it is shared, with its key.
-    if reader.has_random_cache:
-        reader.kept.carried |= reader.kept.cached
-    return reader.kept
+    return reader.finished()
 
 
 @functools.cache
@@ -51,8 +56,12 @@ def _definition(code: CodeType) -> ast.FunctionDef | ast.AsyncFunctionDef | None
 
 class _Reader:
     def __init__(self, method: Callable[[str], CodeType | None]) -> None:
-        self.kept, self._method = Kept(), method
-        self.has_random_cache = False
+        self._kept, self._method = Kept(), method
+        self._has_random_cache = self._is_once_from_data = False
+        self._unguarded: dict[str, Name] = {}
+        self._keys: set[str] = set()
+        """The places that a test compares with another value."""
+        self._from_data: set[tuple[CodeType, str]] = set()
         self._read_first: set[str] = set()
         self._assigned: set[str] = set()
         self._called: set[CodeType] = set()
@@ -62,7 +71,17 @@ class _Reader:
     def call(self, code: CodeType, tested: set[str]) -> None:
         if code not in self._called and (definition := _definition(code)):
             self._called.add(code)
+            arguments = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+            self._from_data.update((code, one) for one in arguments)
             self._block(code, definition.body, tested, self._stored_from(code, set()))
+
+    def finished(self) -> Kept:
+        kept = self._kept
+        kept.carried |= {name for at, name in self._unguarded.items() if at in self._read_first}
+        kept.once = kept.cached - {*self._unguarded.values()} if self._is_once_from_data else set()
+        # Each instance would draw another one, so it is shared, with its key.
+        kept.carried |= kept.cached if self._has_random_cache else set()
+        return kept
 
     def _stored_from(self, code: CodeType, seen: set[CodeType]) -> set[str]:
         """A cache is often filled by a method of its own."""
@@ -79,10 +98,16 @@ class _Reader:
 
     def _block(self, code: CodeType, body: list[ast.stmt], tested: set[str], own: set[str]) -> None:
         """`own` are the places that the function assigns, and `tested` those that guard `body`."""
-        for one in body:
+        for one in map(_as_if, body):
             match one:
+                case ast.If(test, [ast.Assign([target], value)], []) if _is_record(
+                    test, target, value
+                ) and (name := _name_of(ast.unparse(target), code)):
+                    self._load(code, [test], tested)
+                    self._kept.extremes.add(name)
                 case ast.If(test, first, second):
                     self._load(code, [test], tested)
+                    self._keys.update(() if _asks_if_missing(test) else _loaded([test]))
                     guarded = tested | (own & {*_loaded([test])})
                     before, after = {*self._assigned}, []
                     for branch in (first, second):
@@ -100,12 +125,12 @@ class _Reader:
                     self._block(code, inner, tested, own)
                 case ast.Assign(targets, value):
                     self._load(code, [value], tested)
-                    self.has_random_cache |= bool(tested and _DRAWS.search(ast.unparse(value)))
+                    self._has_random_cache |= bool(tested and _DRAWS.search(ast.unparse(value)))
                     self._follow(code, targets, value, tested)
-                    self._store(code, targets, tested)
+                    self._store(code, targets, value, tested)
                 case ast.AnnAssign(target, _, ast.expr() as value):
                     self._load(code, [value], tested)
-                    self._store(code, [target], tested)
+                    self._store(code, [target], value, tested)
                 case _ if not isinstance(one, (*_FUNCTIONS, ast.AugAssign)):
                     self._load(code, [one], tested)
 
@@ -129,15 +154,75 @@ class _Reader:
         for place in places_in(*targets, use=ast.Store):
             if place.isidentifier() and place in code.co_varnames:
                 self._sources[code, place] = indirect | (direct - self._assigned)
-            elif place in indirect and not tested:
-                self.kept.from_old.update(filter(None, [name := _name_of(place, code)]))
-                self.kept.has_item_from_old |= not name and place.endswith("]")
+            elif place in indirect and not (tested or _is_sum_from_zero(value)):
+                self._kept.from_old.update(filter(None, [name := _name_of(place, code)]))
+                self._kept.has_item_from_old |= not name and place.endswith("]")
 
-    def _store(self, code: CodeType, targets: list[ast.expr], tested: set[str]) -> None:
+    def _store(
+        self, code: CodeType, targets: list[ast.expr], value: ast.expr, tested: set[str]
+    ) -> None:
+        is_from_data = any((code, one) in self._from_data for one in _contents_read(value))
         for place in places_in(*targets, use=ast.Store):
             self._assigned.add(place)
-            if (name := _name_of(place, code)) and (tested or place in self._read_first):
-                (self.kept.cached if tested else self.kept.carried).add(name)
+            self._from_data.update([(code, place)] * is_from_data)
+            if not (name := _name_of(place, code)):
+                continue
+            if not tested:
+                self._unguarded[place] = name
+                continue
+            self._kept.cached.add(name)
+            if tested.isdisjoint(self._keys) and place not in _loaded([value]):
+                self._is_once_from_data |= is_from_data
+            else:
+                self._kept.renewed.add(name)
+
+
+def _as_if(statement: ast.stmt) -> ast.stmt:
+    """Rewrites `old = new if test else old`, its mirror image, and `old = old or new`."""
+    match statement:
+        case ast.Assign([target], ast.IfExp(test, first, second)):
+            values = [first, second]
+        case ast.Assign([target], ast.BoolOp(ast.Or(), [test, second])):
+            values = [test, second]
+        case _:
+            return statement
+    new = [one for one in values if ast.unparse(one) != ast.unparse(target)]
+    return ast.If(test, [ast.Assign([target], new[0])], []) if len(new) == 1 else statement
+
+
+def _is_sum_from_zero(value: ast.expr) -> bool:
+    match value:
+        case ast.BinOp(ast.Call(ast.Name("getattr"), [_, _, ast.Constant(0)]), ast.Add()):
+            return True
+    return False
+
+
+def _asks_if_missing(test: ast.expr) -> bool:
+    comparisons = (one for one in ast.walk(test) if isinstance(one, ast.Compare))
+    constants = (it for one in comparisons for it in one.comparators)
+    return all(isinstance(one, ast.Constant) and not one.value for one in constants)
+
+
+def _is_record(test: ast.expr, target: ast.expr, value: ast.expr) -> bool:
+    match test:
+        case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE()], [right]):
+            first, second = (
+                {_CONVERSIONS.sub(r"\2", ast.unparse(one)) for one in pair}
+                for pair in ((left, right), (target, value))
+            )
+            return first == second
+    return False
+
+
+def _contents_read(tree: ast.AST) -> Iterator[str]:
+    """Yields the variables there, but for those of which it reads only the shape or the type."""
+    match tree:
+        case ast.Name(name):
+            yield name
+        case ast.Attribute(_, name) if name in _METADATA:
+            pass
+        case _:
+            yield from (it for one in ast.iter_child_nodes(tree) for it in _contents_read(one))
 
 
 def _stored(tree: ast.AST) -> set[str]:

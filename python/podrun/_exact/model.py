@@ -85,6 +85,10 @@ class ExactModel:
     def follow_data_module(self, module: object) -> None:
         self._collected.data["data module"] = module
 
+    def follow_trainer(self, trainer: object) -> None:
+        """For one that is no owner, and so has only the attributes that the script adds."""
+        self._collected.foreign.objects["the trainer"] = trainer
+
     def follow_optimizers(self, with_schedulers: Callable[[], Iterable[object]]) -> None:
         self._collected.optimizing = with_schedulers
 

@@ -85,9 +85,11 @@ class Rules:
     def is_first_only(self, key: Any) -> bool:
         """Whether the code sets it only while it is missing."""
         name, updates = self.name(key), self.updates
-        if not self.shares_assignments or self.is_changed(key) or name in updates.compared:
-            return False
-        return name in (updates.cached if self.is_top else updates.appended)
+        if self.is_top:
+            is_changed = name in updates.added | updates.appended | updates.written | updates.fed
+            return name in updates.once and not is_changed
+        is_fixed = not (self.is_changed(key) or name in updates.compared)
+        return self.shares_assignments and is_fixed and name in updates.appended
 
     def grows(self, key: Any) -> bool:
         name, updates = self.name(key), self.updates

@@ -64,6 +64,9 @@ class Updates:
     carried: set[str] = field(default_factory=set)
     """Those that it assigns for its next call to read."""
     cached: set[str] = field(default_factory=set)
+    once: set[str] = field(default_factory=set)
+    """Those that it assigns from a batch, and only while they are missing."""
+    renewed: set[str] = field(default_factory=set)
     inside: set[str] = field(default_factory=set)
     """The attributes of the objects in them that it adds to, as in `self.totals.loss += x`."""
     written_inside: set[str] = field(default_factory=set)
@@ -104,6 +107,9 @@ class Updates:
         self.carried.update(filter(None, map(key, kept.carried)))
         self.others.update(filter(None, map(key, kept.from_old)))
         self.cached.update(filter(None, map(key, kept.cached)))
+        self.renewed.update(filter(None, map(key, kept.renewed)))
+        self.once = {*self.once, *filter(None, map(key, kept.once))} - self.carried - self.renewed
+        self.extremes.update(filter(None, map(key, kept.extremes)))
 
 
 def targets_of(function: FunctionType) -> Iterator[tuple[Target, bool]]:

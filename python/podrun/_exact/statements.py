@@ -26,6 +26,7 @@ FEEDS = {"add", "add_batch", "add_data", "append", "extend", "partial_fit", "upd
 _LOADS = {f"STORE_{place}": f"LOAD_{place}" for place in ("ATTR", "GLOBAL", "DEREF")}
 _ENDS = ("STORE_", "DELETE_", "POP_", "RETURN_", "RESUME", "JUMP_BACKWARD", "NOP")
 _OF_HEAPS = ("heappush", "heappop", "heappushpop", "heapreplace")
+_EXTREMES = {"max", "min", "maximum", "minimum"}
 _ORDERS = {"<", "<=", ">", ">="}
 _BY_KEY = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _LAST = (*_LOADS, *_BY_KEY, "POP_TOP")
@@ -70,6 +71,12 @@ def targets_in(code: CodeType) -> list[Target]:
         if signs and ("LOAD_GLOBAL", "len") in loaded:
             found += [Target([one], "measured") for one in loaded]
     return found
+
+
+def set_in_others(code: CodeType, own: str | None) -> set[str]:
+    """Returns the attributes that it assigns in objects other than the one named `own`."""
+    stores = ((one, it) for one in _statements(code) for it in one if it.opname == "STORE_ATTR")
+    return {store.argval for statement, store in stores if _holder(statement, store) != own}
 
 
 def by_setattr(code: CodeType) -> set[How]:
@@ -161,6 +168,11 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
         start = _start(store)
         if store.opname in _LOADS:
             stored = _LOADS[store.opname], store.argval
+            if _asks_for(statement, store):
+                starts = [_start(one) for one in statement if one.argval == "getattr"]
+                is_sum = len(starts) == 1 and _is_sum_from_zero(statement, starts[0])
+                way: How = "added" if is_sum else "others"
+                yield starts[0], Target([stored], way, holder=_holder(statement, store))
             how: How = "extremes" if _is_extreme(statement, stored) else "others"
             for load in (one for one in _loads(statement) if (one.opname, one.argval) == stored):
                 holder = _holder(statement, load)
@@ -194,6 +206,13 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
             depth = sum(_start(one) == start and _is_by_key(one) for one in statement)
             holder = _holder(statement, own[-1]) if own else None
             yield start, Target([(one.opname, one.argval) for one in own], kind, depth, holder)
+
+
+def _asks_for(statement: Statement, store: dis.Instruction) -> bool:
+    """As `layer.calls = getattr(layer, "calls", 0) + 1` does."""
+    loads = {(one.opname, one.argval) for one in statement if isinstance(one.argval, str)}
+    has_sign = any(one.opname == "BINARY_OP" for one in statement)
+    return has_sign and {("LOAD_GLOBAL", "getattr"), ("LOAD_CONST", store.argval)} <= loads
 
 
 def _names_sums(statement: Statement) -> bool:
@@ -231,11 +250,15 @@ def _signs_at(statement: Statement, start: Start) -> set[str]:
 
 
 def _is_extreme(statement: Statement, stored: tuple[str, str]) -> bool:
-    """Whether it is `best = max(best, value)`, or that with `min`."""
-    loads = [(one.opname, one.argval) for one in _loads(statement)]
-    is_call = loads[:1] in ([("LOAD_GLOBAL", "max")], [("LOAD_GLOBAL", "min")])
+    """Whether it is `best = max(best, value)`, or that with `min` or a library's function."""
+    named = [one for one in statement if one.opname in (*_LOADS.values(), "LOAD_METHOD")]
+    names = [one.argval for one in named[:2]]
+    function = names[1:] if names[:1] in (["torch"], ["np"], ["numpy"]) else names[:1]
+    own = [one for one in _loads(statement) if (one.opname, one.argval) == stored]
     has_arithmetic = any(one.opname == "BINARY_OP" and one.argrepr != "[]" for one in statement)
-    return is_call and loads.count(stored) == 1 and not has_arithmetic
+    if len(own) != 1 or has_arithmetic or _EXTREMES.isdisjoint(function):
+        return False
+    return not _is_method(statement[statement.index(own[0]) + 1])
 
 
 def _is_sum_from_zero(statement: Statement, start: Start) -> bool:
@@ -244,7 +267,7 @@ def _is_sum_from_zero(statement: Statement, start: Start) -> bool:
     signs = _signs_at(statement, start)
     constants = (one for one in statement if one.opname in ("LOAD_CONST", "LOAD_SMALL_INT"))
     has_zero = any(one.argval == 0 for one in constants)
-    return signs == {"+"} and has_zero and any(one.argval == "get" for one in own)
+    return signs == {"+"} and has_zero and any(one.argval in ("get", "getattr") for one in own)
 
 
 def _start(one: dis.Instruction) -> Start:

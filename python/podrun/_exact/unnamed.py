@@ -18,7 +18,7 @@ from torch import Tensor
 
 from podrun._exact.kept_values import kept_by
 from podrun._exact.script_code import Updates, may_run_in_micro_batch
-from podrun._exact.statements import How, by_setattr, targets_in
+from podrun._exact.statements import How, by_setattr, set_in_others, targets_in
 from podrun.torch._reachable import MAX_FOLLOWED_LEN, names_in, parts_of
 
 _MAX_NUMEL = 4096
@@ -33,6 +33,9 @@ class Unnamed:
     of_attributes: set[How] = field(default_factory=set)
     of_others: Updates = field(default_factory=Updates)
     """What the code changes in an object other than its `self`, as in `module.count += 1`."""
+    set_in_others: set[str] = field(default_factory=set)
+    optional: set[str] = field(default_factory=set)
+    """The texts in code that calls `getattr` or `hasattr`."""
     assigned: set[str] = field(default_factory=set)
     """The attributes and variables that a statement sets or updates by their name."""
     _by_methods: dict[str, set[str]] = field(default_factory=dict)
@@ -45,6 +48,9 @@ class Unnamed:
             for one in (one for one in targets_in(code) if one.attributes and one.holder):
                 if one.holder != _self_of(function):
                     self.of_others.add(one.attributes[-1], [], one, True)
+            self.set_in_others |= set_in_others(code, _self_of(function))
+            if not {"getattr", "hasattr"}.isdisjoint(code.co_names):
+                self.optional.update(one for one in code.co_consts if isinstance(one, str))
             self.of_attributes |= by_setattr(code)
             by_name = (one for one in targets_in(code) if _TABLES & {it for _, it in one.loads})
             self.of_attributes |= {one.how for one in by_name}

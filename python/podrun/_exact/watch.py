@@ -10,6 +10,7 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 import podrun
@@ -165,6 +166,9 @@ class Watch:
 
     def _of_assigned(self, key: Any, old: Any, new: Any) -> tuple[Kind, Any] | None:
         rules = self._rules
+        if rules.is_top and rules.is_first_only(key) and is_data(new):
+            self._entries[key] = old
+            return "first", new
         is_from_old = old is not None and rules.name(key) in rules.updates.others
         # `is_moved` comes last, since it compares tensors.
         if is_from_old and (
@@ -176,9 +180,6 @@ class Watch:
         if old is None and rules.grows(key) and is_made(new):
             self._entries[key] = None
             return rules.made(key, new)
-        if old is None and rules.is_top and rules.is_first_only(key) and is_data(new):
-            self._entries[key] = None
-            return "first", new
         if rules.is_added(key) and isinstance(old, str | bytes | tuple) and _starts_with(new, old):
             self._entries[key] = old
             return "add", new[len(old) :]
@@ -186,10 +187,10 @@ class Watch:
             self._entries[key] = old
             return "add", new - old
         if rules.is_top and key in rules.updates.extremes and old is not None:
-            self._entries[key] = old
-            return "max" if new > old else "min", new
+            return self._of_extreme(key, old, new)
         if rules.is_top and key in rules.updates.compared and isinstance(new, float | Tensor):
-            rules.check_independent(key, follows_old=rules.shares_assignments)
+            is_number = isinstance(new, float) or (not new.ndim and new.is_floating_point())
+            rules.check_independent(key, follows_old=rules.shares_assignments or is_number)
         is_first = old is None or rules.name(key) in rules.updates.others
         is_shared = rules.shares_assignments or rules.is_table or rules.is_result(key, new)
         is_result = is_shared and (is_plain(new, is_first) or rules.is_rebuilt(key, new))
@@ -197,6 +198,14 @@ class Watch:
             return None
         self._entries[key] = old
         return "set", new
+
+    def _of_extreme(self, key: Any, old: Any, new: Any) -> tuple[Kind, Any] | None:
+        self._entries[key] = old
+        has_risen, has_fallen = (bool(torch.as_tensor(one).any()) for one in (new > old, new < old))
+        if has_risen and has_fallen:
+            self._rules.check_independent(key, follows_old=True)
+            return "set", new
+        return ("max" if has_risen else "min", new) if has_risen or has_fallen else None
 
     def _is_flushed(self, key: Any, new: Any) -> bool:
         """Whether it is a buffer that has been emptied because it was long enough."""

@@ -31,6 +31,7 @@ class Context:
                     owners[f"callback {number}"] = callback
             self._model = ExactModel(trainer.lightning_module, owners)
             self._model.follow_optimizers(self._optimizing)
+            self._model.follow_trainer(trainer)
         self._model.follow_data_module(trainer.datamodule)
         return self._model
 

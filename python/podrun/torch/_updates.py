@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from operator import methodcaller
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -108,7 +109,7 @@ def _combined(old: Any, updates: list[Update]) -> Any:
     if (sign := updates[0].extreme) or any(update.is_count for update in updates):
         start = old.cpu() if isinstance(old, Tensor) else old
         wholes = [_whole(start, update) for update in updates]
-        return _extreme(wholes, sign) if sign else start + sum(one - start for one in wholes)
+        return extreme(wholes, sign) if sign else start + sum(one - start for one in wholes)
     if not all(map(is_real, values)) or len({*map(type, values)}) > 1:
         return values[-1]
     if isinstance(values[0], float):
@@ -126,10 +127,13 @@ def _whole(old: Any, update: Update) -> Any:
     return old.flatten().index_put((update.indices,), update.value).view(old.shape)
 
 
-def _extreme(values: list[Any], sign: int) -> Any:
-    if all(isinstance(one, Tensor) for one in values):
-        return functools.reduce(torch.maximum if sign > 0 else torch.minimum, values)
-    return (max if sign > 0 else min)(values)
+def extreme(values: list[Any], sign: int) -> Any:
+    """Returns their maximum for a positive sign, and otherwise their minimum, for each element."""
+    if not any(getattr(one, "ndim", 0) for one in values):
+        return (max if sign > 0 else min)(values)
+    library: Any = torch if isinstance(values[-1], Tensor) else np
+    arrays = map(library.asarray, values)
+    return functools.reduce(library.maximum if sign > 0 else library.minimum, arrays)
 
 
 def _wide(tensor: Tensor) -> Tensor:
