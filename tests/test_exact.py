@@ -16,7 +16,7 @@ SCENARIOS = {
     "by_indirect_sums from_the_first_batch",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
     "sums_beside_a_gather short_last_step stream padded triggered values_of_steps "
-    "whole_containers",
+    "whole_containers gathered_into_meters",
 }
 ALONE = {
     "trainer": "counting_collator with_drop_last",
@@ -35,6 +35,7 @@ REFUSALS = {
         "average": "`self.num_trained` from its",
         "average_in_place": "`self.centre` from its",
         "comparison": "`self.worst` from its",
+        "window": "`self.recent` from its",
         "flush": "empties `self.seen` once that is long enough",
         "freezing": "freezes or unfreezes a parameter",
         "hidden_state": "`self.state` from its",

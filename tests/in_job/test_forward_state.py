@@ -15,6 +15,7 @@ from torch.ao.quantization import MinMaxObserver, PerChannelMinMaxObserver
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryF1Score
 
 import podrun.torch
+from podrun._training import messages
 from podrun.torch import Loader, Replicas
 
 job = podrun.torch.init()
@@ -211,6 +212,47 @@ def test_running_extremes_are_those_of_all_micro_batches(micro):
     first, last = (one.abs().mean().item() for one in ROWS.split(12))
     expected = first, last, 0.25 * first + 0.5 * last
     assert (model.first, model.last, model.average) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("micro", [1, 4])
+def test_a_count_of_samples_that_grows_by_one_is_no_count_of_calls(micro):
+    model = nn.Linear(3, 1)
+    model.calls = model.rare = model.in_loop = 0
+    model.register_buffer("in_buffer", torch.tensor(0))
+
+    def loss(model, rows):
+        model.calls += 1
+        model.rare += int((rows % 5 == 0).sum()) // 3
+        model.in_buffer.add_((rows[:, 0] % 5 == 0).sum())
+        for row in rows:
+            if row[0] % 5 == 0:
+                model.in_loop += 1
+        return model(rows).sum(), len(rows)
+
+    replicas = Replicas(model)
+    for batch in batches(torch.arange(24.0)[:, None].expand(24, 3), micro):
+        replicas.backward(loss, batch)
+    assert (model.calls, model.rare, model.in_buffer, model.in_loop) == (2, 5, 5, 5)
+
+
+def test_what_a_model_collects_is_its_instances_whole_share_and_is_named(monkeypatch):
+    monkeypatch.setattr(messages, "note", (notes := []).append)
+    model = nn.Linear(3, 1)
+    model.growing, model.fixed = {}, dict.fromkeys(range(3), 0)
+    model.rows = []
+
+    def loss(model, rows):
+        for code in rows.argmax(1).tolist():
+            model.growing[code] = model.growing.get(code, 0) + 1
+            model.fixed[code] += 1
+        model.rows.append(rows)
+        return model(rows).sum(), len(rows)
+
+    train(model, loss)
+    own = [*map(sum, (model.growing.values(), model.fixed.values(), map(len, model.rows)))]
+    assert job.all_reduce(np.array(own), "sum").tolist() == [len(ROWS)] * 3
+    named = {*re.findall(r"collects into model\.(\S+),", " ".join(notes))}
+    assert named == ({"growing", "fixed", "rows"} if job.num_instances > 1 else set())
 
 
 def test_a_count_that_weighs_a_running_mean_is_averaged_with_it():

@@ -329,6 +329,21 @@ def whole_containers():
     assert accelerator.reduce(torch.tensor(counts.total()), "sum") == 46
 
 
+def gathered_into_meters():
+    accelerator, model, optimizer, loader = prepared()
+    metric, counts = torchmetrics.SumMetric(), []
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(model(points), labels))
+        optimizer.step()
+        ones = torch.ones_like(points).mean(1)
+        metric.update(accelerator.gather_for_metrics(ones))
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(model(points), labels))
+        optimizer.step()
+        counts.append(accelerator.gather(labels >= 0).sum().item())
+    assert metric.compute() == sum(counts) == 46
+
+
 def by_epochs(first=None, signal_at=None):
     """It saves only between epochs, and knows nothing of a signal's save in the middle of one."""
     accelerator, model, optimizer, loader = prepared()

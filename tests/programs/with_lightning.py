@@ -474,7 +474,7 @@ def from_the_first_batch():
         def __init__(self):
             super().__init__()
             self.mean, self.scale, self.is_ready, self.shift = None, torch.ones(128), False, None
-            self.high, self.low = torch.zeros(128), 0.0
+            self.high, self.low, self.heap = torch.zeros(128), 0.0, []
 
         def forward(self, points):
             if self.mean is None:
@@ -485,6 +485,8 @@ def from_the_first_batch():
             self.high = torch.maximum(self.high, points.amax(0))
             if points.min() < self.low:
                 self.low = points.min().item()
+            for first in points[:, 0].tolist():
+                heapq.heappush(self.heap, first)
             return (points - self.mean + self.shift) * self.scale
 
         def measure(self, points):
@@ -509,9 +511,12 @@ def from_the_first_batch():
     loader = loaders(0, shuffle=False)[0]
     (trainer := trainer_for("first_batch")).fit(module := Centred(), loader)
     layer, points = module.centring, torch.stack([points for points, _ in loader.dataset])
-    assert layer.mean.equal(points[:4].mean(0)) and layer.shift.equal(points[0])
+    assert layer.mean.equal(points[:4].mean(0))
+    assert layer.shift.equal(points[0])
     assert layer.scale.equal(points[:4].abs().mean(0))
-    assert layer.high.equal(points.amax(0).clamp(min=0)) and layer.low == points.min()
+    assert layer.high.equal(points.amax(0).clamp(min=0))
+    assert layer.low == points.min()
+    assert [heapq.heappop(layer.heap) for _ in range(92)] == sorted(2 * points[:, 0].tolist())
     assert module.head.num_rows == sum(module.head.lengths) == trainer.num_rows == 2 * 46
     return digest(module)
 
@@ -787,6 +792,22 @@ def refused_flush():
             return super().training_step(batch, batch_idx)
 
     outcome(trainer_for("flush"), Flushing(), *loaders())
+
+
+def refused_window():
+    class Smoothing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.recent = []
+
+        def forward(self, points):
+            self.recent.append(points.std().item())
+            if len(self.recent) > 3:
+                self.recent.pop(0)
+            return points / np.mean(self.recent)
+
+    (module := Classifier()).net = torch.nn.Sequential(Smoothing(), net())
+    outcome(trainer_for("window"), module, *loaders())
 
 
 def refused_comparison():

@@ -1,5 +1,6 @@
 """A micro-batch's changes to a script's state: which values are sent, and how they are applied."""
 
+import heapq
 import math
 from collections import deque
 from itertools import zip_longest
@@ -21,6 +22,7 @@ from podrun.torch._updates import extreme
 _MAX_NUMEL = 4096
 Kind: TypeAlias = Literal[
     "extend",
+    "push",
     "join",
     "add",
     "count",
@@ -49,6 +51,9 @@ def apply(entries: Any, key: Any, kind: Kind, value: Any) -> None:
     is_there = isinstance(entries, list | tuple) or key in entries
     if kind == "extend" and is_there:
         (entries[key].write if isinstance(value, str) else entries[key].extend)(value)
+    elif kind == "push":
+        for item in value:
+            heapq.heappush(entries[key], item)
     elif kind == "make":
         entries[key] = made.joined(entries[key] if is_there else None, *value)
     elif kind == "join":

@@ -11,6 +11,7 @@ import podrun
 from podrun._exact.changes import Kind, is_made
 from podrun._exact.made import Growth
 from podrun._exact.script_code import Updates
+from podrun._patches.torch import tree_leaves
 
 # In a larger dictionary or list, only new items are noticed, unless the code changes others.
 MAX_LEN = 64
@@ -46,12 +47,17 @@ class Rules:
         name, updates = self.name(key), self.updates
         is_written = name in updates.written or name in updates.others
         is_shared = name in updates.tables or (is_written and self.shares_assignments)
-        return is_shared or self.is_added(key) or name in updates.added
+        return is_shared or self.is_added(key) or name in updates.added or name in updates.heaps
 
     def is_kept(self, key: Any) -> bool:
         """Whether the next micro-batch reads it. A cache must match its key, if that is shared."""
         name, updates = self.name(key), self.updates
         return name in updates.carried or (self.shares_assignments and name in updates.cached)
+
+    def is_window(self, key: Any, items: list[Any]) -> bool:
+        """Whether it is a list that the code also shortens, and not the order of a cache's keys."""
+        are_keys = all(isinstance(one, int | str | None) for one in tree_leaves(items))
+        return self.name(key) in self.updates.others and not (are_keys and self.updates.written)
 
     def is_result(self, key: Any, new: object) -> bool:
         """In a submodule, only a real number is sure to be no part of a cache."""

@@ -58,6 +58,7 @@ class Updates:
     compared: set[str] = field(default_factory=set)
     measured: set[str] = field(default_factory=set)
     fed: set[str] = field(default_factory=set)
+    heaps: set[str] = field(default_factory=set)
     others: set[str] = field(default_factory=set)
     depths: dict[str, set[int]] = field(default_factory=dict)
     """For each, through how many keys it reaches what it changes."""
@@ -78,7 +79,7 @@ class Updates:
 
     @property
     def names(self) -> set[str]:
-        ways = self.appended, self.written, self.tables, self.extremes, self.others
+        ways = self.appended, self.written, self.tables, self.extremes, self.heaps, self.others
         return self.added.union(*ways)
 
     def add(self, name: str, inside: list[str], target: Target, may_run: bool) -> None:
@@ -98,7 +99,7 @@ class Updates:
         """Takes over what `other` has for those of `names` that it knows nothing of."""
         if not (names := names - self.names):
             return self
-        ways = ("added", "appended", "written", "extremes", "others")
+        ways = ("added", "appended", "written", "extremes", "heaps", "others")
         more: Any = {way: getattr(self, way) | (getattr(other, way) & names) for way in ways}
         depths = {name: other.depths[name] for name in names & other.depths.keys()}
         return replace(self, depths=self.depths | depths, **more)

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from podrun.torch._reachable import parts_of
 
 How: TypeAlias = Literal[
-    "added", "appended", "written", "extremes", "compared", "measured", "fed", "others"
+    "added", "appended", "written", "extremes", "compared", "measured", "fed", "heaps", "others"
 ]
 """`compared` is `if value > best: best = value`, and `measured` is `if len(buffer) >= 8`.
 `fed` is a call of one of `FEEDS`. `others` is any other change that follows from the old value.
@@ -25,7 +25,7 @@ FEEDS = {"add", "add_batch", "add_data", "append", "extend", "partial_fit", "upd
 """The methods by which libraries' metrics and tables take data."""
 _LOADS = {f"STORE_{place}": f"LOAD_{place}" for place in ("ATTR", "GLOBAL", "DEREF")}
 _ENDS = ("STORE_", "DELETE_", "POP_", "RETURN_", "RESUME", "JUMP_BACKWARD", "NOP")
-_OF_HEAPS = ("heappush", "heappop", "heappushpop", "heapreplace")
+_OF_HEAPS = {"heappush", "heappop", "heappushpop", "heapreplace"}
 _EXTREMES = {"max", "min", "maximum", "minimum"}
 _ORDERS = {"<", "<=", ">", ">="}
 _BY_KEY = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
@@ -194,8 +194,11 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
             continue
         elif _is_method(store) and store.argval in _HOW_OF_METHOD:
             found.append((start, _HOW_OF_METHOD[store.argval]))
-    if any(one.opname.startswith("LOAD") and one.argval in _OF_HEAPS for one in statement):
-        found += [(at, "others") for at, _ in loads]
+    for name in _OF_HEAPS.intersection(
+        str(one.argval) for one in statement if "LOAD" in one.opname
+    ):
+        found += [(at, "heaps") for at, _ in loads]
+        found += [(at, "others") for at, _ in loads if name != "heappush"]
     names = [one.argval for one in statement if one.opname in ("LOAD_ATTR", "LOAD_METHOD")]
     if names[:2] == ["add", "at"]:
         found += [(at, "added") for at, (_, name) in loads if [name] == names[2:3]]

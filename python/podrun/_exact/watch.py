@@ -3,7 +3,7 @@
 import copy
 import io
 import operator
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from itertools import compress, filterfalse, islice
 from numbers import Number
@@ -268,11 +268,14 @@ class Watch:
     def _of_list(self, key: Any, now: list[Any], length: int, last: list[Any]) -> list[Change]:
         """`last` are the items that it ended with."""
         rules = self._rules
+        if rules.name(key) in rules.updates.heaps and not _are_same(now, last):
+            new, now[:] = now[:], last
+            return self._at(key, self._of_heap(key, last, new))
         if _are_same(now[length - len(last) : length], last):
             new = now[length:]
             del now[length:]
             return self._at(key, ("extend", new) if new else None)
-        if not (rules.shares_assignments or rules.is_changed(key)):
+        if not (rules.shares_assignments or rules.is_changed(key) or rules.is_window(key, now)):
             return []
         rules.check_independent(key)
         new = now[:]
@@ -287,6 +290,14 @@ class Watch:
             for at, (old, one) in pairs
             if one is not old
         ]
+
+    def _of_heap(self, key: Any, old: list[Any], new: list[Any]) -> tuple[Kind, Any]:
+        if self._rules.name(key) in self._rules.updates.others:
+            self._rules.check_independent(key)
+            return "refill", new
+        items = {id(one): one for one in new}
+        pushed = Counter(map(id, new)) - Counter(map(id, old))
+        return "push", [items[one] for one in pushed.elements()]
 
 
 class _ItemsWatch(Watch):

@@ -84,6 +84,30 @@ def are_gathered_samples(terms: list[ast.expr], loop: ast.stmt) -> bool:
     return follows(terms, GATHER, loop) and not follows(terms, _REDUCTION, loop)
 
 
+def keeps_gathered(terms: list[ast.expr], loop: ast.stmt) -> bool:
+    """Whether any has gathered samples or their sum, and no mean over the processes."""
+    assignments = [one for one in assignments_in(loop) if isinstance(one, ast.Assign)]
+
+    def has_samples(term: ast.expr) -> bool:
+        sources = (
+            one.value
+            for one in assignments
+            if not derived({*places_in(*one.targets)}, assignments).isdisjoint(places_in(term))
+        )
+        parts = (it for tree in (term, *sources) for it in ast.walk(tree))
+        steps = (one for one in parts if isinstance(one, ast.Call | ast.BinOp))
+        done = {_operation(one) for one in steps if follows([one], GATHER, loop)}
+        return done.isdisjoint(("mean", "std")) and not ("Div" in done and done & {"sum", "reduce"})
+
+    return any(follows([one], GATHER, loop) and has_samples(one) for one in terms)
+
+
+def _operation(one: ast.Call | ast.BinOp) -> str:
+    if isinstance(one, ast.BinOp):
+        return type(one.op).__name__
+    return "mean" if "'mean'" in ast.unparse(one) else ast.unparse(one.func).rpartition(".")[2]
+
+
 def grows_with_batch(term: ast.expr, loop: ast.stmt) -> bool:
     """Whether it is a count or a sum over the samples, and no mean."""
     assignments = [one for one in assignments_in(loop) if isinstance(one, ast.Assign)]

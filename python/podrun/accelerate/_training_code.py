@@ -25,7 +25,6 @@ from podrun.accelerate._combined import line_of_own_collective, wholes_in
 from podrun.accelerate._statements import (
     GATHER,
     Update,
-    are_gathered_samples,
     assignments_in,
     follows,
     grows_with_batch,
@@ -34,6 +33,7 @@ from podrun.accelerate._statements import (
     is_item,
     is_made_anew,
     is_move,
+    keeps_gathered,
     keys_of,
     reads_of,
     stored_by,
@@ -74,7 +74,7 @@ class Body:
     is_counted: bool = False
     """Whether the loop would notice if a step had fewer turns than the script's accumulation."""
     keeps_gathered: bool = False
-    """Whether it appends gathered samples to a list."""
+    """Whether it gives gathered samples, or their sum, to a list or a meter."""
     sets_trigger: bool = False
     obstacle: str | None = None
     """Why the loop can run only on the script's own number of processes, and what to do."""
@@ -223,6 +223,7 @@ class _Reader:
                 body.bars.append(target)
             elif is_fixed(target) and has_data and not tests:
                 body.sums[name] = target
+                body.keeps_gathered |= keeps_gathered(terms, self._loop)
             elif has_data:
                 body.note_own(name, line)
         elif kind == "item":
@@ -232,7 +233,7 @@ class _Reader:
                 body.note_own(name, line)
         elif kind == "list" and is_joinable and not self._is_divided_by_turns(name):
             body.sums[name] = target
-            body.keeps_gathered |= are_gathered_samples(terms, self._loop)
+            body.keeps_gathered |= keeps_gathered(terms, self._loop)
         elif kind == "sum" and is_joinable and not is_constant:
             body.sums[name] = target
             body.of_samples |= {name} if grows_with_batch(terms[0], self._loop) else set()

@@ -1,15 +1,20 @@
 """Tells a count of samples in a tensor or a float, and the sums beside it, from an average."""
 
-from collections.abc import Callable, Mapping
+import dis
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from podrun.torch._reachable import parts_of
 from podrun.torch._snapshot import Change, same_bits
 
 LARGE = 1024
 _MAX_ROUNDING = 0.01
+_PASSED_OVER = ("SWAP", "EXTENDED_ARG")
 
 
 def as_numbers(value: object) -> Tensor | None:
@@ -29,13 +34,40 @@ def _term(old: object, new: object) -> tuple[Tensor, Tensor] | None:
     return after - before, 2 * unit * torch.maximum(before.abs(), after.abs())
 
 
-def is_count(change: Change) -> bool:
+@functools.lru_cache(4096)
+def _counted_by_data(code: CodeType) -> set[str]:
+    """Returns the names to which it adds other than a constant, or adds in a loop."""
+    found = set()
+    for part in parts_of(code):
+        steps = [one for one in dis.get_instructions(part) if one.opname not in _PASSED_OVER]
+        loops = [range(one.offset, one.argval) for one in steps if one.opname == "FOR_ITER"]
+        for before, one, after in zip(steps, steps[1:], steps[2:], strict=False):
+            if one.opname == "BINARY_OP" and one.argrepr in ("+", "+=") and "STORE" in after.opname:
+                name, term = after.argval, before
+            elif one.argval == "add_":
+                name, term = before.argval, after
+            else:
+                continue
+            is_constant = term.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+            if not is_constant or any(one.offset in loop for loop in loops):
+                found.add(name)
+    return found
+
+
+def follows_data(change: Change, functions: Iterable[FunctionType]) -> bool:
+    """Whether a growth by 1 counts a sample, and not the call. Values cannot tell that."""
+    is_by_class = isinstance(change.new, Tensor) and change.new.numel() > 1
+    return is_by_class or any(change.key in _counted_by_data(one.__code__) for one in functions)
+
+
+def is_count(change: Change, functions: Iterable[FunctionType]) -> bool:
     """The script may have scaled it between the steps, so only its growth is whole."""
     if (found := _term(change.old, change.new)) is None:
         return False
     term, rounding = found
     is_whole = (term - (whole := term.round())).abs() <= rounding.clamp(max=_MAX_ROUNDING)
-    return bool((is_whole & (whole >= 0)).all() and whole.sum() > 1)
+    total = whole.sum().item() if (is_whole & (whole >= 0)).all() else 0
+    return total > 1 or (total == 1 and follows_data(change, functions))
 
 
 def only_adds(

@@ -11,7 +11,7 @@ from podrun.torch._snapshot import MISSING, Change, InPlaceWrite
 from podrun.torch._updates import is_real
 
 Probe: TypeAlias = Callable[[Mapping[Change, Any]], Mapping[str, Any] | None]
-"""It runs the micro-batch from those values, and returns the new ones by name, unless that fails."""
+"""It runs the micro-batch from those values, and returns the new ones by name, or None."""
 
 
 def signs_of(changes: list[Change], state: list[Change], run_from: Probe) -> dict[str, int]:

@@ -275,11 +275,26 @@ class StateGuard:
             reason = f"the function writes to {change.name}, which threads would share"
             history.serial_reason = reason
         is_result = change.scope.kind == "other" or not self._is_training
-        if is_result and change.scope.is_shared and _native.members().num_instances > 1:
+        if is_result and not change.scope.is_shared:
+            # A model's own containers also hold caches, and terms of the loss.
+            are_numbers = {*map(type, newest or [change.new])} <= {int, float}
+            is_list = is_container and type(change.new) is list
+            has_grown = is_list and len(change.new) > _length(change.old)
+            is_result = (
+                change.scope.kind == "other" and (are_numbers or has_grown) and not has_graph
+            )
+            if is_result:
+                reason = f"the function adds to {change.name}, of which each thread has a copy"
+                history.serial_reason = reason
+        if is_result and _native.members().num_instances > 1:
+            holders = (
+                it for it in self._reachable.containers if it.content is change.scope.entries
+            )
+            name = next((it.name for it in holders), change.name.removesuffix("[...]"))
             messages.note(
-                f"the function collects into {change.name.removesuffix('[...]')}, which on each "
-                "instance sees only that one's share; return sums from the function instead, or "
-                "get the outputs of all samples from `predict`"
+                f"the function collects into {name}, which on each instance sees only that one's "
+                "share; return sums from the function instead, or get the outputs of all samples "
+                "from `predict`"
             )
 
     def _may_be_scratch(self, change: Change) -> bool:
@@ -344,8 +359,11 @@ class StateGuard:
         """A count and the sums beside it must keep their ratio, so all are added up or none."""
         history = self._history
         unknown = [one for one in state if (one.name, "sum") not in history.probed]
-        counts = [*filter(_additions.is_count, unknown)]
-        if not counts or all(_is_whole_number(one.new) for one in state):
+        counts = [one for one in unknown if _additions.is_count(one, self._reachable.functions)]
+        if are_whole := all(_is_whole_number(one.new) for one in state):
+            # Without sums, `_probe` settles all but those that have grown by 1, like a call's.
+            counts = [one for one in counts if not _ambiguity(one)]
+        if not counts:
             return
         history.probed.update((one.name, "sum") for one in counts)
 
@@ -355,7 +373,7 @@ class StateGuard:
 
             return _additions.only_adds(change, state, changes_from)
 
-        sums = [*filter(only_adds, state)]
+        sums = [*filter(only_adds, counts if are_whole else state)]
         # A single number that the loss reads may be a place in a queue.
         single = [one for one in sums if torch.as_tensor(one.new).numel() == 1]
         if {*counts} <= {*sums} and not self._read_later(single, micro_batch):
@@ -421,6 +439,11 @@ def _check_undoable(change: Change) -> None:
             "for each micro-batch to start from; assign a new tensor to it, or make the change "
             "between steps"
         )
+
+
+def _length(old: Any) -> int:
+    """Takes that of a `Refill`."""
+    return old if isinstance(old, int) else len(old)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

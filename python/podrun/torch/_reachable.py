@@ -41,6 +41,9 @@ class Scope(NamedTuple):
     is_shared: bool
     """Whether the replicas' threads share it."""
 
+    def name(self, key: object) -> str:
+        return f"{self.prefix}{key}"
+
 
 class Container(NamedTuple):
     name: str
@@ -62,6 +65,8 @@ class Reachable:
         """The program's own random generators."""
         self.iterators: list[str] = []
         """The names of variables that hold an iterator, in functions that call `next`."""
+        self.functions: list[FunctionType] = []
+        """The program's own."""
         self._metric_type = getattr(sys.modules.get("torchmetrics.metric"), "Metric", ())
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         self._seen = {*map(id, info.modules.values()), *map(id, info.parameters)}
@@ -152,12 +157,14 @@ class Reachable:
         if len(value) > MAX_FOLLOWED_LEN or isinstance(value, set):
             return
         items = [*(value.items() if isinstance(value, dict) else enumerate(value))]
-        if isinstance(value, dict) and all(type(key) is str for key in value):
+        are_named = (type(key) is str or type(key) is type(one) is int for key, one in items)
+        if isinstance(value, dict) and all(are_named):
             self.scopes.append(Scope(f"{name}.", value, "other", is_shared))
         self._follow_all(f"{name}.", items, depth)
 
     def _add_function(self, function: FunctionType, depth: int) -> None:
         if self._is_own(function):
+            self.functions.append(function)
             self._add_scope("", variables := _Variables(function), depth)
             if "next" in names_in(function.__code__):
                 self.iterators += [name for name, one in variables.items() if is_iterator(one)]

@@ -138,7 +138,7 @@ class Snapshot:
                 tensor = as_tensor(value) if type(value) is np.ndarray else value
                 if isinstance(tensor, Tensor) and id(value) not in seen:
                     seen.add(id(value))
-                    self._hold(scope, key, tensor, is_thorough or scope.prefix + key in written)
+                    self._hold(scope, key, tensor, is_thorough or scope.name(key) in written)
         self._copy(written, is_thorough, copies_weights)
 
     def _hold(self, scope: Scope, key: str, tensor: Tensor, is_suspect: bool) -> None:
@@ -153,7 +153,7 @@ class Snapshot:
         dense.sort(key=lambda one: (isinstance(one.tensor, nn.Parameter), one.tensor.nbytes))
         for scope, key, tensor, _, alias in dense:
             assert alias is not None
-            is_written, is_small = scope.prefix + key in written, alias.numel() <= _SMALL_LEN
+            is_written, is_small = scope.name(key) in written, alias.numel() <= _SMALL_LEN
             is_buffer = scope.kind != "other" and not isinstance(tensor, nn.Parameter)
             is_wanted = is_buffer or (is_thorough and (copies_weights or not tensor.requires_grad))
             if is_written or is_small or (is_wanted and alias.nbytes <= headroom):
@@ -179,7 +179,7 @@ class Snapshot:
             is_touched = is_moved or version != _version(tensor)
             if not (is_touched or identity in self._compared or identity in self._samples):
                 continue
-            name, old = scope.prefix + key, self._copies.get(identity, MISSING)
+            name, old = scope.name(key), self._copies.get(identity, MISSING)
             if old is MISSING and is_moved and version == _version(tensor):
                 old = alias
             if name in ignored or (old is not MISSING and same_bits(old, tensor)):
@@ -213,10 +213,10 @@ class Snapshot:
                     is_covered = is_container and (before is MISSING or after is MISSING)
                 else:
                     is_covered = key in BUILT_IN_ATTRIBUTES or id(before) in self._left_out
-                if is_covered or _is_same(before, after) or scope.prefix + key in ignored:
+                if is_covered or _is_same(before, after) or scope.name(key) in ignored:
                     continue
                 if not self._marks_new_hooks(scope, after):
-                    yield Change(scope.prefix + key, scope, key, before, after)
+                    yield Change(scope.name(key), scope, key, before, after)
 
     def _marks_new_hooks(self, owner: Scope, value: object) -> bool:
         """Transformers installs hooks behind a flag. Undoing the flag would add them again."""

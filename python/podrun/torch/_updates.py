@@ -25,6 +25,7 @@ class Update(NamedTuple):
 
     prefix: str
     """The prefix of its `Scope`."""
+    key: Any
     value: Any
     indices: Tensor | None = None
     """If only some elements were written in place: their flat indices."""
@@ -39,19 +40,19 @@ class Update(NamedTuple):
     @classmethod
     def of(cls, change: Change, reachable: Reachable, is_indexed: bool) -> "Update":
         value = tree_map_only(Tensor, lambda one: one.detach().to("cpu", copy=True), change.new)
-        prefix = change.scope.prefix
+        prefix, key = change.scope.prefix, change.key
         if not isinstance(change, InPlaceWrite):
             owner = reachable.modules.get(prefix[:-1])
-            return cls(prefix, value, is_buffer=owner is not None and change.key in owner._buffers)
+            return cls(prefix, key, value, is_buffer=owner is not None and key in owner._buffers)
         if is_real(value) and value.shape == change.old.shape:
             indices = (value != change.old.cpu()).flatten().nonzero().flatten()
             if len(indices) < value.numel():
-                return cls(prefix, value.flatten()[indices], indices, True, is_indexed)
-        return cls(prefix, value, None, True, is_indexed)
+                return cls(prefix, key, value.flatten()[indices], indices, True, is_indexed)
+        return cls(prefix, key, value, None, True, is_indexed)
 
     def equals(self, other: "Update") -> bool:
-        pairs = zip(self[1:3], other[1:3], strict=True)
-        return self[3:] == other[3:] and all(
+        pairs = zip(self[2:4], other[2:4], strict=True)
+        return self[4:] == other[4:] and all(
             same_bits(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a is b
             for a, b in pairs
         )
@@ -76,8 +77,8 @@ def apply(
     for scope in reachable.scopes:
         scopes[scope.prefix].append(scope.entries)
     for name, updates in by_name.items():
-        prefix, last = updates[-1].prefix, updates[-1]
-        key = name.removeprefix(prefix)
+        last = updates[-1]
+        prefix, key = last.prefix, last.key
         if not (candidates := scopes.get(prefix)):
             raise RuntimeError(
                 f"the function changes {name}, which this instance does not have; build the same "
