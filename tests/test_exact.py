@@ -16,7 +16,7 @@ SCENARIOS = {
     "by_indirect_sums from_the_first_batch",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
     "sums_beside_a_gather short_last_step stream padded triggered values_of_steps "
-    "whole_containers gathered_into_meters",
+    "whole_containers gathered_into_meters cached_by_shape",
 }
 ALONE = {
     "trainer": "counting_collator with_drop_last",
@@ -52,6 +52,11 @@ REFUSALS = {
         "hook": "changes `means` in every turn",
         "own_collective": "combines `seen` over the instances",
         "cells": "keeps in `totals[1]` what podrun cannot join",
+        "sum_from_default": "keeps in `totals['rows']` what podrun cannot join",
+        "deletion": "keeps in `unseen` what podrun cannot join",
+        "first_loss": "keeps data in `first` for a later micro-batch",
+        "first_batch": "sets `centre` from each instance's first micro-batch",
+        "count_in_a_layer": "changes `num_rows` in every turn",
         "call": "changes `num_steps` in every turn",
         "without_source": "cannot read its source",
         "lowest": "sets `lowest` for some micro-batches only",

@@ -399,6 +399,69 @@ def refused_cells():
         totals[1] += len(labels)
 
 
+def refused_sum_from_default():
+    (accelerator, model, optimizer, loader), totals = prepared(), {}
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(model(points), labels))
+        optimizer.step()
+        totals["rows"] = totals.get("rows", 0) + len(labels)
+
+
+def refused_first_loss():
+    (accelerator, model, optimizer, loader), first = prepared(), None
+    for points, labels in loader:
+        loss = cross_entropy(model(points), labels)
+        if first is None:
+            first = loss.item()
+        accelerator.backward(loss / first)
+        optimizer.step()
+
+
+def trained_with(layer):
+    accelerator, model, optimizer, loader = prepared()
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(model(layer(points)), labels))
+        optimizer.step()
+    return digest(model)
+
+
+def cached_by_shape():
+    class Scaling(torch.nn.Module):
+        def forward(self, points):
+            if not hasattr(self, "scales"):
+                self.scales = torch.linspace(0, 1, points.size(1)).to(points)
+            return points * self.scales
+
+    return trained_with(Scaling())
+
+
+def refused_first_batch():
+    class Centring(torch.nn.Module):
+        def forward(self, points):
+            if not hasattr(self, "centre"):
+                self.centre = points.mean(0)
+            return points - self.centre
+
+    trained_with(Centring())
+
+
+def refused_count_in_a_layer():
+    def count(layer, _, outputs):
+        layer.num_rows = getattr(layer, "num_rows", 0) + len(outputs)
+
+    (layer := torch.nn.Identity()).register_forward_hook(count)
+    trained_with(layer)
+
+
+def refused_deletion():
+    (accelerator, model, optimizer, loader), unseen = prepared(), dict.fromkeys(range(3))
+    for points, labels in loader:
+        accelerator.backward(cross_entropy(model(points), labels))
+        optimizer.step()
+        for label in unseen.keys() & {*labels.tolist()}:
+            del unseen[label]
+
+
 def refused_previous():
     (accelerator, model, optimizer, loader), previous = prepared(), None
     for points, labels in loader:

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import TypeAlias
 
-from podrun._exact.loop_code import nodes_in_file, places_in
+from podrun._exact.loop_code import contents_read, nodes_in_file, places_in
 
 Name: TypeAlias = tuple[str, str]
 """The instruction that loads an attribute of `self` or a variable, and its name."""
 _DRAWS = re.compile(r"\brand|\.(normal_?|uniform_?|bernoulli_?|r?sample|permutation)\(")
 _CONVERSIONS = re.compile(r"\.(item|detach|clone|cpu)\(\)|^float\((.*)\)$")
-_METADATA = {"device", "dtype", "ndim", "shape", "size"}
+_SIZES = re.compile("len$|length|size|shape|device|dtype|dim|height|width")
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 
@@ -72,7 +72,7 @@ class _Reader:
         if code not in self._called and (definition := _definition(code)):
             self._called.add(code)
             arguments = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
-            self._from_data.update((code, one) for one in arguments)
+            self._from_data.update((code, one) for one in arguments if not _SIZES.search(one))
             self._block(code, definition.body, tested, self._stored_from(code, set()))
 
     def finished(self) -> Kept:
@@ -161,7 +161,7 @@ class _Reader:
     def _store(
         self, code: CodeType, targets: list[ast.expr], value: ast.expr, tested: set[str]
     ) -> None:
-        is_from_data = any((code, one) in self._from_data for one in _contents_read(value))
+        is_from_data = any((code, one) in self._from_data for one in contents_read(value))
         for place in places_in(*targets, use=ast.Store):
             self._assigned.add(place)
             self._from_data.update([(code, place)] * is_from_data)
@@ -212,17 +212,6 @@ def _is_record(test: ast.expr, target: ast.expr, value: ast.expr) -> bool:
             )
             return first == second
     return False
-
-
-def _contents_read(tree: ast.AST) -> Iterator[str]:
-    """Yields the variables there, but for those of which it reads only the shape or the type."""
-    match tree:
-        case ast.Name(name):
-            yield name
-        case ast.Attribute(_, name) if name in _METADATA:
-            pass
-        case _:
-            yield from (it for one in ast.iter_child_nodes(tree) for it in _contents_read(one))
 
 
 def _stored(tree: ast.AST) -> set[str]:

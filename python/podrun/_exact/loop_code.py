@@ -3,6 +3,7 @@
 import ast
 import functools
 import linecache
+import re
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
@@ -10,6 +11,9 @@ from types import CodeType, FrameType
 from podrun._patches.cpython import module_of
 from podrun.torch._loop_guard import variables_of
 from podrun.torch._reachable import is_of_program
+
+_OF_SHAPE = re.compile(r"device|dtype|ndim|shape|size|new_(empty|full|ones|zeros)")
+_TAKES_SHAPE = re.compile(r"len|to|type_as|\w+_like")
 
 
 @functools.cache
@@ -124,6 +128,19 @@ def derived(names: set[str], nodes: Iterable[ast.AST]) -> set[str]:
 
 def targets_of(one: ast.Assign | ast.For) -> list[ast.expr]:
     return one.targets if isinstance(one, ast.Assign) else [one.target]
+
+
+def contents_read(tree: ast.AST) -> Iterator[str]:
+    """Yields the variables there, but for those of which it reads only the shape or the type."""
+    parts: Iterable[ast.AST] = ast.iter_child_nodes(tree)
+    match tree:
+        case ast.Name(name):
+            yield name
+        case ast.Attribute(_, name) if _OF_SHAPE.fullmatch(name):
+            return
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name) as function):
+            parts = [function] if _TAKES_SHAPE.fullmatch(name) else parts
+    yield from (it for one in parts for it in contents_read(one))
 
 
 def places_in(*trees: ast.AST, use: type[ast.expr_context] = ast.expr_context) -> list[str]:

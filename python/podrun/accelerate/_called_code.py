@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from numbers import Number
 from types import FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -21,16 +21,22 @@ from podrun.torch._reachable import MAX_FOLLOWED_LEN
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"
 
 
+class Key(NamedTuple):
+    scope: int
+    name: str
+    is_of_first_batch: bool = False
+
+
 def carried_by_calls(
     loop: FrameType, joined: Collection[object], has_lengths: bool
-) -> dict[tuple[int, str], object]:
-    """Returns comparable states of what the script's code changes from its old value.
+) -> dict[Key, object]:
+    """Returns comparable states of what the script's code changes from its old value, or keeps.
 
     It leaves out the objects in `joined`. With `has_lengths` it measures the loop's containers too,
     which a first step may fill once.
     """
     named = variables_of(loop)
-    modules = (it for one in named.values() if isinstance(one, nn.Module) for it in one.modules())
+    modules = [it for one in named.values() if isinstance(one, nn.Module) for it in one.modules()]
     hooks = [it for one in modules for table in _HOOKS for it in getattr(one, table).values()]
     variables = Variables([SimpleNamespace(**named), *(SimpleNamespace(hook=it) for it in hooks)])
     scopes: list[tuple[Mapping[str, Any], Updates]] = [(variables, variables.updates)]
@@ -43,11 +49,13 @@ def carried_by_calls(
             updates = updates_of(class_of(one))
             entries = {**updates.defaults, **fields_of(one), **getattr(one, "_buffers", {})}
             scopes.append((entries, completed(updates, entries)))
-    lengths = {(-1, name): _lengths(one) for name, one in own.items() if has_lengths}
+    hooked = (one for one in modules if any(getattr(one, table) for table in _HOOKS))
+    scopes += [(vars(one), variables.unnamed.of_others) for one in hooked]
+    lengths = {Key(-1, name): _lengths(one) for name, one in own.items() if has_lengths}
     return lengths | {
-        (at, key.rpartition(".")[2]): _state(entries[key])
+        Key(at, key.rpartition(".")[2], key in updates.once): _state(entries.get(key))
         for at, (entries, updates) in enumerate(scopes)
-        for key in _from_old_values(updates, entries)
+        for key in _from_old_values(updates, entries) | updates.once
     }
 
 
@@ -61,7 +69,7 @@ def _from_old_values(updates: Updates, entries: Mapping[str, Any]) -> set[str]:
     """An item that is assigned in a dictionary is usually needed in that turn only."""
     tables = {key for key in updates.written if kinds.is_array(entries.get(key))}
     ways = updates.appended, updates.extremes, updates.others, updates.carried, tables
-    return updates.added.union(*ways) & entries.keys()
+    return updates.added | (updates.heaps.union(*ways) & entries.keys())
 
 
 def _objects(named: Mapping[str, Any]) -> Iterator[object]:

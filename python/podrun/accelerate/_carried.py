@@ -21,7 +21,7 @@ from podrun import _native, _recovery
 from podrun._exact.sizes import Sizes
 from podrun._patches import cpython
 from podrun._training import messages
-from podrun.accelerate._called_code import carried_by_calls
+from podrun.accelerate._called_code import Key, carried_by_calls
 from podrun.accelerate._logged import Logged
 from podrun.accelerate._sums import NUMBERS, Place, Sum, place_of, sum_at
 from podrun.accelerate._training_code import body_of
@@ -68,14 +68,10 @@ class Carried:
         yield
         known = re.findall(r"\w+", " ".join([*self.body.sums, *self.body.counters]))
         for key, state in self._of_calls(joined).items():
-            if before.get(key, state) != state and key[1] not in known:
-                self.body.obstacle = (
-                    f"a function that it calls changes `{key[1]}` in every turn; hand the "
-                    "value to the loop and add it there, or if once in a step will do, "
-                    "make that change only `if accelerator.sync_gradients`"
-                )
+            if before.get(key, state) != state and key.name not in known:
+                self.body.note_call(key.name, key.is_of_first_batch)
 
-    def _of_calls(self, joined: list[object]) -> dict[tuple[int, str], object]:
+    def _of_calls(self, joined: list[object]) -> dict[Key, object]:
         try:
             loop = cpython.running(self.code)
         except LookupError:

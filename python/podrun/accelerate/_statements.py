@@ -34,11 +34,13 @@ def update_in(statement: ast.AST) -> Update | None:
         case ast.Assign([target], value):
             parts = target.elts if isinstance(target, ast.Tuple) else [target]
             # A comprehension has variables of its own.
-            names = {*places_in(value)} - {*places_in(value, use=ast.Store)}
+            names = {*places_in(value), *_asked_for(value)} - {*places_in(value, use=ast.Store)}
             if read := [one for one in parts if ast.unparse(one) in names]:
                 return Update(read[0], "other", [value])
             if isinstance(target, ast.Subscript):
                 return Update(target, "item", [value])
+        case ast.Delete([ast.Subscript(target, key)]):
+            return Update(target, "other", [key])
         case ast.Expr(ast.Call(ast.Attribute(target, method), given, named)):
             terms = [*given, *(one.value for one in named)]
             if method in ("append", "extend") and len(terms) == 1:
@@ -50,6 +52,16 @@ def update_in(statement: ast.AST) -> Update | None:
             if _IN_PLACE.fullmatch(method):
                 return Update(target, "other", terms)
     return None
+
+
+def _asked_for(value: ast.expr) -> Iterator[str]:
+    """Yields the places that it reads with a default."""
+    for one in ast.walk(value):
+        match one:
+            case ast.Call(ast.Attribute(holder, "get"), [key, *_]):
+                yield ast.unparse(ast.Subscript(holder, key))
+            case ast.Call(ast.Name("getattr"), [holder, ast.Constant(name), *_]):
+                yield f"{ast.unparse(holder)}.{name!s}"
 
 
 def is_move(one: ast.Assign) -> bool:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import TypeGuard
 
 from podrun._exact.loop_code import (
+    contents_read,
     derived,
     divisions_in,
     frames_of_script,
@@ -106,6 +107,16 @@ class Body:
         self.obstacle = (
             f"line {line} combines `{name}` over the instances; use `accelerator.reduce` or "
             "`accelerator.gather_for_metrics`, which know what podrun has joined"
+        )
+
+    def note_call(self, name: str, is_of_first_batch: bool) -> None:
+        self.obstacle = (
+            f"a function that it calls sets `{name}` from each instance's first micro-batch; set "
+            "that above the loop, from the same samples on all instances"
+            if is_of_first_batch
+            else f"a function that it calls changes `{name}` in every turn; hand the value to the "
+            "loop and add it there, or if once in a step will do, make that change only `if "
+            "accelerator.sync_gradients`"
         )
 
     def note_count(self, count: str, line: int) -> None:
@@ -264,6 +275,8 @@ class _Reader:
             reads = [it for tree in so_far for it in reads_of(name, tree, target)]
             first = min(reads, key=lambda it: it.lineno, default=one)
             is_carried = len(reads) > for_none.count(name) and name not in self.body.sums
+            has_samples = not self._data.isdisjoint(contents_read(one.value))
+            is_carried |= has_samples and name in for_none and self._is_in_loss(name)
             if is_carried and not is_made_anew(target, self._loop, first):
                 note = self.body.note_carried if self._is_in_loss(name) else self.body.note_own
                 note(name, one.lineno)
