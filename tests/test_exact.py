@@ -36,6 +36,7 @@ REFUSALS = {
         "average_in_place": "`self.centre` from its",
         "comparison": "`self.worst` from its",
         "window": "`self.recent` from its",
+        "lost_hook": "had registered the hook `refused_lost_hook.",
         "flush": "empties `self.seen` once that is long enough",
         "freezing": "freezes or unfreezes a parameter",
         "hidden_state": "`self.state` from its",

@@ -255,6 +255,20 @@ def test_what_a_model_collects_is_its_instances_whole_share_and_is_named(monkeyp
     assert named == ({"growing", "fixed", "rows"} if job.num_instances > 1 else set())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_sums_and_their_count_add_up_also_if_the_loss_reads_them(dtype):
+    model = nn.Linear(3, 1)
+    model.total, model.count = torch.zeros(3), torch.zeros((), dtype=dtype)
+
+    def loss(model, rows):
+        model.total, model.count = model.total + rows.sum(0), model.count + len(rows)
+        return model(rows - model.total / model.count).sum(), len(rows)
+
+    train(model, loss)
+    assert model.count == len(ROWS)
+    torch.testing.assert_close(model.total, ROWS.sum(0))
+
+
 def test_a_count_that_weighs_a_running_mean_is_averaged_with_it():
     model = nn.Linear(3, 1)
     model.count, model.mean = 0.0, torch.zeros(3)

@@ -508,8 +508,10 @@ def from_the_first_batch():
             outputs = self.head(self.net(self.centring(batch[0])))
             return torch.nn.functional.cross_entropy(outputs, batch[1])
 
-    loader = loaders(0, shuffle=False)[0]
-    (trainer := trainer_for("first_batch")).fit(module := Centred(), loader)
+    loader, module, norms = loaders(0, shuffle=False)[0], Centred(), []
+    next(module.parameters()).register_hook(lambda gradient: norms.append(gradient.norm().item()))
+    (trainer := trainer_for("first_batch")).fit(module, loader)
+    assert len(norms) == 2 * 12
     layer, points = module.centring, torch.stack([points for points, _ in loader.dataset])
     assert layer.mean.equal(points[:4].mean(0))
     assert layer.shift.equal(points[0])
@@ -663,6 +665,7 @@ def swapped():
             self.stages = {"first": Stage(1.0), "second": Stage(0.7)}
             self.stage, self.noise = self.stages["first"], torch.distributions.Normal(1.0, 0.1)
             self.register_buffer("scale", torch.ones(()), persistent=False)
+            self.warm_up = next(self.parameters()).register_hook(lambda gradient: gradient / 2)
 
         def training_step(self, batch, batch_idx):
             factor = self.hparams.factor * self.scale * self.stage.factor * (1 + self.phase.value)
@@ -675,6 +678,7 @@ def swapped():
                 self.hparams.factor, self.trainer.gradient_clip_val = 0.9, 0.01
                 self.phase, self.stage = Phase.SECOND, self.stages["second"]
                 self.scale.mul_(0.8)
+                self.warm_up.remove()
                 self.noise = torch.distributions.Uniform(0.5, 1.0)
 
     def train(checkpoint):
@@ -684,6 +688,26 @@ def swapped():
         return digest(module, module.stages["first"].factor)
 
     assert train(None) == train("output/swapped/epoch=1.ckpt")
+
+
+def refused_lost_hook():
+    class Halving(Classifier):
+        def on_train_epoch_start(self):
+            if self.current_epoch in self.epochs:
+                next(self.parameters()).register_hook(lambda gradient: gradient / 2)
+
+    def train(checkpoint, epochs):
+        saving = pl.callbacks.ModelCheckpoint("output/hook", "{epoch}", save_top_k=-1)
+        (module := Halving()).epochs = epochs
+        trainer = trainer_for("hook", callbacks=[saving], enable_checkpointing=True)
+        trainer.fit(module, *loaders(), ckpt_path=checkpoint)
+
+    train(None, [0])
+    try:
+        train("output/hook/epoch=0.ckpt", [0, 1])
+    except Exception as error:
+        raise AssertionError from error
+    train("output/hook/epoch=0.ckpt", [0])
 
 
 def by_indirect_sums():

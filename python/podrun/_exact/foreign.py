@@ -8,6 +8,7 @@ from podrun._exact.held import Settings
 from podrun._exact.rules import Scope
 from podrun._exact.script_code import Updates
 from podrun._exact.unnamed import Unnamed
+from podrun._patches.torch import has_forward_hook
 
 _BUILT_IN = {*dir(Tensor), *dir(nn.Module())}
 
@@ -24,6 +25,5 @@ class Foreign:
         """Yields those that may change, and `wanted`, which another instance has changed."""
         for path, one in self.objects.items() if self._names else ():
             has_name = not self._names.isdisjoint(entries := vars(one))
-            has_hook = entries.get("_forward_hooks") or entries.get("_forward_pre_hooks")
-            if has_name or has_hook or self._may_be_anywhere or path in wanted:
+            if has_name or has_forward_hook(one) or self._may_be_anywhere or path in wanted:
                 yield path, Scope(Settings(entries, sorted(self._names)), self._updates, False)

@@ -9,6 +9,7 @@ from torch.nn.utils import prune
 
 import podrun
 from podrun._exact import own_objects
+from podrun._exact.hooks import Hooks
 from podrun._values import encoding
 
 
@@ -18,7 +19,7 @@ class ModelState:
         self.begin()
 
     def begin(self) -> None:
-        self._first_flags = self._flags()
+        self._first_flags, self.hooks = self._flags(), Hooks(self._model)
         self._first_classes: dict[str, type | None] = {name: type(one) for name, one in self._all()}
 
     def note_modes(self) -> None:
@@ -41,6 +42,7 @@ class ModelState:
         }
         return {
             "flags": flags,
+            "hooks": self.hooks.saved(),
             "swapped": swapped,
             "pruned": dict(self._pruned() if has_masks else ()),
         }
@@ -48,6 +50,7 @@ class ModelState:
     def restore(self, saved: Mapping[str, Any]) -> None:
         for name, (kind, plain) in saved["swapped"].items():
             self._swap(name, kind, plain)
+        self.hooks.restore(saved["hooks"])
         modules, parameters = self.modules(), self._parameters()
         for key, (weight, mask, product) in saved["pruned"].items():
             owner, _, name = key.rpartition(":")

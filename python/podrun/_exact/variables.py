@@ -23,6 +23,7 @@ from podrun._exact.script_code import (
     targets_of,
 )
 from podrun._exact.unnamed import Unnamed
+from podrun._patches.torch import hook_tables
 from podrun._values import encoding
 from podrun.torch._reachable import MAX_FOLLOWED_LEN, is_of_program, names_in
 
@@ -77,11 +78,14 @@ class Variables(MutableMapping[str, Any]):
         return self._is_own(str(kind.__module__)) and not issubclass(kind, Dataset)
 
     def _follow_object(self, owner: object, depth: int) -> None:
+        tables = [*hook_tables(owner)] if isinstance(owner, nn.Module) else []
         for part in owner.modules() if isinstance(owner, nn.Module) else [owner]:
             if id(part) not in self._seen:
                 self._seen[id(part)] = part
                 for one in (type(part), *encoding.attributes_of(part).values()):
                     self._follow(one, depth + 1)
+        for _, table in tables:
+            self._follow(table, depth)
 
     def _add_class(self, kind: type, depth: int) -> None:
         self._seen[id(kind)] = kind

@@ -42,6 +42,7 @@ NormBase = _core.get("torch.nn.modules.batchnorm:_NormBase")
 SpectralNormLayer = _core.get("torch.nn.utils.parametrizations:_SpectralNorm")
 SpectralNormHook = _core.get("torch.nn.utils.spectral_norm:SpectralNorm")
 BUILT_IN_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+_KINDS_OF_HOOKS = "forward", "forward_pre", "backward", "backward_pre", "post_accumulate_grad"
 """The attributes that every module has."""
 
 backend = PrivateNames("torch", 'the back end "podrun"')
@@ -147,6 +148,17 @@ def _with_all_threads(options: Any) -> Any:
 def allow_in_foreach(*kinds: type) -> None:
     for supported in _FOREACH_TYPES:
         supported.extend(kinds)
+
+
+def hook_tables(model: torch.nn.Module) -> Iterator[tuple[str, dict[int, Any]]]:
+    """Yields the hooks of its layers and weights, with the names of those."""
+    for path, one in (*model.named_modules(prefix="model"), *model.named_parameters("model")):
+        tables = (getattr(one, f"_{kind}_hooks", None) for kind in _KINDS_OF_HOOKS)
+        yield from ((path, table) for table in tables if table)
+
+
+def has_forward_hook(one: object) -> bool:
+    return bool(vars(one).get("_forward_hooks") or vars(one).get("_forward_pre_hooks"))
 
 
 def drop_weak_references(model: torch.nn.Module) -> None:

@@ -14,11 +14,10 @@ from podrun._exact.held import fields_of, held_objects, is_own
 from podrun._exact.loop_code import stored_in_loop
 from podrun._exact.script_code import Updates, class_of, updates_of
 from podrun._exact.variables import Variables
+from podrun._patches.torch import has_forward_hook
 from podrun._values import checksums, kinds
 from podrun.torch._loop_guard import variables_of
 from podrun.torch._reachable import MAX_FOLLOWED_LEN
-
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"
 
 
 class Key(NamedTuple):
@@ -36,9 +35,8 @@ def carried_by_calls(
     which a first step may fill once.
     """
     named = variables_of(loop)
-    modules = [it for one in named.values() if isinstance(one, nn.Module) for it in one.modules()]
-    hooks = [it for one in modules for table in _HOOKS for it in getattr(one, table).values()]
-    variables = Variables([SimpleNamespace(**named), *(SimpleNamespace(hook=it) for it in hooks)])
+    models = [one for one in named.values() if isinstance(one, nn.Module)]
+    variables = Variables([SimpleNamespace(**named), *models])
     scopes: list[tuple[Mapping[str, Any], Updates]] = [(variables, variables.updates)]
     completed, assigned = variables.unnamed.completed, stored_in_loop(loop)
     own = {name: one for name, one in named.items() if isinstance(one, dict | list | set | deque)}
@@ -49,7 +47,7 @@ def carried_by_calls(
             updates = updates_of(class_of(one))
             entries = {**updates.defaults, **fields_of(one), **getattr(one, "_buffers", {})}
             scopes.append((entries, completed(updates, entries)))
-    hooked = (one for one in modules if any(getattr(one, table) for table in _HOOKS))
+    hooked = (it for one in models for it in one.modules() if has_forward_hook(it))
     scopes += [(vars(one), variables.unnamed.of_others) for one in hooked]
     lengths = {Key(-1, name): _lengths(one) for name, one in own.items() if has_lengths}
     return lengths | {

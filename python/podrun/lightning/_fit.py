@@ -209,6 +209,7 @@ class Fit:
         trainer = self._trainer
         assert self._resume
         self._resume.script.model.note_modes()
+        self._resume.script.model.hooks.check()
         self._training.compare(by_class(trainer.callbacks), trainer.lightning_module)
         wishes = [trainer.should_stop]
         (trainer.should_stop,) = self._training.after_step(trainer.global_step, wishes)

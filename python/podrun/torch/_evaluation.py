@@ -15,8 +15,9 @@ from podrun._training.batch import Batch, MicroBatch
 from podrun._training.loss_sums import LossOutput
 from podrun.torch import _devices, _kernels, _micro_steps, _outputs, _randomness
 from podrun.torch._chunking import Chunker
-from podrun.torch._guard import FunctionHistory, StateGuard
+from podrun.torch._guard import StateGuard
 from podrun.torch._model import ModelInfo
+from podrun.torch._probes import FunctionHistory
 from podrun.torch._reachable import Reachable
 from podrun.torch._runner import Runner, Task, Work, of_user
 from podrun.torch._statistics import Statistics

@@ -3,61 +3,29 @@
 Most functions change nothing, so the snapshot is compared after a function's first micro-batch,
 and then once in each step. After a change, *strict* mode compares and restores it after every
 micro-batch. A change that shows only at a step's end makes all instances retry that step.
-
-To learn what a change means, the micro-batch is run again with and without it: a *probe*.
 """
 
-import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from podrun import _native
-from podrun._patches.torch import tree_leaves
 from podrun._patches.torchmetrics import MetricMerger
 from podrun._training import consistency, messages
 from podrun._training.batch import MicroBatch
 from podrun._training.loss_sums import LossOutput
-from podrun.torch import _additions, _extremes, _gradients, _updates
+from podrun.torch import _gradients, _updates
 from podrun.torch._input_copies import copied
 from podrun.torch._model import ModelInfo, statistics_of
+from podrun.torch._probes import FunctionHistory, Probes, ambiguity_of, is_simple, tensors_in
 from podrun.torch._reachable import Reachable, scopes_of
-from podrun.torch._snapshot import MISSING, Change, InPlaceWrite, Refill, Snapshot, is_dense
-from podrun.torch._updates import Update, is_real
+from podrun.torch._snapshot import MISSING, Change, InPlaceWrite, Refill, Snapshot
+from podrun.torch._updates import Update
 from podrun.torch._user_generators import UserGenerators
-
-_FIX = "return what it needs from the function, or gather it, and make the change between steps"
-_SIMPLE = (type(None), bool, int, float, str, torch.Size, torch.device, torch.dtype)
-
-
-@dataclass
-class FunctionHistory:
-    """What is known about one function's side effects."""
-
-    num_steps: int = 0
-    is_checked: bool = False
-    strict_reason: str | None = None
-    """Why the snapshot is compared after every micro-batch."""
-    may_relax: bool = True
-    """A cache is often filled only once, so the first step without a change ends strict mode."""
-    serial_reason: str | None = None
-    written: set[str] = field(default_factory=set)
-    ignored: set[str] = field(default_factory=set)
-    """Scratch space and collected results, on which no later micro-batch depends."""
-    probed: set[tuple[str, str]] = field(default_factory=set)
-    """The pairs of a name and a kind of probe that have been run."""
-    indexed: set[str] = field(default_factory=set)
-    counts: set[str] = field(default_factory=set)
-    """Counts of samples or tokens, whose changes are added up."""
-    sums: set[str] = field(default_factory=set)
-    """The same for a count in a tensor or a float, and for the sums beside it."""
-    extremes: dict[str, int] = field(default_factory=dict)
-    """1 for a running maximum, and -1 for a minimum."""
 
 
 class StepChanges(NamedTuple):
@@ -97,6 +65,10 @@ class StateGuard:
         self._latest: dict[str, Update] = {}
         self._has_changed, self._began_strict = False, bool(history.strict_reason)
         info.on_copy = self._watch_clones
+
+    @property
+    def _probes(self) -> Probes:
+        return Probes(self._history, self._reachable, self._run, self.discarded)
 
     def _external_modules(self, info: ModelInfo) -> set[nn.Module]:
         external = {*self._reachable.modules.values()} - {*info.modules.values()}
@@ -217,7 +189,7 @@ class StateGuard:
             _check_undoable(change)
             change.undo()
         maybe_scratch = [one for one in changes if self._may_be_scratch(one)]
-        read = self._read_later(maybe_scratch, micro_batch)
+        read = self._probes.read_later(maybe_scratch, micro_batch)
         for change in maybe_scratch:
             if change not in read:
                 change.redo()
@@ -228,8 +200,7 @@ class StateGuard:
         for change in state:
             history.probed.add((change.name, "effect"))
         if self._is_training:
-            self._check_combinable(state, micro_batch)
-            self._find_extremes(state, micro_batch)
+            self._probes.classify(state, micro_batch)
             self._updates[micro_batch.index] = {one.name: self._update(one) for one in state}
         if not history.strict_reason:
             effect = "each step combines the micro-batches' changes"
@@ -240,7 +211,7 @@ class StateGuard:
     def _update(self, change: Change) -> Update:
         """Reuses the last update if equal, as for an average of the weights, so it is sent once."""
         update = Update.of(change, self._reachable, change.name in self._history.indexed)
-        is_count = change.name in self._history.counts and _ambiguity(change) == "count"
+        is_count = change.name in self._history.counts and ambiguity_of(change) == "count"
         if is_count or change.name in self._history.sums:
             update = update._replace(is_count=True)
         update = update._replace(extreme=self._history.extremes.get(change.name, 0))
@@ -253,7 +224,7 @@ class StateGuard:
         if change.scope.kind != "other":
             return True
         if isinstance(change, Refill):
-            may_be_read = any(one.ndim for one in _tensors(change.newest()))
+            may_be_read = any(one.ndim for one in tensors_in(change.newest()))
         else:
             is_numeric = isinstance(change.new, Tensor | np.ndarray | np.number | int | float)
             may_be_read = change.old is not MISSING and is_numeric
@@ -268,7 +239,7 @@ class StateGuard:
         history.ignored.add(change.name)
         history.written.discard(change.name)
         newest = change.newest() if isinstance(change, Refill) else []
-        has_graph = any(one.grad_fn for one in _tensors(newest))
+        has_graph = any(one.grad_fn for one in tensors_in(newest))
         # Threads can safely append to one list, but their reads and writes of a value would race.
         may_race = change.scope.is_shared and (has_graph or not is_container)
         if isinstance(change, InPlaceWrite) or may_race:
@@ -299,124 +270,11 @@ class StateGuard:
 
     def _may_be_scratch(self, change: Change) -> bool:
         """Whether the change may be scratch space or a collected result, and not state."""
-        if (change.name, "effect") in self._history.probed and _is_simple(change):
+        if (change.name, "effect") in self._history.probed and is_simple(change):
             return False
         if self._is_training:
-            return change.scope.kind == "other" or not _is_simple(change)
+            return change.scope.kind == "other" or not is_simple(change)
         return change.scope.kind != "model"
-
-    def _read_later(self, changes: list[Change], micro_batch: MicroBatch) -> list[Change]:
-        """Returns the changes that give the next micro-batch another result."""
-
-        def result(kept: list[Change]) -> str:
-            with self.discarded():
-                for change in kept:
-                    change.redo()
-                try:
-                    return _summary(self._run(micro_batch))
-                finally:
-                    for change in kept:
-                        change.undo()
-
-        if not changes or (baseline := result([])) == result(changes):
-            return []
-        # A generator of the program's own gives another result in every call.
-        if result([]) != baseline:
-            return []
-        return [one for one in changes if result([one]) != baseline] or changes
-
-    def _check_combinable(self, state: list[Change], micro_batch: MicroBatch) -> None:
-        for change in state:
-            if not _is_simple(change):
-                raise NotImplementedError(
-                    f"the function changes {change.name}, and its next call reads that, so the "
-                    "result would follow the layout; keep it in a buffer of fixed shape, without "
-                    f"a gradient, or {_FIX}"
-                )
-        self._find_sums(state, micro_batch)
-        state = [one for one in state if one.name not in self._history.sums]
-        ambiguities = {one.name: ambiguity for one in state if (ambiguity := _ambiguity(one))}
-        ambiguities = dict({*ambiguities.items()} - self._history.probed)
-        if not ambiguities:
-            return
-        with self.discarded():
-            try:
-                growing = self._probe(state, ambiguities, micro_batch)
-            finally:
-                for change in state:
-                    change.undo()
-        # A queue's write index grows like a count, but it is read, or a queue changes beside it.
-        are_counts = all(_is_whole_number(one.new) for one in state)
-        if growing and (not are_counts or self._read_later(growing, micro_batch)):
-            raise NotImplementedError(
-                f"the function adds to {growing[0].name} in every call, as to a queue or a place "
-                f"in one, which has no mean over a step's micro-batches; {_FIX}"
-            )
-        self._history.counts.update(one.name for one in growing)
-        self._history.probed.update(ambiguities.items())
-
-    def _find_sums(self, state: list[Change], micro_batch: MicroBatch) -> None:
-        """A count and the sums beside it must keep their ratio, so all are added up or none."""
-        history = self._history
-        unknown = [one for one in state if (one.name, "sum") not in history.probed]
-        counts = [one for one in unknown if _additions.is_count(one, self._reachable.functions)]
-        if are_whole := all(_is_whole_number(one.new) for one in state):
-            # Without sums, `_probe` settles all but those that have grown by 1, like a call's.
-            counts = [one for one in counts if not _ambiguity(one)]
-        if not counts:
-            return
-        history.probed.update((one.name, "sum") for one in counts)
-
-        def only_adds(change: Change) -> bool:
-            def changes_from(start: Any) -> dict[str, Any]:
-                return self._changes_from(micro_batch, {change: start}) or {}
-
-            return _additions.only_adds(change, state, changes_from)
-
-        sums = [*filter(only_adds, counts if are_whole else state)]
-        # A single number that the loss reads may be a place in a queue.
-        single = [one for one in sums if torch.as_tensor(one.new).numel() == 1]
-        if {*counts} <= {*sums} and not self._read_later(single, micro_batch):
-            history.sums.update(one.name for one in sums)
-
-    def _find_extremes(self, state: list[Change], micro_batch: MicroBatch) -> None:
-        history = self._history
-        unknown = [one for one in state if (one.name, "extreme") not in history.probed]
-        history.probed.update((one.name, "extreme") for one in unknown)
-        unknown = [one for one in unknown if one.name not in history.sums | history.counts]
-        probe = functools.partial(self._changes_from, micro_batch)
-        history.extremes |= _extremes.signs_of(unknown, state, probe)
-
-    def _changes_from(
-        self, micro_batch: MicroBatch, starts: Mapping[Change, Any]
-    ) -> dict[str, Any] | None:
-        # It may fail on a value that does not fit the other state, as a table's length.
-        with suppress(Exception), self.discarded() as undone:
-            for change, start in starts.items():
-                replace(change, new=start).redo()
-            self._run(micro_batch)
-            return {one.name: one.new for one in undone.changes()}
-        return None
-
-    def _probe(
-        self, state: list[Change], ambiguities: dict[str, str], micro_batch: MicroBatch
-    ) -> list[Change]:
-        """Returns the changes that recur in a second call, as those of a queue or a count do."""
-        for change in state:
-            change.redo()
-        writes = (one for one in state if isinstance(one, InPlaceWrite))
-        marked = [one for one in writes if ambiguities.get(one.name) == "zeros"]
-        # Arithmetic turns -0.0 into +0.0, and an indexed write leaves it, which tells them apart.
-        for change in marked:
-            change.tensor.data.masked_fill_(change.tensor == 0, -0.0)
-        before = self._snapshot()
-        self._run(micro_batch)
-        for change in marked:
-            if (change.tensor.signbit() & (change.tensor == 0)).any():
-                self._history.indexed.add(change.name)
-        again = {one.name: _ambiguity(one) for one in before.changes()}
-        recurring = {name for name, why in ambiguities.items() if why == again.get(name) != "zeros"}
-        return [one for one in state if one.name in recurring]
 
 
 def _add_known_changes(name: str, module: nn.Module, history: FunctionHistory) -> None:
@@ -444,49 +302,3 @@ def _check_undoable(change: Change) -> None:
 def _length(old: Any) -> int:
     """Takes that of a `Refill`."""
     return old if isinstance(old, int) else len(old)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _is_simple(change: Change) -> bool:
-    """Whether its value can travel to the other instances."""
-    return not isinstance(change, Refill) and all(
-        type(leaf) is Tensor and is_dense(leaf) and not leaf.requires_grad
-        if isinstance(leaf, Tensor)
-        else type(leaf) in _SIMPLE
-        for leaf in tree_leaves(change.new)
-    )
-
-
-def _is_whole_number(value: object) -> bool:
-    if isinstance(value, Tensor):
-        return value.numel() == 1 and not is_real(value)
-    return type(value) is int
-
-
-def _ambiguity(change: Change) -> str | None:
-    """Returns why a probe must decide how to combine the change: "shape", "zeros" or "count"."""
-    old, new = change.old, change.new
-    if old is MISSING or old is None or change.key == "num_batches_tracked":
-        return None
-    if isinstance(old, Tensor) and isinstance(new, Tensor):
-        if old.shape != new.shape:
-            return "shape"
-        if is_real(new):
-            is_partial = isinstance(change, InPlaceWrite) and new.is_floating_point()
-            return "zeros" if is_partial and ((old == 0) & (new == 0)).any() else None
-        is_tick = new.numel() == 1 and abs(int(new) - int(old)) <= 1
-        return None if is_tick or torch.equal(old, new) else "count"
-    if type(old) is type(new) is int:
-        return "count" if abs(new - old) > 1 else None
-    if isinstance(old, list | tuple | dict) and isinstance(new, list | tuple | dict):
-        return "shape" if len(old) != len(new) else None
-    return None
-
-
-def _summary(output: LossOutput) -> str:
-    arrays = [one.float().sum() for one in _tensors(output.outputs) if not one.is_complex()]
-    values = [*output.sums.values(), output.weight, *arrays]
-    return repr([one.item() if hasattr(one, "item") else one for one in values])

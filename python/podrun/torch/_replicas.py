@@ -33,12 +33,12 @@ from podrun.torch._audit import TensorAudit
 from podrun.torch._budget import Budget, check_proportion
 from podrun.torch._chunking import Chunker
 from podrun.torch._evaluation import Evaluation
-from podrun.torch._guard import FunctionHistory
 from podrun.torch._input_copies import InputCopies, copied
 from podrun.torch._model import ModelInfo, statistics_of
 from podrun.torch._model_step import ModelSteps
 from podrun.torch._own_loop import MicroBatches, OwnLoop
 from podrun.torch._pipeline import Pipeline
+from podrun.torch._probes import FunctionHistory
 from podrun.torch._reachable import Reachable
 from podrun.torch._runner import Adapted, Runner, identity
 from podrun.torch._setup import members

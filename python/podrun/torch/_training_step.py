@@ -18,10 +18,11 @@ from podrun._training.loss_sums import LossOutput, Totals
 from podrun.torch import _audit, _devices, _gradients, _mean_check, _micro_steps, _model_sync
 from podrun.torch._budget import Budget
 from podrun.torch._gradient_hooks import GradientHooks
-from podrun.torch._guard import FunctionHistory, StateGuard, StepChanges
+from podrun.torch._guard import StateGuard, StepChanges
 from podrun.torch._input_copies import copied
 from podrun.torch._model import ModelInfo
 from podrun.torch._model_step import ModelStep, ModelSteps
+from podrun.torch._probes import FunctionHistory
 from podrun.torch._reachable import Reachable
 from podrun.torch._runner import Runner, Task, Work, of_user
 from podrun.torch._unmanaged_parameters import UnmanagedParameters, check_for_unreached

@@ -182,6 +182,8 @@ class Run(TrainerCallback):
     def _end_step(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """After a resume, the trainer would count a stream's epochs from 0 again."""
         assert self.steps is not None
+        assert self._script
+        self._script.model.hooks.check()
         if self.steps.loader.steps() is None:
             state, (epoch, step) = self._trainer.state, self.steps.next
             state.epoch = epoch + step / state.max_steps
