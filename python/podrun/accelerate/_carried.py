@@ -85,7 +85,8 @@ class Carried:
         if self.body.obstacle and not self._is_own_layout:
             raise podrun.Error(
                 f"the loop at {self._site} would give another result on this number of instances "
-                f"than on {sizes.num_micro_batches / sizes.accumulation:g}: {self.body.obstacle}"
+                f"than on {sizes.num_micro_batches / sizes.accumulation:g}, the number that makes "
+                f"the global batch: {self.body.obstacle}"
             )
         if self.body.is_counted and -(-sizes.num_micro_batches // instances) < sizes.accumulation:
             messages.note(
