@@ -453,6 +453,8 @@ def carrying():
             if self.previous is not None:
                 loss = loss + (outputs @ self.previous.detach().T).mean()
             self.previous = outputs.repeat(1000, 1)
+            assert self.size, f"{self.latest} is from before"
+            self.latest = loss.item()
             self.logger.log_metrics({"raw": loss.item()})
             return loss
 

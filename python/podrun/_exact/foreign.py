@@ -19,7 +19,7 @@ class Foreign:
         self._names = (unnamed.of_others.names | unnamed.set_in_others) - _BUILT_IN
         self._updates = Updates().with_those(unnamed.of_others, self._names)
         # Only code that asks for an attribute can add to one that is not there yet.
-        self._may_be_anywhere = not self._names.isdisjoint(unnamed.optional)
+        self._may_be_anywhere = not self._updates.names.isdisjoint(unnamed.optional)
 
     def scopes(self, wanted: Collection[str]) -> Iterator[tuple[str, Scope]]:
         """Yields those that may change, and `wanted`, which another instance has changed."""

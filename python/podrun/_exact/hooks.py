@@ -14,6 +14,8 @@ from podrun._exact.script_code import is_of_script
 from podrun._patches.torch import hook_tables
 from podrun._training import messages
 
+_FEEDS = {"append", "extend", "update", "log", "print", "add_scalar", "add_histogram"}
+
 
 class _Hook(NamedTuple):
     name: str
@@ -74,6 +76,9 @@ def _function_of(hook: Any) -> Any:
 def _returns_a_value(function: Any) -> bool:
     """Such a hook changes the training. Any other usually only watches it."""
     code = getattr(function.__call__ if isinstance(function, type) else function, "__code__", None)
-    steps = pairwise(dis.get_instructions(code)) if code else ()
+    # A lambda returns the result of its `append` too.
+    if not code or (code.co_name == "<lambda>" and not _FEEDS.isdisjoint(code.co_names)):
+        return False
+    steps = pairwise(dis.get_instructions(code))
     returned = (before for before, one in steps if one.opname == "RETURN_VALUE")
     return any((one.opname, one.argval) != ("LOAD_CONST", None) for one in returned)

@@ -6,7 +6,7 @@ Two values do not tell `total += x` from `last = x`.
 import dis
 import functools
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from types import CodeType
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -16,7 +16,8 @@ How: TypeAlias = Literal[
     "added", "appended", "written", "extremes", "compared", "measured", "fed", "heaps", "others"
 ]
 """`compared` is `if value > best: best = value`, and `measured` is `if len(buffer) >= 8`.
-`fed` is a call of one of `FEEDS`. `others` is any other change that follows from the old value.
+`fed` is a call of one of `FEEDS`, and `heaps` one of `heapq`. `others` is any other change that
+follows from the old value.
 """
 Statement: TypeAlias = list[dis.Instruction]
 Start: TypeAlias = tuple[int | None, int | None]
@@ -24,7 +25,7 @@ Start: TypeAlias = tuple[int | None, int | None]
 FEEDS = {"add", "add_batch", "add_data", "append", "extend", "partial_fit", "update"}
 """The methods by which libraries' metrics and tables take data."""
 _LOADS = {f"STORE_{place}": f"LOAD_{place}" for place in ("ATTR", "GLOBAL", "DEREF")}
-_ENDS = ("STORE_", "DELETE_", "POP_", "RETURN_", "RESUME", "JUMP_BACKWARD", "NOP")
+_ENDS = ("STORE_", "DELETE_", "POP_", "RETURN_", "RAISE_", "RESUME", "JUMP_BACKWARD", "NOP")
 _OF_HEAPS = {"heappush", "heappop", "heappushpop", "heapreplace"}
 _EXTREMES = {"max", "min", "maximum", "minimum"}
 _ORDERS = {"<", "<=", ">", ">="}
@@ -194,9 +195,7 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
             continue
         elif _is_method(store) and store.argval in _HOW_OF_METHOD:
             found.append((start, _HOW_OF_METHOD[store.argval]))
-    for name in _OF_HEAPS.intersection(
-        str(one.argval) for one in statement if "LOAD" in one.opname
-    ):
+    for name in _OF_HEAPS & {one.argval for one in statement if isinstance(one.argval, str)}:
         found += [(at, "heaps") for at, _ in loads]
         found += [(at, "others") for at, _ in loads if name != "heappush"]
     names = [one.argval for one in statement if one.opname in ("LOAD_ATTR", "LOAD_METHOD")]
@@ -213,9 +212,12 @@ def _targets(statement: Statement) -> Iterator[tuple[Start, Target]]:
 
 def _asks_for(statement: Statement, store: dis.Instruction) -> bool:
     """As `layer.calls = getattr(layer, "calls", 0) + 1` does."""
-    loads = {(one.opname, one.argval) for one in statement if isinstance(one.argval, str)}
+    if not any(one.argval == "getattr" for one in statement):
+        return False
+    pairs = pairwise(one for one in statement if one.opname != "EXTENDED_ARG")
+    asked = [(holder.argval, name.argval) for holder, name in pairs if name.opname == "LOAD_CONST"]
     has_sign = any(one.opname == "BINARY_OP" for one in statement)
-    return has_sign and {("LOAD_GLOBAL", "getattr"), ("LOAD_CONST", store.argval)} <= loads
+    return has_sign and (_holder(statement, store), store.argval) in asked
 
 
 def _names_sums(statement: Statement) -> bool:
