@@ -269,6 +269,28 @@ def test_sums_and_their_count_add_up_also_if_the_loss_reads_them(dtype):
     torch.testing.assert_close(model.total, ROWS.sum(0))
 
 
+def test_tables_of_integers_and_flags_keep_all_writes_and_a_sum_needs_no_count():
+    model = nn.Linear(3, 1)
+    model.register_buffer("codes", torch.full((24,), -1))
+    model.is_seen, model.total = torch.zeros(24, dtype=torch.bool), np.float64(0)
+    model.is_last = torch.zeros(24, dtype=torch.bool)
+
+    def loss(model, batch):
+        rows, indices = batch
+        model.is_last.copy_(torch.isin(torch.arange(24), indices))
+        model.codes[indices], model.is_seen[indices] = rows.argmax(1), True
+        model.total += rows.numpy().sum()
+        return model(rows).sum(), len(rows)
+
+    replicas = Replicas(model)
+    for batch in batches(torch.utils.data.TensorDataset(ROWS, torch.arange(24))):
+        replicas.backward(loss, batch)
+    assert model.codes.equal(ROWS.argmax(1))
+    assert model.is_seen.all()
+    assert model.is_last.nonzero().flatten().tolist() == [22, 23]
+    assert model.total == pytest.approx(ROWS.sum().item(), abs=1e-5)
+
+
 def test_a_count_that_weighs_a_running_mean_is_averaged_with_it():
     model = nn.Linear(3, 1)
     model.count, model.mean = 0.0, torch.zeros(3)

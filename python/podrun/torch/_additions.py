@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +15,13 @@ from podrun.torch._snapshot import Change, same_bits
 
 LARGE = 1024
 _MAX_ROUNDING = 0.01
+_CONSTANTS, _BY_INDEX = ("LOAD_CONST", "LOAD_SMALL_INT"), ("index_add_", "scatter_add_")
 _PASSED_OVER = ("SWAP", "EXTENDED_ARG")
 
 
 def as_numbers(value: object) -> Tensor | None:
-    if type(value) in (int, float):
-        return torch.tensor(value, dtype=torch.int64 if type(value) is int else torch.float64)
+    if type(value) in (int, float) or isinstance(value, np.integer | np.floating):
+        return torch.from_numpy(np.array(value))
     is_number = isinstance(value, Tensor) and value.dtype != torch.bool and not value.is_complex()
     return value if isinstance(value, Tensor) and is_number else None
 
@@ -44,30 +46,35 @@ def _counted_by_data(code: CodeType) -> set[str]:
         for before, one, after in zip(steps, steps[1:], steps[2:], strict=False):
             if one.opname == "BINARY_OP" and one.argrepr in ("+", "+=") and "STORE" in after.opname:
                 name, term = after.argval, before
-            elif one.argval == "add_":
+            elif one.argval in ("add_", *_BY_INDEX):
                 name, term = before.argval, after
             else:
                 continue
-            is_constant = term.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+            is_constant = term.opname in _CONSTANTS and one.argval not in _BY_INDEX
             if not is_constant or any(one.offset in loop for loop in loops):
                 found.add(name)
     return found
 
 
 def follows_data(change: Change, functions: Iterable[FunctionType]) -> bool:
-    """Whether a growth by 1 counts a sample, and not the call. Values cannot tell that."""
-    is_by_class = isinstance(change.new, Tensor) and change.new.numel() > 1
-    return is_by_class or any(change.key in _counted_by_data(one.__code__) for one in functions)
+    """Whether the code adds something of the samples to it. Values cannot tell that."""
+    return any(change.key in _counted_by_data(one.__code__) for one in functions)
+
+
+def whole_growth(change: Change) -> float:
+    """Returns 0 for a fraction. The script may have scaled a count between the steps."""
+    if (found := _term(change.old, change.new)) is None:
+        return 0
+    term, rounding = found
+    is_whole = (term - (whole := term.round())).abs() <= rounding.clamp(max=_MAX_ROUNDING)
+    return whole.sum().item() if (is_whole & (whole >= 0)).all() else 0
 
 
 def is_count(change: Change, functions: Iterable[FunctionType]) -> bool:
-    """The script may have scaled it between the steps, so only its growth is whole."""
-    if (found := _term(change.old, change.new)) is None:
-        return False
-    term, rounding = found
-    is_whole = (term - (whole := term.round())).abs() <= rounding.clamp(max=_MAX_ROUNDING)
-    total = whole.sum().item() if (is_whole & (whole >= 0)).all() else 0
-    return total > 1 or (total == 1 and follows_data(change, functions))
+    """Whether it may count samples, and not calls."""
+    if (growth := whole_growth(change)) != 1:
+        return growth > 1
+    return torch.as_tensor(change.new).numel() > 1 or follows_data(change, functions)
 
 
 def only_adds(

@@ -249,7 +249,7 @@ class StateGuard:
         if is_result and not change.scope.is_shared:
             # A model's own containers also hold caches, and terms of the loss.
             are_numbers = {*map(type, newest or [change.new])} <= {int, float}
-            is_list = is_container and type(change.new) is list
+            is_list = is_container and type(change.new) in (list, set)
             has_grown = is_list and len(change.new) > _length(change.old)
             is_result = (
                 change.scope.kind == "other" and (are_numbers or has_grown) and not has_graph

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,6 +64,9 @@ class Probes:
         """Notes in the history how to combine those changes, or refuses one."""
         self._check_combinable(state, micro_batch)
         self._find_extremes(state, micro_batch)
+        for change in state:
+            if isinstance(change, InPlaceWrite) and not is_real(change.new):
+                self._find_table(change, micro_batch)
 
     def read_later(self, changes: list[Change], micro_batch: MicroBatch) -> list[Change]:
         """Returns the changes that give the next micro-batch another result."""
@@ -122,9 +126,10 @@ class Probes:
         if are_whole := all(_is_whole_number(one.new) for one in state):
             # Without sums, `_probe` settles all but those that have grown by 1, like a call's.
             counts = [one for one in counts if not ambiguity_of(one)]
-        if not counts:
+        alone = [] if counts else self._sums_without_count(unknown, state)
+        if not (counts or alone):
             return
-        history.probed.update((one.name, "sum") for one in counts)
+        history.probed.update((one.name, "sum") for one in counts + alone)
 
         def only_adds(change: Change) -> bool:
             def changes_from(start: Any) -> dict[str, Any]:
@@ -132,13 +137,21 @@ class Probes:
 
             return _additions.only_adds(change, state, changes_from)
 
-        sums = [*filter(only_adds, counts if are_whole else state)]
+        sums = [*filter(only_adds, alone or (counts if are_whole else state))]
         # A whole number that the loss reads, and that divides no sum, may be a place in a queue.
         with_sums = {one.scope.prefix for one in sums if is_real(one.new)}
         single = [one for one in sums if _is_whole_number(one.new)]
         single = [one for one in single if one in counts and one.scope.prefix not in with_sums]
         if {*counts} <= {*sums} and not self.read_later(single, micro_batch):
             history.sums.update(one.name for one in sums)
+
+    def _sums_without_count(self, changes: list[Change], state: list[Change]) -> list[Change]:
+        """A count of calls goes up once in a step, so a sum beside one must get the mean."""
+        functions = self._reachable.functions
+        grown = (one for one in state if _additions.whole_growth(one) == 1)
+        if not all(_additions.is_count(one, functions) for one in grown):
+            return []
+        return [it for it in changes if is_real(it.new) and _additions.follows_data(it, functions)]
 
     def _find_extremes(self, state: list[Change], micro_batch: MicroBatch) -> None:
         history = self._history
@@ -147,6 +160,24 @@ class Probes:
         unknown = [one for one in unknown if one.name not in history.sums | history.counts]
         probe = functools.partial(self._changes_from, micro_batch)
         history.extremes |= _extremes.signs_of(unknown, state, probe)
+
+    def _find_table(self, change: InPlaceWrite, micro_batch: MicroBatch) -> None:
+        """Tells a write to some integers or flags from a copy that leaves others as they were."""
+        history, old, new = self._history, change.old, change.new
+        is_known = (change.name, "table") in history.probed
+        if (
+            is_known
+            or (old.shape, old.dtype) != (new.shape, new.dtype)
+            or not (is_same := old == new).any()
+        ):
+            return
+        history.probed.add((change.name, "table"))
+        # Only values that it has held are sure to be valid, as for an index.
+        first, second = old[~is_same][0], new[~is_same][0]
+        start = torch.where(is_same, torch.where(old == first, second, first), old)
+        found = self._changes_from(micro_batch, {change: start}) or {}
+        if not found.get(change.name, start).equal(new):
+            history.indexed.add(change.name)
 
     def _changes_from(
         self, micro_batch: MicroBatch, starts: Mapping[Change, Any]
@@ -189,7 +220,7 @@ def is_simple(change: Change) -> bool:
     return not isinstance(change, Refill) and all(
         type(leaf) is Tensor and is_dense(leaf) and not leaf.requires_grad
         if isinstance(leaf, Tensor)
-        else type(leaf) in _SIMPLE
+        else type(leaf) in _SIMPLE or isinstance(leaf, np.number)
         for leaf in tree_leaves(change.new)
     )
 

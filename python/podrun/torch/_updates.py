@@ -1,7 +1,7 @@
 """Combines the micro-batches' changes to one piece of state, in the order of their numbers.
 
 A count of samples gets the sum of its changes, a running maximum the largest value, and other real
-numbers their mean. Of anything else, the last micro-batch's value stays.
+numbers their mean. Of anything else, or each element of it, the last value stays.
 """
 
 import functools
@@ -44,7 +44,7 @@ class Update(NamedTuple):
         if not isinstance(change, InPlaceWrite):
             owner = reachable.modules.get(prefix[:-1])
             return cls(prefix, key, value, is_buffer=owner is not None and key in owner._buffers)
-        if is_real(value) and value.shape == change.old.shape:
+        if (is_indexed or is_real(value)) and value.shape == change.old.shape:
             indices = (value != change.old.cpu()).flatten().nonzero().flatten()
             if len(indices) < value.numel():
                 return cls(prefix, key, value.flatten()[indices], indices, True, is_indexed)
@@ -111,6 +111,8 @@ def _combined(old: Any, updates: list[Update]) -> Any:
         start = old.cpu() if isinstance(old, Tensor) else old
         wholes = [_whole(start, update) for update in updates]
         return extreme(wholes, sign) if sign else start + sum(one - start for one in wholes)
+    if updates[-1].is_indexed and not is_real(values[-1]):
+        return functools.reduce(_whole, updates, old.cpu())
     if not all(map(is_real, values)) or len({*map(type, values)}) > 1:
         return values[-1]
     if isinstance(values[0], float):
