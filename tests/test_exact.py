@@ -58,6 +58,7 @@ REFUSALS = {
         "first_loss": "keeps data in `first` for a later micro-batch",
         "first_batch": "sets `centre` from each instance's first micro-batch",
         "count_in_a_layer": "changes `num_rows` in every turn",
+        "skipped_evaluation": "`skip_first_batches` in an evaluation",
         "call": "changes `num_steps` in every turn",
         "without_source": "cannot read its source",
         "lowest": "sets `lowest` for some micro-batches only",

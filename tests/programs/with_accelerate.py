@@ -453,6 +453,13 @@ def refused_count_in_a_layer():
     trained_with(layer)
 
 
+def refused_skipped_evaluation():
+    accelerator, model, _, loader = prepared()
+    model.eval()
+    for _, labels in accelerator.skip_first_batches(loader, 2):
+        accelerator.gather_for_metrics(labels)
+
+
 def refused_deletion():
     (accelerator, model, optimizer, loader), unseen = prepared(), dict.fromkeys(range(3))
     for points, labels in loader:

@@ -105,6 +105,11 @@ class PreparedLoader(loaders.StandIn):
         is_for_training = self._script.is_for_training(self._data) or (
             torch.is_grad_enabled() and _training_code.starts_training(cpython.loop_frame())
         )
+        if self._first_step and not is_for_training:
+            raise podrun.Error(
+                "`skip_first_batches` in an evaluation would skip a number of samples that follows "
+                "the layout; prepare a loader over a torch.utils.data.Subset of the remaining ones"
+            )
         return self._train() if is_for_training else self._evaluate()
 
     def _reachable(self, loop: FrameType) -> Reachable:
