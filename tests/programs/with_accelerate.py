@@ -454,8 +454,8 @@ def refused_count_in_a_layer():
 
 
 def refused_skipped_evaluation():
-    accelerator, model, _, loader = prepared()
-    model.eval()
+    accelerator = new()
+    _, loader = accelerator.prepare(net().eval(), DataLoader(Points(), 4))
     for _, labels in accelerator.skip_first_batches(loader, 2):
         accelerator.gather_for_metrics(labels)
 

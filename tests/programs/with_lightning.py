@@ -525,6 +525,27 @@ def from_the_first_batch():
     return digest(module)
 
 
+def with_a_lazy_mask():
+    """It is built in an epoch's short last step, for which the third instance has no work."""
+
+    class Masked(torch.nn.Linear):
+        mask = None
+
+        def forward(self, points):
+            if self.mask is None:
+                self.mask = self.weight.detach().sigmoid()
+            return torch.nn.functional.linear(points, self.weight * self.mask)
+
+    class Masking(Classifier):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 2:
+                self.net.mask = None
+
+    pl.seed_everything(0)
+    (module := Masking()).net = Masked(128, 3, bias=False)
+    return outcome(trainer_for("lazy_mask"), module, *loaders())
+
+
 class Mean:
     def __init__(self):
         self.total = self.count = 0

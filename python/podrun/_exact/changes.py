@@ -35,6 +35,7 @@ Kind: TypeAlias = Literal[
     "call",
     "make",
     "first",
+    "lazy",
     "delete",
     "draw",
 ]

@@ -20,6 +20,7 @@ from podrun._exact import meters, watch
 from podrun._exact.changes import Change, apply
 from podrun._exact.foreign import Foreign
 from podrun._exact.held import fields_of, held_objects, is_own
+from podrun._exact.lazy_values import LazyValues
 from podrun._exact.rules import VARIABLES, Scope
 from podrun._exact.script_code import (
     Updates,
@@ -46,6 +47,7 @@ _OF_OPTIMIZERS = ("param_groups", "step")
 class Collected:
     def __init__(self, owners: Mapping[str, object], device: torch.device) -> None:
         self._device, self._owners = device, owners
+        self._lazy = LazyValues()
         self.has_joined = False
         """Whether micro-batches have added to anything."""
         self.data: dict[str, object] = {}
@@ -173,15 +175,19 @@ class Collected:
         for path, kind, value in (change for one in watches for change in one.changes()):
             is_made = kind == "make"
             recorded = (recorder.with_recordings(value[0]), *value[1:]) if is_made else value
-            own.append(Change(path, kind, recorded))
+            own.append(self._lazy.held_back(Change(path, kind, recorded)))
         own += [Change((name,), "update", calls) for name, calls in recorder.of_known().items()]
         changes += [one._replace(value=packed(one.value)) for one in own]
 
     def apply(self, by_micro_batch: list[list[Change]]) -> list[Appended]:
-        scopes, found = self._parts(changed={it.path[0] for one in by_micro_batch for it in one})
+        every = [it for one in by_micro_batch for it in one]
+        missing = self._lazy.missing(every)
+        scopes, found = self._parts(changed={one.path[0] for one in every})
         first: set[tuple[Any, ...]] = set()
         drawn, appended = [], [Appended() for _ in by_micro_batch]
-        numbered = ((at, one) for at, changes in enumerate(by_micro_batch) for one in changes)
+        numbered = [(0, one) for one in missing]
+        for at, changes in enumerate(by_micro_batch):
+            numbered += [(at, one) for one in changes if one.kind != "lazy"]
         for number, ((owner, *keys), kind, value) in numbered:
             value = unpacked(value, self._device)
             self.has_joined |= kind not in ("draw", "set")

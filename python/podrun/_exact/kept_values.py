@@ -26,8 +26,10 @@ _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 class Kept:
     carried: set[Name] = field(default_factory=set)
     cached: set[Name] = field(default_factory=set)
+    lazy: set[Name] = field(default_factory=set)
+    """Those of the second that it assigns while they are missing."""
     once: set[Name] = field(default_factory=set)
-    """Those of the second that it assigns while missing, such as the first batch's mean."""
+    """The same, if any follows from the batch, such as the first one's mean."""
     renewed: set[Name] = field(default_factory=set)
     """Those of the second that it assigns when they are not missing."""
     extremes: set[Name] = field(default_factory=set)
@@ -78,7 +80,8 @@ class _Reader:
     def finished(self) -> Kept:
         kept = self._kept
         kept.carried |= {name for at, name in self._unguarded.items() if at in self._read_first}
-        kept.once = kept.cached - {*self._unguarded.values()} if self._is_once_from_data else set()
+        kept.lazy = kept.cached - {*self._unguarded.values()}
+        kept.once = kept.lazy if self._is_once_from_data else set()
         # Each instance would draw another one, so it is shared, with its key.
         kept.carried |= kept.cached if self._has_random_cache else set()
         return kept

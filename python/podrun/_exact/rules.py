@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 import podrun
-from podrun._exact.changes import Kind, is_made
+from podrun._exact.changes import Kind, is_made, is_plain
 from podrun._exact.made import Growth
 from podrun._exact.script_code import Updates
 from podrun._patches.torch import tree_leaves
@@ -53,6 +53,9 @@ class Rules:
         """Whether the next micro-batch reads it. A cache must match its key, if that is shared."""
         name, updates = self.name(key), self.updates
         return name in updates.carried or (self.shares_assignments and name in updates.cached)
+
+    def is_lazy(self, key: Any, new: object) -> bool:
+        return self.is_top and key in self.updates.lazy and is_plain(new, is_first=True)
 
     def is_window(self, key: Any, items: list[Any]) -> bool:
         """Whether it is a list that the code also shortens, and not the order of a cache's keys."""

@@ -65,8 +65,10 @@ class Updates:
     carried: set[str] = field(default_factory=set)
     """Those that it assigns for its next call to read."""
     cached: set[str] = field(default_factory=set)
+    lazy: set[str] = field(default_factory=set)
+    """Those that it assigns only while they are missing."""
     once: set[str] = field(default_factory=set)
-    """Those that it assigns from a batch, and only while they are missing."""
+    """Those of them that follow from a batch."""
     renewed: set[str] = field(default_factory=set)
     inside: set[str] = field(default_factory=set)
     """The attributes of the objects in them that it adds to, as in `self.totals.loss += x`."""
@@ -109,7 +111,8 @@ class Updates:
         self.others.update(filter(None, map(key, kept.from_old)))
         self.cached.update(filter(None, map(key, kept.cached)))
         self.renewed.update(filter(None, map(key, kept.renewed)))
-        self.once = {*self.once, *filter(None, map(key, kept.once))} - self.carried - self.renewed
+        self.lazy = {*self.lazy, *filter(None, map(key, kept.lazy))} - self.carried - self.renewed
+        self.once = {*self.once, *filter(None, map(key, kept.once))} & self.lazy
         self.extremes.update(filter(None, map(key, kept.extremes)))
 
 

@@ -156,7 +156,7 @@ class Watch:
             is_item = rules.is_table and is_plain(new, is_first=False)
             is_result = rules.shares_assignments or is_added or is_list or is_item
         if not is_result:
-            return None
+            return ("lazy", new) if rules.is_lazy(key, new) else None
         if not rules.is_top and rules.shares_assignments:
             rules.check_independent(key)
         del self._entries[key]
@@ -195,7 +195,7 @@ class Watch:
         is_shared = rules.shares_assignments or rules.is_table or rules.is_result(key, new)
         is_result = is_shared and (is_plain(new, is_first) or rules.is_rebuilt(key, new))
         if not (is_result or (rules.is_kept(key) and (new is None or is_data(new)))):
-            return None
+            return ("lazy", new) if rules.is_lazy(key, new) else None
         self._entries[key] = old
         return "set", new
 
