@@ -526,7 +526,10 @@ def from_the_first_batch():
 
 
 def with_a_lazy_mask():
-    """It is built in an epoch's short last step, for which the third instance has no work."""
+    """It is built in an epoch's short last step, for which the third instance has no work.
+
+    A hook also reads what the layer has kept of its last inputs.
+    """
 
     class Masked(torch.nn.Linear):
         mask = None
@@ -534,12 +537,14 @@ def with_a_lazy_mask():
         def forward(self, points):
             if self.mask is None:
                 self.mask = self.weight.detach().sigmoid()
+            self.inputs = points.repeat(20, 1)
             return torch.nn.functional.linear(points, self.weight * self.mask)
 
     class Masking(Classifier):
         def on_train_batch_end(self, *_):
             if self.global_step == 2:
                 self.net.mask = None
+                self.net.weight.data[0] = self.net.inputs[0] / 100
 
     pl.seed_everything(0)
     (module := Masking()).net = Masked(128, 3, bias=False)

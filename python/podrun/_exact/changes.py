@@ -112,9 +112,9 @@ def is_data(value: object) -> bool:
     return bool(leaves) and all(isinstance(it, Number | str | Tensor | np.ndarray) for it in leaves)
 
 
-def is_plain(value: object, is_first: bool) -> bool:
+def is_plain(value: object, is_first: bool, max_numel: int = _MAX_NUMEL) -> bool:
     """A tensor with a graph is scratch space at any size."""
     arrays = [one for one in tree_leaves(value) if isinstance(one, Tensor | np.ndarray)]
-    is_small = is_first or sum(math.prod(one.shape) for one in arrays) <= _MAX_NUMEL
+    is_small = is_first or sum(math.prod(one.shape) for one in arrays) <= max_numel
     has_graph = any(getattr(one, "requires_grad", False) for one in arrays)
     return is_small and not has_graph and is_data(value)

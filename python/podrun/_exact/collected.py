@@ -27,6 +27,7 @@ from podrun._exact.script_code import (
     class_of,
     is_of_script,
     looked_at,
+    read_between_steps,
     updates_of,
     written_by,
 )
@@ -74,6 +75,7 @@ class Collected:
         self.foreign.objects |= foreign
         classes = filter(meters.may_be_meter, self._variables.classes)
         self._meter_classes = [one for one in classes if not issubclass(one, torch.nn.Module)]
+        self._read_by_hooks = read_between_steps(self._variables.classes)
         self.called = frozenset(self._variables.called)
 
     def is_read_back(self, hooks: Iterable[str]) -> bool:
@@ -143,7 +145,7 @@ class Collected:
 
     def _scope(self, entries: Any, updates: Updates, shares_assignments: bool = True) -> Scope:
         updates = self._variables.unnamed.completed(updates, entries)
-        return Scope(entries, updates, shares_assignments)
+        return Scope(entries, updates, shares_assignments, read_by_hooks=self._read_by_hooks)
 
     @contextmanager
     def isolated(self, changes: list[Change], seed: int, mode: Mode) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, deque
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from podrun._patches.torch import tree_leaves
 MAX_LEN = 64
 # A table is copied for each micro-batch.
 _MAX_TABLE = 1 << 22
+# A larger array, such as a batch of images for a log, would slow each step down.
+_MAX_AWAITED = 1 << 20
 CONTAINERS = dict, list, tuple, set, deque
 VARIABLES = "variables"
 
@@ -29,6 +32,7 @@ class Scope(NamedTuple):
     """Below the owners, an assignment is usually part of a cache, which each instance fills."""
     keeps_results: bool = False
     """Whether it is an object below them whose attributes are shared, but for those of a cache."""
+    read_by_hooks: Set[str] = frozenset()
 
 
 class Rules:
@@ -36,7 +40,8 @@ class Rules:
 
     def __init__(self, path: tuple[Any, ...], scope: Scope, is_in_order: bool) -> None:
         self._path, self.is_in_order, self.is_top = path, is_in_order, len(path) == 1
-        self._entries, self.updates, self.shares_assignments, self._keeps_results = scope
+        self._entries, self.updates, self.shares_assignments, self._keeps_results = scope[:4]
+        self._read_by_hooks = scope.read_by_hooks
         self.is_table = not self.is_top and path[1] in scope.updates.tables
 
     def name(self, key: Any) -> Any:
@@ -53,6 +58,11 @@ class Rules:
         """Whether the next micro-batch reads it. A cache must match its key, if that is shared."""
         name, updates = self.name(key), self.updates
         return name in updates.carried or (self.shares_assignments and name in updates.cached)
+
+    def is_awaited(self, key: Any, new: object) -> bool:
+        """Whether a hook may change the model by it, as by the last inputs of a codebook."""
+        is_read = self.is_top and key in self._read_by_hooks and key not in self.updates.cached
+        return is_read and is_plain(new, is_first=False, max_numel=_MAX_AWAITED)
 
     def is_lazy(self, key: Any, new: object) -> bool:
         return self.is_top and key in self.updates.lazy and is_plain(new, is_first=True)

@@ -171,9 +171,19 @@ def depends_on_its_calls(method: Any) -> bool:
 
 def looked_at(classes: Iterable[type], first: Iterable[str]) -> set[str]:
     """Returns the names that the methods `first`, and all that they name, both change and read."""
+    changed, read = _uses(classes, set(first).__contains__)
+    return changed & read
+
+
+def read_between_steps(classes: Iterable[type]) -> set[str]:
+    """Returns the names that the frameworks' hooks read, and all that those name."""
+    return _uses(classes, lambda name: name.startswith("on_"))[1]
+
+
+def _uses(classes: Iterable[type], is_first: Callable[[str], bool]) -> tuple[set[str], set[str]]:
     own = [base for kind in {*classes} for base in kind.__mro__ if is_of_script(base)]
     functions = [*map(inspect.unwrap, methods(own))]
-    waiting = [one for one in functions if one.__name__ in first]
+    waiting = [one for one in functions if is_first(one.__name__)]
     changed, read, seen = set[str](), set[str](), set[FunctionType]()
     while waiting:
         if (function := waiting.pop()) not in seen:
@@ -184,7 +194,7 @@ def looked_at(classes: Iterable[type], first: Iterable[str]) -> set[str]:
             waiting += [one for one in functions if one.__name__ in names]
             named = map(function.__globals__.get, names_in(function.__code__))
             waiting += [one for one in named if type(one) is FunctionType and is_of_script(one)]
-    return changed & read
+    return changed, read
 
 
 def methods(classes: list[type]) -> Iterator[FunctionType]:

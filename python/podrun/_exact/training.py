@@ -54,6 +54,9 @@ def check_outlasts_pod(folder: str | os.PathLike[str] | None) -> None:
 class Training(_recovery.Saver):
     """One run of a framework's training loop. While it is open, signals ask for a save."""
 
+    # A script's endless generator may close only after Python has cleared this module.
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, save_before_step: Callable[[], None]) -> None:
         """After a death in a step, that call goes back to `between_steps`."""
         self._job, self._number = _native.members(), next(_numbers)
@@ -80,7 +83,7 @@ class Training(_recovery.Saver):
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
-        if not self._depth:
+        if not (self._depth or self._is_finalizing()):
             _native.set_can_stop(self._job, False)
             self._signals.restore()
             if sys.exception() is None:

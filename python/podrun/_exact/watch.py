@@ -152,6 +152,7 @@ class Watch:
             is_shared = rules.shares_assignments or rules.is_result(key, new)
             is_result = is_shared and is_plain(new, is_first=True)
             is_result = is_result or (rules.is_kept(key) and is_data(new))
+            is_result = is_result or rules.is_awaited(key, new)
         else:
             is_item = rules.is_table and is_plain(new, is_first=False)
             is_result = rules.shares_assignments or is_added or is_list or is_item
@@ -194,6 +195,7 @@ class Watch:
         is_first = old is None or rules.name(key) in rules.updates.others
         is_shared = rules.shares_assignments or rules.is_table or rules.is_result(key, new)
         is_result = is_shared and (is_plain(new, is_first) or rules.is_rebuilt(key, new))
+        is_result = is_result or rules.is_awaited(key, new)
         if not (is_result or (rules.is_kept(key) and (new is None or is_data(new)))):
             return ("lazy", new) if rules.is_lazy(key, new) else None
         self._entries[key] = old
