@@ -22,7 +22,7 @@ ALONE = {
     "trainer": "counting_collator with_drop_last",
     "lightning": "from_an_epochs_last_step from_a_validation with_own_sampler averaged "
     "in_log_folders with_new_loaders from_every_checkpoint swapped",
-    "accelerate": "skipped_epoch resumed_by_hand names_of_checkpoints with_own_sampler",
+    "accelerate": "skipped_epoch resumed_by_hand names_of_checkpoints with_own_sampler numbered_on",
 }
 REFUSALS = {
     "trainer": {

@@ -291,19 +291,6 @@ def test_tables_of_integers_and_flags_keep_all_writes_and_a_sum_needs_no_count()
     assert model.total == pytest.approx(ROWS.sum().item(), abs=1e-5)
 
 
-def test_a_count_that_weighs_a_running_mean_is_averaged_with_it():
-    model = nn.Linear(3, 1)
-    model.count, model.mean = 0.0, torch.zeros(3)
-
-    def loss(model, rows):
-        model.count += len(rows)
-        model.mean += (rows - model.mean).sum(0) / model.count
-        return model(rows).sum(), len(rows)
-
-    train(model, loss)
-    torch.testing.assert_close(model.mean, ROWS.mean(0))
-
-
 def test_a_moving_average_in_a_numpy_array_is_that_of_the_whole_batch():
     def run(train):
         torch.manual_seed(0)

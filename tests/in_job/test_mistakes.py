@@ -160,6 +160,12 @@ def with_a_hidden_state(model, rows):
     return model.hidden.sum(), len(rows)
 
 
+def with_a_running_mean(model, rows):
+    model.count += len(rows)
+    model.mean = model.mean + (rows - model.mean).sum(0) / model.count
+    return model(rows).sum(), len(rows)
+
+
 def with_a_list(model, rows):
     model.bank.append(rows)
     return model(torch.cat(model.bank)).sum(), len(rows)
@@ -171,6 +177,7 @@ def with_a_list(model, rows):
         (with_a_queue, "adds to model.place in every call"),
         (with_a_place_that_is_read, "adds to model.place in every call"),
         (with_a_growing_bank, "adds to model.queue in every call"),
+        (with_a_running_mean, "adds to model.count in every call.*keep plain sums"),
         (with_a_hidden_state, "changes model.hidden, and its next call reads that"),
         (with_a_list, r"changes model.bank\[...\], and its next call reads that"),
     ],
@@ -178,6 +185,7 @@ def with_a_list(model, rows):
 def test_state_that_has_no_mean_is_refused(function, message):
     model = nn.Linear(3, 1)
     model.queue, model.place, model.hidden, model.bank = torch.ones(24, 3), 0, torch.ones(()), []
+    model.count, model.mean = 0.0, torch.zeros(3)
     with pytest.raises(NotImplementedError, match=message):
         train(model, function)
 

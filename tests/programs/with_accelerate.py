@@ -460,6 +460,18 @@ def refused_skipped_evaluation():
         accelerator.gather_for_metrics(labels)
 
 
+def numbered_on():
+    def saved(is_resumed):
+        settings = {"project_dir": "numbered", "automatic_checkpoint_naming": True}
+        accelerator = new(project_config=accelerate.utils.ProjectConfiguration(**settings))
+        accelerator.prepare(net())
+        if is_resumed:
+            accelerator.load_state()
+        return os.path.basename(accelerator.save_state())
+
+    assert [saved(False), saved(True)] == ["checkpoint_0", "checkpoint_1"]
+
+
 def refused_deletion():
     (accelerator, model, optimizer, loader), unseen = prepared(), dict.fromkeys(range(3))
     for points, labels in loader:

@@ -68,6 +68,11 @@ class Checkpoints:
         hook, script = self._accelerator.register_load_state_pre_hook(note_folder), self._script
         with hook, patches.one_process(is_first=True):
             original(*given, **options)
+        if (settings := self._accelerator.project_configuration).automatic_checkpoint_naming:
+            # Accelerate would start at 0 again, and take the highest number for the newest.
+            folders = Path(settings.project_dir, "checkpoints").glob("checkpoint_*")
+            numbers = (it for one in folders for it in re.findall(r"_(\d+)$", one.name))
+            settings.iteration = max([settings.iteration, *(int(one) + 1 for one in numbers)])
         if not (self._last and (file := Path(self._last, _FILE)).exists()):
             return
         state = json.loads(file.read_bytes())

@@ -111,10 +111,7 @@ class Probes:
         # A queue's write index grows like a count, but it is read, or a queue changes beside it.
         are_counts = all(_is_whole_number(one.new) for one in state)
         if growing and (not are_counts or self.read_later(growing, micro_batch)):
-            raise NotImplementedError(
-                f"the function adds to {growing[0].name} in every call, as to a queue or a place "
-                f"in one, which has no mean over a step's micro-batches; {_FIX}"
-            )
+            raise _refusal_of_growth(growing[0])
         self._history.counts.update(one.name for one in growing)
         self._history.probed.update(ambiguities.items())
 
@@ -131,13 +128,16 @@ class Probes:
             return
         history.probed.update((one.name, "sum") for one in counts + alone)
 
-        def only_adds(change: Change) -> bool:
+        def only_adds(change: Change, beside: list[Change] = state) -> bool:
             def changes_from(start: Any) -> dict[str, Any]:
                 return self._changes_from(micro_batch, {change: start}) or {}
 
-            return _additions.only_adds(change, state, changes_from)
+            return _additions.only_adds(change, beside, changes_from)
 
         sums = [*filter(only_adds, alone or (counts if are_whole else state))]
+        for count in (one for one in counts if is_real(one.new) and one not in sums):
+            if torch.as_tensor(count.new).numel() == 1 and only_adds(count, []):
+                raise _refusal_of_growth(count)
         # A whole number that the loss reads, and that divides no sum, may be a place in a queue.
         with_sums = {one.scope.prefix for one in sums if is_real(one.new)}
         single = [one for one in sums if _is_whole_number(one.new)]
@@ -209,6 +209,14 @@ class Probes:
             again = {one.name: ambiguity_of(one) for one in before.changes()}
         recurring = {name for name, why in ambiguities.items() if why == again.get(name) != "zeros"}
         return [one for one in state if one.name in recurring]
+
+
+def _refusal_of_growth(change: Change) -> NotImplementedError:
+    return NotImplementedError(
+        f"the function adds to {change.name} in every call and computes from it, as for a queue "
+        "or a running mean, which a step's micro-batches cannot share; keep plain sums beside a "
+        f"count, and divide them where they are read, or {_FIX}"
+    )
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
