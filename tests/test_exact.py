@@ -13,7 +13,7 @@ SCENARIOS = {
     "stopped_by_one prompt_encoder own_mean counted_predictions",
     "lightning": "classifier collecting tables with_variables early_stopping plateau_resumes "
     "stream under_other_names flushed in_pandas searched carrying in_any_container "
-    "by_indirect_sums from_the_first_batch with_a_lazy_mask",
+    "by_indirect_sums from_the_first_batch with_a_lazy_mask highest_by_class",
     "accelerate": "with_accumulate plain mean_of_batches own_sums carried_values "
     "sums_beside_a_gather short_last_step stream padded triggered values_of_steps "
     "whole_containers gathered_into_meters cached_by_shape",

@@ -525,6 +525,26 @@ def from_the_first_batch():
     return digest(module)
 
 
+def highest_by_class():
+    class Highest:
+        def __init__(self):
+            self.best = {}
+
+        def see(self, points, labels):
+            for value, label in zip(points[:, 0].tolist(), labels.tolist(), strict=True):
+                self.best[label] = max(self.best.get(label, -9999), int(1000 * value))
+
+    class Evaluated(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.highest.see(*batch)
+            self.outputs.append(batch[1])
+
+    (module := Evaluated(is_random=False)).highest, expected = Highest(), Highest()
+    trainer_for("highest").validate(module, loader := loaders(0)[1], verbose=False)
+    expected.see(*torch.utils.data.default_collate([*loader.dataset]))
+    assert module.highest.best == expected.best
+
+
 def with_a_lazy_mask():
     """It is built in an epoch's short last step, for which the third instance has no work.
 

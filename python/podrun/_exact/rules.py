@@ -3,6 +3,7 @@
 import math
 from collections import Counter, deque
 from collections.abc import Set
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,11 @@ class Rules:
         is_read = self.is_top and key in self._read_by_hooks and key not in self.updates.cached
         return is_read and is_plain(new, is_first=False, max_numel=_MAX_AWAITED)
 
+    def is_tally(self, key: Any, new: object) -> bool:
+        """As in `best[key] = max(best.get(key, 0), value)`, which is no cache in any object."""
+        is_number = isinstance(new, Number) or getattr(new, "ndim", None) == 0
+        return not self.is_top and is_number and self.name(key) in self.updates.others
+
     def is_lazy(self, key: Any, new: object) -> bool:
         return self.is_top and key in self.updates.lazy and is_plain(new, is_first=True)
 
@@ -97,8 +103,8 @@ class Rules:
         if (follows_old or self.name(key) in self.updates.others) and not self.is_in_order:
             raise podrun.Error(
                 f"each micro-batch computes `{self.shown(key)}` from its old value, which would "
-                "follow the layout; use `+=` on that name for a sum, assign `max(old, new)`, "
-                "append to a list or a deque, or update it between steps"
+                "follow the layout; use `+=` on that name for a sum, assign `max(old, new)` "
+                "to a plain attribute, append to a list or a deque, or update it between steps"
             )
 
     def is_first_only(self, key: Any) -> bool:

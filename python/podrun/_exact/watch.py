@@ -139,6 +139,9 @@ class Watch:
     def _of_new(self, key: Any, new: Any) -> tuple[Kind, Any] | None:
         rules = self._rules
         is_added, is_list = rules.is_added(key), type(new) is list
+        if rules.is_tally(key, new) and not is_added:
+            rules.check_independent(key)
+            return "set", self._entries.pop(key)
         if rules.is_first_only(key) and is_data(new) and not isinstance(new, dict | list):
             del self._entries[key]
             return "first", new
@@ -167,6 +170,10 @@ class Watch:
 
     def _of_assigned(self, key: Any, old: Any, new: Any) -> tuple[Kind, Any] | None:
         rules = self._rules
+        if rules.is_tally(key, new) and not rules.is_added(key):
+            rules.check_independent(key)
+            self._entries[key] = old
+            return "set", new
         if rules.is_top and rules.is_first_only(key) and is_data(new):
             self._entries[key] = old
             return "first", new
