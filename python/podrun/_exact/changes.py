@@ -96,6 +96,12 @@ def is_moved(old: object, new: object) -> bool:
     )
 
 
+def is_real_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return not value.ndim and value.is_floating_point()
+    return isinstance(value, float)
+
+
 def is_made(value: object) -> bool:
     """Whether it may be a collection of results, and is no layer, file or library's object."""
     is_container = isinstance(value, dict | list | set | deque)

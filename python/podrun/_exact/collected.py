@@ -119,7 +119,7 @@ class Collected:
         for name, owner in self._owners.items():
             if isinstance(owner, torch.nn.Module):
                 updates = scopes[name].updates
-                updates = _only_sums(updates) if mode == "training" else updates
+                updates = _joined_in_training(updates) if mode == "training" else updates
                 scopes[f"{name}'s buffers"] = Scope(owner._buffers, updates, True)
                 for path, one in owner._modules.items():
                     if is_of_script(type(one)):
@@ -184,9 +184,11 @@ class Collected:
     def apply(self, by_micro_batch: list[list[Change]]) -> list[Appended]:
         every = [it for one in by_micro_batch for it in one]
         missing = self._lazy.missing(every)
+        drawn, appended = [], [Appended() for _ in by_micro_batch]
+        if not every:
+            return appended
         scopes, found = self._parts(changed={one.path[0] for one in every})
         first: set[tuple[Any, ...]] = set()
-        drawn, appended = [], [Appended() for _ in by_micro_batch]
         numbered = [(0, one) for one in missing]
         for at, changes in enumerate(by_micro_batch):
             numbered += [(at, one) for one in changes if one.kind != "lazy"]
@@ -199,7 +201,8 @@ class Collected:
                 value.replayed(found[owner])
             # An object in a cache may be on some instances only.
             elif owner in scopes and (owner, *keys) not in first:
-                first.update([(owner, *keys)] * (kind == "first"))
+                if kind == "first":
+                    first.add((owner, *keys))
                 entries = functools.reduce(operator.getitem, keys[:-1], scopes[owner].entries)
                 apply(entries, keys[-1], kind, value)
                 if kind in ("extend", "make") and type(items := entries[keys[-1]]) is list:
@@ -209,7 +212,7 @@ class Collected:
         return appended
 
 
-def _only_sums(updates: Updates) -> Updates:
+def _joined_in_training(updates: Updates) -> Updates:
     """In training, the step refuses any other change of a buffer, such as a queue's."""
     added, extremes = updates.added - updates.others, updates.extremes - updates.others
     return Updates(added - extremes, extremes=extremes - added, once=updates.once)
@@ -218,7 +221,7 @@ def _only_sums(updates: Updates) -> Updates:
 def _buffers_of(module: torch.nn.Module, updates: Updates, mode: Mode) -> Scope:
     """Of a submodule. A buffer with many axes into which it writes is a cache, as of keys."""
     if mode == "training":
-        updates = Updates() if statistics_of(module) else _only_sums(updates)
+        updates = Updates() if statistics_of(module) else _joined_in_training(updates)
     flat = {name for name, one in module._buffers.items() if one is not None and one.ndim <= 2}
     tables = (updates.written | updates.others) & flat - updates.cached
     return Scope(module._buffers, replace(updates, tables=tables), False)

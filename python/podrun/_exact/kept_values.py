@@ -167,7 +167,8 @@ class _Reader:
         is_from_data = any((code, one) in self._from_data for one in contents_read(value))
         for place in places_in(*targets, use=ast.Store):
             self._assigned.add(place)
-            self._from_data.update([(code, place)] * is_from_data)
+            if is_from_data:
+                self._from_data.add((code, place))
             if not (name := _name_of(place, code)):
                 continue
             if not tested:

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 import podrun
-from podrun._exact.changes import Kind, is_made, is_plain
+from podrun._exact.changes import Kind, is_made, is_plain, is_real_number
 from podrun._exact.made import Growth
 from podrun._exact.script_code import Updates
 from podrun._patches.torch import tree_leaves
@@ -75,13 +75,14 @@ class Rules:
 
     def is_window(self, key: Any, items: list[Any]) -> bool:
         """Whether it is a list that the code also shortens, and not the order of a cache's keys."""
+        if self.name(key) not in self.updates.others:
+            return False
         are_keys = all(isinstance(one, int | str | None) for one in tree_leaves(items))
-        return self.name(key) in self.updates.others and not (are_keys and self.updates.written)
+        return not (are_keys and self.updates.written)
 
     def is_result(self, key: Any, new: object) -> bool:
         """In a submodule, only a real number is sure to be no part of a cache."""
-        is_real = isinstance(new, Tensor) and not new.ndim and new.is_floating_point()
-        is_result = self._keeps_results or is_real or isinstance(new, float)
+        is_result = self._keeps_results or is_real_number(new)
         return self.is_top and is_result and key not in self.updates.cached
 
     def is_too_large(self, key: Any, array: Any) -> bool:
@@ -111,8 +112,8 @@ class Rules:
         """Whether the code sets it only while it is missing."""
         name, updates = self.name(key), self.updates
         if self.is_top:
-            is_changed = name in updates.added | updates.appended | updates.written | updates.fed
-            return name in updates.once and not is_changed
+            ways = updates.added, updates.appended, updates.written, updates.fed
+            return name in updates.once and not any(name in one for one in ways)
         is_fixed = not (self.is_changed(key) or name in updates.compared)
         return self.shares_assignments and is_fixed and name in updates.appended
 

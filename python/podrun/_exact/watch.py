@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import podrun
 from podrun._exact import meters
-from podrun._exact.changes import Change, Kind, is_data, is_made, is_moved, is_plain
+from podrun._exact.changes import Change, Kind, is_data, is_made, is_moved, is_plain, is_real_number
 from podrun._exact.recorders import Appends, Feeds, takes_feeds
 from podrun._exact.rules import CONTAINERS, MAX_LEN, Rules, Scope
 from podrun._exact.script_code import is_of_script
@@ -197,8 +197,9 @@ class Watch:
         if rules.is_top and key in rules.updates.extremes and old is not None:
             return self._of_extreme(key, old, new)
         if rules.is_top and key in rules.updates.compared and isinstance(new, float | Tensor):
-            is_number = isinstance(new, float) or (not new.ndim and new.is_floating_point())
-            rules.check_independent(key, follows_old=rules.shares_assignments or is_number)
+            rules.check_independent(
+                key, follows_old=rules.shares_assignments or is_real_number(new)
+            )
         is_first = old is None or rules.name(key) in rules.updates.others
         is_shared = rules.shares_assignments or rules.is_table or rules.is_result(key, new)
         is_result = is_shared and (is_plain(new, is_first) or rules.is_rebuilt(key, new))

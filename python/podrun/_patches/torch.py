@@ -42,8 +42,8 @@ NormBase = _core.get("torch.nn.modules.batchnorm:_NormBase")
 SpectralNormLayer = _core.get("torch.nn.utils.parametrizations:_SpectralNorm")
 SpectralNormHook = _core.get("torch.nn.utils.spectral_norm:SpectralNorm")
 BUILT_IN_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
-_KINDS_OF_HOOKS = "forward", "forward_pre", "backward", "backward_pre", "post_accumulate_grad"
 """The attributes that every module has."""
+_KINDS_OF_HOOKS = "forward", "forward_pre", "backward", "backward_pre", "post_accumulate_grad"
 
 backend = PrivateNames("torch", 'the back end "podrun"')
 _autograd_engine = backend.get("torch.autograd:Variable._execution_engine")

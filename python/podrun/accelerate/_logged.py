@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from podrun._exact.changes import is_real_number
 from podrun.accelerate._sums import Place, of_all_micro_batches
 from podrun.accelerate._turns import TrainingTurn
 from podrun.torch._input_copies import copied
@@ -36,9 +37,7 @@ class Logged:
 def _is_number(value: object) -> bool:
     if type(value) is dict:
         return all(map(_is_number, value.values()))
-    if isinstance(value, Tensor):
-        return not value.ndim and value.is_floating_point()
-    return isinstance(value, float)
+    return is_real_number(value)
 
 
 def _detached(value: Any) -> Any:

@@ -266,7 +266,7 @@ class _Reader:
                 )
 
     def _check_carried(self, one: ast.Assign, so_far: list[ast.AST]) -> None:
-        """Such as `previous = batch`. A test for None alone is how a script keeps a first batch."""
+        """Such as `previous = batch`. A script may keep a first batch, but not for its loss."""
         is_of_data = not (self._data.isdisjoint(places_in(one.value)) or is_move(one))
         tests = (it for tree in so_far for it in ast.walk(tree) if isinstance(it, ast.Compare))
         for_none = [ast.unparse(it.left) for it in tests if ast.unparse(it).endswith(" None")]

@@ -148,10 +148,10 @@ class Probes:
     def _sums_without_count(self, changes: list[Change], state: list[Change]) -> list[Change]:
         """A count of calls goes up once in a step, so a sum beside one must get the mean."""
         functions = self._reachable.functions
+        sums = [it for it in changes if is_real(it.new) and _additions.follows_data(it, functions)]
+        # This reads all the state, so it runs only while there is something to decide.
         grown = (one for one in state if _additions.whole_growth(one) == 1)
-        if not all(_additions.is_count(one, functions) for one in grown):
-            return []
-        return [it for it in changes if is_real(it.new) and _additions.follows_data(it, functions)]
+        return sums if sums and all(_additions.is_count(one, functions) for one in grown) else []
 
     def _find_extremes(self, state: list[Change], micro_batch: MicroBatch) -> None:
         history = self._history
